@@ -1,0 +1,3 @@
+from cdcls.cli import main
+
+main()

@@ -1,0 +1,189 @@
+"""Each analysis for several models side by side: a figure, and its numbers."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from cdcls.analysis.measures import channel_cka, low_pass, similarity_maps
+from cdcls.data import Dataset
+from cdcls.markup import csv_table
+from cdcls.model import Encoder, Export, random_tokens
+from cdcls.plotting import figure_style
+from cdcls.storage import write_text
+
+RADII = (1.0, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.05, 0.02)
+TOP_SHARES = (0.5, 0.2, 0.1)
+MAPS_PER_DATASET = 2
+
+
+@dataclass(eq=False)
+class Subject:
+    name: str
+    export: Export
+    encoder: Encoder
+
+    def tokens(self, seed: int) -> dict[str, Tensor]:
+        own = self.encoder.module.token[0, 0]
+        return {"CLS": own, "random": random_tokens(1, len(own), 0.02, seed, "analysis")[0]}
+
+    def domain_token(self, class_name: str) -> Tensor | None:
+        classes, extras = self.export.origin.get("source_classes", []), self.export.extras
+        if class_name not in classes or "token_of_class" not in extras:
+            return None
+        return extras["domain_tokens"][extras["token_of_class"][classes.index(class_name)]]
+
+    def pixels(self, sample: "Sample", count: int | None = None) -> np.ndarray:
+        return np.stack(list(self.encoder.views(sample.paths[:count])))
+
+
+class Sample(NamedTuple):
+    name: str
+    paths: list[str]
+    classes: list[str]
+
+
+class Result(NamedTuple):
+    figure: Figure
+    header: list[str]
+    rows: list[list[Any]]
+
+
+def domain_similarity(subjects: list[Subject], samples: list[Sample], seed: int) -> Result:
+    source, *targets = samples
+    figure = Figure((max(5, 1.2 * len(targets) * len(subjects)), 3.4))
+    axes, width, rows = figure.subplots(), 0.8 / len(subjects), []
+    for position, subject in enumerate(subjects):
+        first, *others = (torch.from_numpy(subject.encoder.embed(sample.paths)) for sample in samples)
+        values = [channel_cka(first, other) for other in others]
+        rows += [
+            [subject.name, source.name, target.name, value]
+            for target, value in zip(targets, values, strict=True)
+        ]
+        axes.bar_label(axes.bar(np.arange(len(targets)) + position * width, values, width), fmt="%.3f")
+    axes.set_xticks(np.arange(len(targets)) + 0.4 - width / 2, [target.name for target in targets])
+    axes.set(ylabel=f"CKA with {source.name}", title=f"Domain similarity ({len(source.paths)} images each)")
+    figure.legend(
+        axes.containers, [subject.name for subject in subjects], loc="outside lower center", ncols=3
+    )
+    return Result(figure, ["model", "source", "target", "cka"], rows)
+
+
+def token_maps(subjects: list[Subject], samples: list[Sample], seed: int) -> Result:
+    """A column per image, and a row per model and token. Only the source's images have a domain token."""
+    shown = [
+        (sample, index) for sample in samples for index in range(min(MAPS_PER_DATASET, len(sample.paths)))
+    ]
+    maps: dict[tuple[str, str], dict[int, Tensor]] = {}
+    rows = []
+    for subject in subjects:
+        model = subject.encoder.module
+        for column, (sample, index) in enumerate(shown):
+            image = model.prepare(subject.pixels(sample, MAPS_PER_DATASET)[index : index + 1])
+            domain = subject.domain_token(sample.classes[index]) if sample is samples[0] else None
+            for kind, token in (
+                subject.tokens(seed) | ({} if domain is None else {"domain": domain})
+            ).items():
+                grid = maps.setdefault((subject.name, kind), {})[column] = similarity_maps(
+                    model, image, token
+                )[0]
+                rows += [
+                    [subject.name, kind, sample.name, sample.paths[index], *place, float(value)]
+                    for place, value in np.ndenumerate(grid.numpy())
+                ]
+
+    figure = Figure((1.3 * len(shown) + 2.2, 1.3 * (1 + len(maps)) + 0.3))
+    panels = figure.subplots(
+        1 + len(maps), len(shown), squeeze=False, subplot_kw={"xticks": [], "yticks": [], "frame_on": False}
+    )
+    for panel, (sample, index) in zip(panels[0], shown, strict=True):
+        panel.imshow(subjects[0].pixels(sample, MAPS_PER_DATASET)[index])
+        panel.set_title(sample.name)
+    limit = max(abs(row[-1]) for row in rows)  # type: ignore[arg-type]
+    for line, ((name, kind), grids) in zip(panels[1:], maps.items(), strict=True):
+        line[0].set_ylabel(f"{name}\n{kind} token", rotation=0, ha="right", va="center")
+        for column, grid in grids.items():
+            picture = line[column].imshow(grid, cmap="RdBu_r", vmin=-limit, vmax=limit)
+    figure.colorbar(picture, ax=panels, shrink=0.5, label="cosine with the patch embedding")
+    return Result(figure, ["model", "token", "data", "image", "row", "column", "cosine"], rows)
+
+
+def frequency_sweep(subjects: list[Subject], samples: list[Sample], seed: int) -> Result:
+    figure = Figure((max(5.5, 3 * len(samples)), 5.4))
+    panels, rows = figure.subplots(2, len(samples), squeeze=False, sharex=True, sharey="row"), []
+    for column, sample in enumerate(samples):
+        for position, subject in enumerate(subjects):
+            for kind, curves in _sweep(subject, sample, seed).items():
+                rows += [
+                    [subject.name, kind, sample.name, r, *values]
+                    for r, values in zip(RADII, curves.tolist(), strict=True)
+                ]
+                for line in (0, 1):
+                    panels[line, column].plot(
+                        RADII, curves[:, line], "-" if kind == "CLS" else ":", color=f"C{position}"
+                    )
+        panels[0, column].set_title(sample.name)
+        panels[1, column].set(xlabel="radius of the frequencies kept", xlim=(1.02, 0))
+    panels[0, 0].set_ylabel("mean cosine")
+    panels[1, 0].set_ylabel("share of patches above\nthe unfiltered median")
+    labels = [f"{subject.name}: {kind} token" for subject in subjects for kind in ("CLS", "random")]
+    figure.legend(panels[0, 0].lines, labels, loc="outside lower center", ncols=2)
+    shares = [f"above_top_{round(100 * share)}" for share in TOP_SHARES]
+    return Result(figure, ["model", "token", "data", "radius", "mean_cosine", *shares], rows)
+
+
+def _sweep(subject: Subject, sample: Sample, seed: int) -> dict[str, Tensor]:
+    """Per token (radii, 4): the mean cosine, and the share of patches above each of the unfiltered thresholds."""
+    model, tokens = subject.encoder.module, subject.tokens(seed)
+    maps: dict[str, list[Tensor]] = {kind: [] for kind in tokens}
+    for pixels in np.array_split(subject.pixels(sample), 1 + len(sample.paths) // 32):
+        filtered = [low_pass(model.prepare(pixels), radius) for radius in RADII]
+        for kind, token in tokens.items():
+            maps[kind].append(
+                torch.stack([similarity_maps(model, images, token).flatten(1) for images in filtered])
+            )
+    curves = {}
+    for kind, batches in maps.items():
+        cosines = torch.cat(batches, dim=1)  # (radii, images, patches)
+        above = [cosines > cosines[0].quantile(1 - share, dim=1, keepdim=True) for share in TOP_SHARES]
+        curves[kind] = torch.stack([values.float().mean((1, 2)) for values in (cosines, *above)], dim=1)
+    return curves
+
+
+ANALYSES: dict[str, Callable[[list[Subject], list[Sample], int], Result]] = {
+    "similarity": domain_similarity,
+    "maps": token_maps,
+    "frequency": frequency_sweep,
+}
+
+
+def run_analyses(
+    names: list[str],
+    subjects: list[Subject],
+    datasets: dict[str, Dataset],
+    count: int,
+    seed: int,
+    folder: Path,
+) -> list[Path]:
+    """The first dataset is the source. Every model sees the same seeded sample, of equal size, of each."""
+    count = min(count, *map(len, datasets.values()))
+    samples = []
+    for name, dataset in datasets.items():
+        rows = np.random.default_rng(seed).choice(len(dataset), count, replace=False)
+        classes = [dataset.classes[label] for label in dataset.labels[rows]]
+        samples.append(Sample(name, [dataset.paths[row] for row in rows], classes))
+    written = []
+    for name in names:
+        table, *pictures = (folder / f"{name}.{suffix}" for suffix in ("csv", "png", "pdf"))
+        with figure_style():
+            result = ANALYSES[name](subjects, samples, seed)
+            write_text(table, csv_table(result.header, result.rows))
+            for picture in pictures:
+                result.figure.savefig(picture, dpi=150)
+        written += [table, *pictures]
+    return written

@@ -1,0 +1,100 @@
+"""`cdcls data`"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Context, Option
+
+from cdcls.cli import options as o
+from cdcls.cli.console import BAD_INPUT, print_json, printable, text_table
+from cdcls.errors import counted, some
+from cdcls.settings import EvaluationSettings
+
+app = typer.Typer(help="Inspect and download datasets.", no_args_is_help=True, rich_markup_mode=None)
+
+
+@app.command()
+def check(
+    context: Context,
+    path: Annotated[str, Argument(help="A folder or a label file.")],
+    way: Annotated[int, Option(help="Of the episodes to check against.")] = 5,
+    shot: int = 5,
+    queries: int = 15,
+    contact_sheet: Annotated[Path | None, Option(help="Write a picture with a row per class here.")] = None,
+    split: o.Split = None,
+    layout: o.Layout = "auto",
+    images: o.Images = None,
+    path_column: o.PathColumn = None,
+    label_column: o.LabelColumn = None,
+    group_column: o.GroupColumn = None,
+    sheet: o.Sheet = None,
+    encoding: o.Encoding = None,
+    skip_unreadable: o.SkipUnreadable = False,
+    as_json: o.Json = False,
+) -> None:
+    """Show how a dataset is read, what is wrong with it, and which episodes fit.
+
+    The exit status is 2 if some image cannot be used, or there are fewer than two classes.
+    """
+    from cdcls.data.contact_sheet import write_contact_sheet
+    from cdcls.data.dataset import inspect_dataset
+    from cdcls.data.summary import summarize
+
+    evaluation = EvaluationSettings.parse({"way": way, "shots": shot, "queries": queries})
+    dataset = inspect_dataset(o.data_spec(context, path))
+    summary = summarize(dataset, evaluation)
+    if contact_sheet and len(dataset):
+        write_contact_sheet(dataset, contact_sheet)
+    if as_json:
+        print_json(summary)
+    else:
+        print(printable(_as_text(summary)))
+    if (dataset.problems and not skip_unreadable) or len(dataset.classes) < 2:
+        raise typer.Exit(BAD_INPUT)
+
+
+def _as_text(summary: dict[str, Any]) -> str:
+    grouped = summary["groups"] is not None
+    rows = [
+        [name, count] + [summary["groups_per_class"].get(name)] * grouped
+        for name, count in summary["classes"].items()
+    ]
+    totals = [counted(summary["images"], "image"), counted(len(rows), "class")]
+    lines = [
+        f"Layout: {summary['layout']}",
+        ", ".join([*totals, counted(summary["groups"], "group") if grouped else "no groups"]),
+        "",
+        text_table(["class", "images"] + ["groups"] * grouped, rows),
+        "",
+        *filter(None, [summary["benchmark"], *summary["notes"]]),
+        f"Duplicates: {counted(len(summary['duplicates']), 'set')} of identical files.",
+        *(f"  {some(paths, 3)}" for paths in summary["duplicates"][:5]),
+        f"On all images: {summary['episodes']['all']}",
+        f"As a search's target, split in two: {summary['episodes']['split']}",
+        f"{counted(len(summary['problems']), 'problem')}{':' if summary['problems'] else '.'}",
+        *(f"  {problem}" for problem in summary["problems"]),
+    ]
+    return "\n".join(lines)
+
+
+@app.command()
+def fetch(
+    names: Annotated[list[str], Argument(metavar="NAME...", help="eurosat, caltech101")],
+    to: Annotated[Path | None, Option(help="Default: $CDCLS_DATA, or ./data.")] = None,
+) -> None:
+    """Download a public dataset, and print its folder."""
+    from cdcls.data.fetch import fetch
+
+    for name in names:
+        print(fetch(name, to))
+
+
+@app.command()
+def cache(clear: Annotated[bool, Option("--clear", help="Delete its contents.")] = False) -> None:
+    """Show where the pixel cache is, and its size. CDCLS_CACHE moves it."""
+    from cdcls.data.cache import cache_bytes, cache_root, clear_cache
+
+    if clear:
+        clear_cache()
+    print(f"{cache_root()}: {cache_bytes() / 1e6:,.1f} MB")

@@ -1,0 +1,146 @@
+"""`cdcls evaluate`"""
+
+from pathlib import Path
+from statistics import fmean
+from typing import Annotated, Any, Literal
+
+from typer import Context, Option
+
+from cdcls.cli import options as o
+from cdcls.cli.console import print_json, text_table
+from cdcls.errors import InputError
+
+
+def evaluate(
+    context: Context,
+    model: o.Model,
+    data: Annotated[list[str], Option(help="A labelled dataset. Repeat it for several.")],
+    support: Annotated[
+        str | None, Option(help="Fit on these images and test on --data, without episodes.")
+    ] = None,
+    part: Annotated[
+        Literal["select", "test", "all"] | None,
+        Option(help="Which images of an export's own target. Default: test there, and all elsewhere."),
+    ] = None,
+    way: Annotated[int | None, Option(help="Classes per episode. Default: the export's, or 5.")] = None,
+    shot: Annotated[
+        list[str] | None, Option(help="Repeat it for several. Default: the export's, or 1 and 5.")
+    ] = None,
+    queries: Annotated[int | None, Option(help="Per class. Default: the export's, or 15.")] = None,
+    episodes: Annotated[
+        int | None, Option(help="Default: the export's, or 2000 (100 if a token is trained).")
+    ] = None,
+    seed: Annotated[int | None, Option(min=0, help="Of the episodes. Default: the export's, or 0.")] = None,
+    disjoint_groups: Annotated[
+        bool | None, Option(help="Keep a group out of both support and queries.")
+    ] = None,
+    method: o.MethodChoice = None,
+    normalize: o.Normalize = None,
+    cls: o.Cls = None,
+    steps: o.Steps = None,
+    lr: o.Lr = None,
+    cls_lr: o.ClsLr = None,
+    backbone: o.BackboneName = None,
+    image_size: o.ImageSize = None,
+    precision: o.PrecisionChoice = None,
+    device: o.Device = None,
+    split: o.Split = None,
+    layout: o.Layout = "auto",
+    images: o.Images = None,
+    path_column: o.PathColumn = None,
+    label_column: o.LabelColumn = None,
+    group_column: o.GroupColumn = None,
+    sheet: o.Sheet = None,
+    encoding: o.Encoding = None,
+    skip_unreadable: o.SkipUnreadable = False,
+    skip_small_classes: o.SkipSmall = False,
+    as_json: o.Json = False,
+) -> None:
+    """Measure a model's few-shot accuracy."""
+    changes = o.given(context, ("way", "queries", "episodes", "seed", "disjoint_groups"))
+    if shot:
+        changes["shots"] = [value for values in shot for value in values.split(",")]
+    if support and (len(data) > 1 or changes.keys() - {"seed"}):
+        raise InputError(
+            "--support draws no episodes. Give one --data, and no --way, --shot, --queries or --episodes."
+        )
+    if episodes is not None:
+        changes["finetune_episodes"] = episodes
+    datasets = dict(zip(short_names(data), (o.read_dataset(context, path) for path in data), strict=True))
+
+    from cdcls.fewshot import benchmark
+
+    export, encoder = o.load_encoder(context, model)
+    evaluation = export.evaluation.replace(changes)
+    chosen = {name: benchmark.choose_rows(dataset, export.splits, part) for name, dataset in datasets.items()}
+    if support:
+        ((name, (rows, used)),) = chosen.items()
+        result = benchmark.evaluate_fixed(encoder, o.read_dataset(context, support), datasets[name], rows)
+        result["part"] = used
+    else:
+        pools = {
+            name: (benchmark.episode_pool(datasets[name], rows, evaluation), used)
+            for name, (rows, used) in chosen.items()
+        }
+        result = benchmark.evaluate_episodes(encoder, pools, evaluation)
+    result |= {
+        "method": encoder.adapt.method,
+        "precision": encoder.precision,
+        "image_size": encoder.image_size,
+    }
+    if as_json:
+        print_json(result)
+    else:
+        print(_fixed_text(result) if support else _episodes_text(result))
+
+
+def short_names(paths: list[str]) -> list[str]:
+    """The last component of each path, unless two would be the same."""
+    names = [Path(path).name or path for path in paths]
+    if len(set(names)) == len(names):
+        return names
+    return [
+        path if paths.count(path) == 1 else f"{path} ({number})" for number, path in enumerate(paths, start=1)
+    ]
+
+
+def _episodes_text(result: dict[str, Any]) -> str:
+    by_shot: dict[int, list[dict[str, Any]]] = {}
+    for cell in result["results"]:
+        by_shot.setdefault(cell["shot"], []).append(cell)
+    columns = next(iter(by_shot.values()))
+    rows = [
+        [f"{shot}-shot", *(f"{cell['accuracy']:.2f} ± {cell['ci95']:.2f}" for cell in cells)]
+        + [f"{fmean(cell['accuracy'] for cell in cells):.2f}"] * (len(cells) > 1)
+        for shot, cells in by_shot.items()
+    ]
+    header = [f"{result['way']}-way", *(cell["data"] for cell in columns)] + ["Average"] * (len(columns) > 1)
+    lines = [text_table(header, rows), ""]
+    lines += [
+        f"{c['data']}: part {c['part']}, {c['images']:,} images of {c['classes']} classes." for c in columns
+    ]
+    lines.append(
+        f"Mean accuracy {result['accuracy']:.2f}%: {result['method']}, {result['episodes']:,} episodes, "
+        f"{result['queries']} queries, {result['image_size']} px, {result['precision']}.\n"
+        "± is the 95% interval over episodes. Other images of the same kind can move a score by much more."
+    )
+    return "\n".join(lines)
+
+
+def _fixed_text(result: dict[str, Any]) -> str:
+    rows = [
+        [
+            f"({number}) {label}",
+            f"{result['recall'][label]:.1f}" if label in result["recall"] else "",
+            *counts,
+        ]
+        for number, (label, counts) in enumerate(
+            zip(result["labels"], result["confusion"], strict=True), start=1
+        )
+    ]
+    header = ["true \\ predicted", "recall", *(f"({number + 1})" for number in range(len(rows)))]
+    return (
+        f"Accuracy {result['accuracy']:.2f}%, balanced accuracy {result['balanced_accuracy']:.2f}%: "
+        f"{result['method']}, {result['support_images']:,} support images, {result['images']:,} test images "
+        f"(part {result['part']}).\n\n{text_table(header, rows)}"
+    )

@@ -1,0 +1,85 @@
+"""Options that several commands share."""
+
+import logging
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from typer import Argument, Context, Option
+
+from cdcls.settings import Method, Precision
+
+if TYPE_CHECKING:
+    from cdcls.data import Dataset, DataSpec
+    from cdcls.model import Encoder, Export
+
+log = logging.getLogger(__name__)
+
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+Model = Annotated[str, Argument(help="An export, a checkpoint file, or a backbone's name.")]
+BackboneName = Annotated[
+    str | None, Option(help="The architecture of a checkpoint file, if its shapes do not tell.")
+]
+ImageSize = Annotated[
+    int | None, Option(min=1, max=2048, help="Input size in pixels. Default: the export's, or 224.")
+]
+PrecisionChoice = Annotated[
+    Precision | None, Option(help="Default: the export's if this device has it, or auto.")
+]
+Device = Annotated[str | None, Option(help="cuda, cuda:N, mps or cpu. Default: the fastest.")]
+
+MethodChoice = Annotated[Method | None, Option(help="Default: the export's, or prototypes.")]
+Normalize = Annotated[Literal["none", "center"] | None, Option(help="adapt.normalize")]
+Cls = Annotated[
+    Literal["train", "fix", "decouple"] | None, Option(help="What finetuning does to the CLS token.")
+]
+Steps = Annotated[int | None, Option(help="Finetuning steps.")]
+Lr = Annotated[float | None, Option(help="The classifier's learning rate.")]
+ClsLr = Annotated[float | None, Option(help="The token's learning rate.")]
+
+Split = Annotated[str | None, Option(help="Which split to read: train, val, test, …")]
+Layout = Annotated[Literal["auto", "folders"], Option(help="folders: take each subfolder for a class.")]
+Images = Annotated[str | None, Option(help="The folder of a label file's images.")]
+PathColumn = Annotated[str | None, Option(help="A table's column of image paths.")]
+LabelColumn = Annotated[str | None, Option(help="A table's column of labels.")]
+GroupColumn = Annotated[str | None, Option(help="A table's column of groups, or none.")]
+Sheet = Annotated[str | None, Option(help="A workbook's sheet.")]
+Encoding = Annotated[str | None, Option(help="A table's encoding, if not Unicode or Windows-1252.")]
+SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Leave out missing and damaged images.")]
+SkipSmall = Annotated[
+    bool, Option("--skip-small-classes", help="Leave out classes too small for the episodes.")
+]
+
+
+def given(context: Context, names: Any) -> dict[str, Any]:
+    """Those of a command's options that have one of these names, and a value."""
+    return {name: value for name, value in context.params.items() if name in names and value is not None}
+
+
+def data_spec(context: Context, path: str) -> "DataSpec":
+    from cdcls.data import DataSpec
+
+    return DataSpec.parse(given(context, DataSpec.model_fields) | {"path": path})
+
+
+def read_dataset(context: Context, path: str, *, as_source: bool = False) -> "Dataset":
+    from cdcls.data import open_dataset
+
+    dataset = open_dataset(data_spec(context, path), as_source=as_source)
+    for note in dataset.remarks():
+        log.warning("%s: %s", path, note)
+    return dataset
+
+
+def load_encoder(context: Context, model: str) -> tuple["Export", "Encoder"]:
+    from cdcls import hardware
+    from cdcls.model import Encoder, load_model
+    from cdcls.settings import AdaptSettings
+
+    options = context.params
+    export = load_model(model, architecture=options.get("backbone"), seed=options.get("seed") or 0)
+    precision = options.get("precision") or export.settings.train.precision
+    if not options.get("precision") and not hardware.has_bf16(hardware.pick_device(options.get("device"))):
+        precision = "fp32"
+    encoder = Encoder.of(export, options.get("image_size"), options.get("device"), precision)
+    encoder.adapt = encoder.adapt.replace(given(context, AdaptSettings.model_fields))
+    return export, encoder

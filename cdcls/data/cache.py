@@ -1,0 +1,62 @@
+"""The cache folder. Everything in it can be rebuilt, so it may be moved or deleted between runs."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import TypeVar
+
+from filelock import FileLock
+
+from cdcls.storage import remove, staged
+
+SECTIONS = ("pixels", "scans", "unpacked", "builtin")
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def cache_root() -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cdcls"
+    return Path(os.environ.get("CDCLS_CACHE") or default).expanduser().absolute()
+
+
+def cached(name: str, build: Callable[[Path], None]) -> Path:
+    """The path of a cached file or folder. If it is absent, one process builds it while the others wait."""
+    path = cache_root() / name
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if not path.exists():
+                for leftover in path.parent.glob(f".{path.name}.*.partial"):
+                    remove(leftover)
+                with staged(path) as draft:
+                    build(draft)
+    return path
+
+
+def cache_bytes() -> int:
+    files = (file for section in SECTIONS for file in (cache_root() / section).rglob("*"))
+    return sum(file.stat().st_size for file in files if file.is_file())
+
+
+def clear_cache() -> None:
+    """Remove our own sections only: CDCLS_CACHE may name a folder that holds other things."""
+    for section in SECTIONS:
+        remove(cache_root() / section)
+
+
+def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+    """Like `map`, on several cores, and never more than a few results ahead of the reader."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    threads, remaining = min(cores, 16), iter(items)
+    pending: deque[Future[list[Result]]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        while chunk := list(islice(remaining, 16)):
+            pending.append(pool.submit(list, map(function, chunk)))
+            if len(pending) > 2 * threads:
+                yield from pending.popleft().result()
+        for future in pending:
+            yield from future.result()

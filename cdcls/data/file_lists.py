@@ -1,0 +1,44 @@
+"""The benchmark's JSON file lists: `label_names`, `image_names` and `image_labels`."""
+
+import json
+from pathlib import Path
+
+from cdcls.data.cells import MAX_BYTES, read_label_bytes
+from cdcls.data.locate import Listed, locate
+from cdcls.data.spec import DataSpec, Listing
+from cdcls.errors import InputError
+from cdcls.text import decode_text
+
+
+def is_file_list(file: Path) -> bool:
+    return file.stat().st_size <= MAX_BYTES and '"image_names"' in decode_text(read_label_bytes(file))
+
+
+def read_file_list(file: Path, spec: DataSpec) -> Listing:
+    try:
+        content = json.loads(decode_text(read_label_bytes(file), spec.encoding))
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid JSON ({error}). Write or copy it again.") from None
+    fields = content if isinstance(content, dict) else {}
+    paths, labels, names = (fields.get(key) for key in ("image_names", "image_labels", "label_names"))
+    if not (isinstance(paths, list) and isinstance(labels, list) and len(paths) == len(labels)):
+        raise InputError(f"{file} needs the lists image_names and image_labels, of equal length.")
+    if odd := [label for label in labels if not isinstance(label, int | float | str)]:
+        raise InputError(f"{file}: the label {odd[0]!r} is neither a number nor a name. Give each image one.")
+    name_of = _label_names(set(labels), names if isinstance(names, list) else [])
+    rows = [
+        Listed(str(path).strip(), name_of[label], None, f"entry {number}")
+        for number, (path, label) in enumerate(zip(paths, labels, strict=True), start=1)
+    ]
+    return locate(rows, file, spec, f"file list {file}", search_parent=True)
+
+
+def _label_names(labels: set[int | float | str], names: list[object]) -> dict[int | float | str, str]:
+    """Labels index the names, or count on from another split's labels, or are all that there is."""
+    numbers = sorted(int(label) for label in labels if not isinstance(label, str) and label % 1 == 0)
+    if len(numbers) == len(labels) and len(set(map(str, names))) == len(names):
+        if all(0 <= number < len(names) for number in numbers):
+            return {number: str(names[number]) for number in numbers}
+        if len(numbers) == len(names):
+            return dict(zip(numbers, map(str, names), strict=True))
+    return {label: str(label) for label in labels}

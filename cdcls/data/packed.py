@@ -1,0 +1,170 @@
+"""Pickles and parquet files, which hold the images themselves. They are unpacked into the cache once."""
+
+import codecs
+import json
+import pickle
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+from cdcls.canonical import digest
+from cdcls.data.cache import cached
+from cdcls.data.spec import DataSpec, Entry, Listing
+from cdcls.data.tables import find_columns
+from cdcls.errors import InputError, some
+
+PICKLE_SUFFIXES = {".pkl", ".pickle"}
+MAX_PICKLE_BYTES = 8 * 2**30
+
+_Packed = tuple[bytes | np.ndarray, str | None, str | None, str | None]  # image, label, group, file name
+
+
+def read_pickle(file: Path) -> Listing:
+    return _unpack(f"pickle {file}", [file], None, lambda: _pickled_images(file))
+
+
+def read_parquet(files: list[Path], spec: DataSpec) -> Listing:
+    columns = [spec.path_column, spec.label_column, spec.group_column]
+    layout = f"parquet {some(files, 1)}"
+    return _unpack(
+        layout, files, columns, lambda: (row for file in files for row in _parquet_images(file, spec))
+    )
+
+
+def _unpack(
+    layout: str, files: list[Path], options: object, images: Callable[[], Iterator[_Packed]]
+) -> Listing:
+    def build(folder: Path) -> None:
+        folder.mkdir()
+        rows = []
+        for number, (image, *described) in enumerate(images()):
+            if isinstance(image, bytes):
+                (folder / f"row-{number:08}").write_bytes(image)
+            else:
+                Image.fromarray(image).save(folder / f"row-{number:08}", "BMP")
+            rows.append(described)
+        (folder / "rows.json").write_text(json.dumps(rows))
+
+    stamps = [(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
+    folder = cached(f"unpacked/{files[0].stem[:60]}-{digest([stamps, options])}", build)
+    listing = Listing(layout, [])
+    for number, (label, group, name) in enumerate(json.loads((folder / "rows.json").read_bytes())):
+        if label is None:
+            listing.problems.append(f"{layout}: row {number} has no label")
+        else:
+            listing.entries.append(Entry(f"{folder}/row-{number:08}", label, group, name))
+    return listing
+
+
+def _plain_dtype(*arguments: Any) -> np.dtype:
+    dtype = np.dtype(*arguments)
+    if dtype.kind not in "biufSU":
+        raise pickle.UnpicklingError(f"it holds an array of type {dtype}")
+    return dtype
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    """Builds numeric arrays and plain containers, and can call nothing else."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        allowed: dict[str, Any] = {
+            "numpy.ndarray": object(),  # only ever an argument of _reconstruct, so it need not be callable
+            "numpy.dtype": _plain_dtype,
+            "numpy.core.multiarray._reconstruct": lambda *_: np.empty(0, np.uint8),
+            "numpy.core.multiarray.scalar": lambda dtype, raw: np.frombuffer(_bytes(raw), dtype)[0],
+            "numpy.core.numeric._frombuffer": _from_buffer,
+            "_codecs.encode": lambda text, _: codecs.encode(text, "latin-1"),
+            "collections.OrderedDict": OrderedDict,
+            "collections.defaultdict": defaultdict,
+            "builtins.list": list,
+            "__builtin__.list": list,
+        }
+        key = f"{module.replace('numpy._core', 'numpy.core')}.{name}"
+        if key not in allowed:
+            raise pickle.UnpicklingError(f"it asks for {module}.{name}, which could run code")
+        return allowed[key]
+
+
+def _bytes(raw: bytes | str) -> bytes:
+    return raw.encode("latin-1") if isinstance(raw, str) else raw
+
+
+def _from_buffer(
+    raw: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Any, axes: Any = None
+) -> np.ndarray:
+    flat = np.frombuffer(raw, dtype)
+    return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
+
+
+def _text(value: Any) -> str:
+    return value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+
+
+def _pickled_images(file: Path) -> Iterator[_Packed]:
+    if file.stat().st_size > MAX_PICKLE_BYTES:
+        raise InputError(f"{file} is larger than 8 GiB. Save its images in class folders.")
+    try:
+        with file.open("rb") as stream:
+            content = _PlainUnpickler(stream, encoding="latin-1").load()
+        fields = {_text(key): value for key, value in content.items()}
+        if "class_dict" in fields:
+            images = fields["image_data"]
+            labels = {int(row): _text(name) for name, rows in fields["class_dict"].items() for row in rows}
+        else:
+            images = fields["data"]
+            names = {number: name for name, number in fields.get("catname2label", {}).items()}
+            labels = {row: _text(names.get(label, label)) for row, label in enumerate(fields["labels"])}
+        images = np.asarray(images)
+    except Exception as error:  # a damaged pickle can raise anything
+        reason = f"it has no key {error}" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"{file} cannot be read: {reason}. A pickle may hold only arrays and plain containers, under the "
+            "keys image_data and class_dict, or data and labels."
+        ) from None
+    if images.ndim == 4 and images.shape[1] == 3 and images.shape[3] != 3:
+        images = images.transpose(0, 2, 3, 1)
+    if images.dtype != np.uint8 or images.ndim < 3 or images.shape[3:] not in ((), (3,)):
+        raise InputError(
+            f"{file} holds {images.dtype} of shape {images.shape}. Save uint8 (N, height, width, 3)."
+        )
+    if not all(0 <= row < len(images) for row in labels):
+        raise InputError(f"{file} has labels for more than its {len(images):,} images. Write it again.")
+    for row, image in enumerate(images):
+        yield image, labels.get(row), None, None
+
+
+def _parquet_images(file: Path, spec: DataSpec) -> Iterator[_Packed]:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        table = pyarrow.parquet.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        header = table.schema_arrow.names
+        columns = {role: header[position] for role, position in find_columns(file, header, spec).items()}
+        if "label" not in columns:
+            raise InputError(
+                f"{file} has the columns {some(header)}, not image and label. "
+                "Name them with --path-column and --label-column."
+            )
+        described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+        names = described.get("info", {}).get("features", {}).get(columns["label"], {}).get("names", [])
+        for batch in table.iter_batches(64, columns=list(columns.values())):
+            for row in batch.to_pylist():
+                image, label, group = (row.get(columns.get(role)) for role in ("path", "label", "group"))
+                raw, name = (
+                    (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
+                )
+                if not isinstance(raw, bytes):
+                    raise InputError(
+                        f"{file}: {columns['path']!r} holds no image bytes. List paths in a CSV."
+                    )
+                if names and isinstance(label, int):
+                    label = names[label] if 0 <= label < len(names) else None
+                label, group = (None if value is None else str(value) for value in (label, group))
+                yield raw, label, group, name and Path(name).name
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{file} is not a whole parquet file ({error}). Download it again.") from None

@@ -1,0 +1,51 @@
+"""Decoded images in a memory-mapped uint8 file, named by their content, that all trials on a machine share."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+from PIL import Image
+
+from cdcls.canonical import digest
+from cdcls.data.cache import cached, in_threads
+from cdcls.data.dataset import Dataset
+from cdcls.data.images import evaluation_view, read_image, square_view
+
+log = logging.getLogger(__name__)
+
+Pixels: TypeAlias = np.ndarray  # (N, side, side, 3) uint8
+
+_DECODING_VERSION = 1  # raise it when the same file would decode to other pixels
+
+
+def evaluation_pixels(dataset: Dataset, size: int) -> Pixels:
+    return _pixels(dataset, size, evaluation_view)
+
+
+def training_pixels(dataset: Dataset, size: int) -> Pixels:
+    """Whole images, squashed to squares. Crops are drawn in the original proportions, which undoes that."""
+    return _pixels(dataset, training_side(dataset, size), square_view)
+
+
+def training_side(dataset: Dataset, size: int) -> int:
+    """Half again the input size keeps detail for small crops, and shrinks to it with little aliasing."""
+    return min(int(1.5 * size), int(dataset.sizes.max()))
+
+
+def _pixels(dataset: Dataset, side: int, view: Callable[[Image.Image, int], np.ndarray]) -> Pixels:
+    def build(draft: Path) -> None:
+        if len(dataset) > 5000:
+            log.info("Caching %s images of %s", f"{len(dataset):,}", dataset.spec.path)
+        with draft.open(
+            "wb"
+        ) as file:  # written, not mapped: memory stays flat, and a full disk is an OSError
+            file.writelines(in_threads(lambda path: view(read_image(path), side).tobytes(), dataset.paths))
+
+    name = f"pixels/{digest([_DECODING_VERSION, view.__name__, dataset.digests])}-{side}.u8"
+    path = cached(name, build)
+    if path.stat().st_size != len(dataset) * side * side * 3:  # cut short while the cache was being moved
+        path.unlink(missing_ok=True)
+        path = cached(name, build)
+    return np.memmap(path, dtype=np.uint8, mode="r", shape=(len(dataset), side, side, 3))

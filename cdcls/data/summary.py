@@ -1,0 +1,55 @@
+"""What `cdcls data check` reports."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+import numpy as np
+
+from cdcls.data.dataset import Dataset
+from cdcls.data.partition import fitting_episodes, halve, usable_classes
+from cdcls.data.published import compare_with_published
+from cdcls.errors import InputError, counted, some
+from cdcls.settings import EvaluationSettings
+
+
+def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any]:
+    counts, problems, notes = dataset.class_counts(), list(dataset.problems), list(dataset.notes)
+    copies: dict[str, list[int]] = defaultdict(list)
+    for row, digest in enumerate(dataset.digests):
+        copies[digest].append(row)
+    duplicates = [rows for rows in copies.values() if len(rows) > 1]
+    if mixed := [rows for rows in duplicates if len(set(dataset.labels[rows])) > 1]:
+        examples = some((dataset.paths[row] for row in mixed[0]), 3)
+        notes.append(
+            f"Identical files have different labels in {counted(len(mixed), 'set')}, such as {examples}."
+        )
+
+    episodes = dict.fromkeys(["all", "split"], "No episode fits.")
+    if len(counts) < 2:
+        problems.append(f"There are usable images of {counted(len(counts), 'class')}, and two are needed.")
+    else:
+        selects = halve(dataset.labels, dataset.units, evaluation.seed)
+        halves = [np.bincount(dataset.labels[side], minlength=len(counts)) for side in (selects, ~selects)]
+        episodes["all"] = fitting_episodes(halves[0] + halves[1], evaluation)
+        episodes["split"] = fitting_episodes(np.minimum(*halves), evaluation)
+        try:  # fewer classes than the default way is nothing to mend
+            way = min(evaluation.way, len(counts))
+            usable_classes(dataset, [np.arange(len(dataset))], evaluation.replace({"way": way}))
+        except InputError as error:
+            problems.append(str(error))
+
+    pairs = set(zip(dataset.labels.tolist(), dataset.groups, strict=True))
+    groups = Counter(label for label, group in pairs if group is not None)
+    return {
+        "layout": dataset.layout,
+        "images": len(dataset),
+        "classes": counts,
+        "groups": dataset.group_count,
+        "groups_per_class": {name: groups[label] for label, name in enumerate(counts)} if groups else {},
+        "duplicates": [[dataset.paths[row] for row in rows] for rows in duplicates],
+        "benchmark": compare_with_published(counts),
+        "episodes": episodes,
+        "unusable": len(dataset.problems),
+        "problems": problems,
+        "notes": notes,
+    }

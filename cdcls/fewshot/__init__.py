@@ -1,0 +1,23 @@
+"""Splits, episodes, the adaptation methods and intervals."""
+
+from cdcls.fewshot.classifier import FewShotClassifier
+from cdcls.fewshot.episodes import Episodes
+from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
+from cdcls.fewshot.intervals import Cell, Interval, paired_interval
+from cdcls.fewshot.splits import Part, Pool, Role, Target, split_target
+
+__all__ = [
+    "Cell",
+    "Episodes",
+    "Evaluator",
+    "FewShotClassifier",
+    "Interval",
+    "Part",
+    "Pool",
+    "Role",
+    "Target",
+    "accuracy",
+    "episode_interval",
+    "paired_interval",
+    "split_target",
+]

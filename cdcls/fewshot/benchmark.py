@@ -1,0 +1,131 @@
+"""Evaluating one model on a user's data: in episodes, or with a fixed support set."""
+
+import logging
+from typing import Any, Literal
+
+import numpy as np
+from sklearn.metrics import confusion_matrix
+
+from cdcls.data import Dataset
+from cdcls.data.partition import usable_classes
+from cdcls.errors import InputError, counted, some
+from cdcls.fewshot.classifier import FewShotClassifier
+from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
+from cdcls.fewshot.splits import Pool
+from cdcls.model import Encoder
+from cdcls.settings import EvaluationSettings
+
+log = logging.getLogger(__name__)
+
+PartChoice = Literal["select", "test", "all"]
+
+
+def choose_rows(
+    dataset: Dataset, splits: dict[str, Any], part: PartChoice | None
+) -> tuple[np.ndarray, PartChoice]:
+    """The images to evaluate on. `splits` are an export's, and know its targets' images by their content."""
+    own = [split for split in splits.values() if split["fingerprint"] == dataset.fingerprint]
+    stored = {name: split[name] for split in own for name in ("select", "test") if name in split}
+    part = part or ("test" if "test" in stored else "all")
+    if part != "all" and part not in stored:
+        reason = (
+            f"has no {part} images in this model's study" if own else "is not one of this model's own targets"
+        )
+        raise InputError(f"--part {part}: {dataset.spec.path} {reason}. Use --part all.")
+    rows = np.arange(len(dataset)) if part == "all" else np.array(stored[part]["rows"])
+    selected = {digest for split in splits.values() for digest in split.get("select", {}).get("digests", ())}
+    if part != "select" and (seen := sum(dataset.digests[row] in selected for row in rows)):
+        log.warning(
+            "%s: %s helped to choose this model, which flatters it.",
+            dataset.spec.path,
+            counted(seen, "image"),
+        )
+    return rows, part
+
+
+def episode_pool(dataset: Dataset, rows: np.ndarray, evaluation: EvaluationSettings) -> Pool:
+    usable = usable_classes(dataset, [rows], evaluation)
+    if not usable.all():
+        log.warning(
+            "%s: left out the classes %s.", dataset.spec.path, some(np.array(dataset.classes)[~usable])
+        )
+    return Pool(dataset, rows[usable[dataset.labels[rows]]])
+
+
+def evaluate_episodes(
+    encoder: Encoder, pools: dict[str, tuple[Pool, PartChoice]], evaluation: EvaluationSettings
+) -> dict[str, Any]:
+    evaluator = Evaluator(encoder)
+    results, outcomes = [], []
+    for name, (pool, part) in pools.items():
+        log.info("Evaluating on %s (%s)", name, counted(len(pool.rows), "image"))
+        for shot, graded in evaluator.outcomes(pool, evaluation, encoder.adapt).items():
+            outcomes.append(graded)
+            results.append(
+                {"data": name, "part": part, "shot": shot}
+                | {"accuracy": accuracy(graded), "ci95": episode_interval(graded)}
+                | {"images": len(pool.rows), "classes": len(np.unique(pool.labels))}
+                | {"skipped_images": len(pool.dataset.problems)}
+            )
+    once_each = results[:: len(evaluation.shots)]
+    parts = {result["part"] for result in results}
+    return {
+        "accuracy": float(np.mean([accuracy(graded) for graded in outcomes])),
+        "ci95": episode_interval(*outcomes),
+        "images": sum(result["images"] for result in once_each),  # type: ignore[misc]
+        "classes": sum(result["classes"] for result in once_each),  # type: ignore[misc]
+        "part": parts.pop() if len(parts) == 1 else "mixed",
+        "way": evaluation.way,
+        "queries": evaluation.queries,
+        "episodes": len(outcomes[0]),
+        "results": results,
+    }
+
+
+def fit_support(encoder: Encoder, support: Dataset) -> FewShotClassifier:
+    return FewShotClassifier(encoder).fit(support.paths, support.labels)
+
+
+def evaluate_fixed(encoder: Encoder, support: Dataset, test: Dataset, rows: np.ndarray) -> dict[str, Any]:
+    """Fit on all of `support`, and label the given rows of `test`."""
+    names = [test.classes[label] for label in test.labels[rows]]
+    if unknown := sorted(set(names) - set(support.classes)):
+        raise InputError(
+            f"{test.spec.path} has classes that {support.spec.path} has no example of: {some(map(repr, unknown))}. "
+            "Add examples of them, or spell the labels alike."
+        )
+    known = set(support.digests)
+    shared = [test.paths[row] for row in rows if test.digests[row] in known]
+    if shared:
+        log.warning(
+            "In both the support and the test set, which flatters the result: %s (%s)",
+            counted(len(shared), "image"),
+            some(shared, 3),
+        )
+    if groups := ({test.groups[row] for row in rows} & set(support.groups)) - {None}:
+        log.warning(
+            "In both the support and the test set: %s (%s)",
+            counted(len(groups), "group"),
+            some(sorted(map(str, groups))),
+        )
+
+    predicted = fit_support(encoder, support).predict([test.paths[row] for row in rows])
+    truth = [support.classes.index(name) for name in names]
+    confusion = confusion_matrix(truth, predicted, labels=range(len(support.classes)))
+    recall = {
+        name: 100 * float(row[label] / row.sum())
+        for label, (name, row) in enumerate(zip(support.classes, confusion, strict=True))
+        if row.sum()
+    }
+    return {
+        "accuracy": 100 * float(confusion.trace() / confusion.sum()),
+        "balanced_accuracy": float(np.mean(list(recall.values()))),
+        "ci95": None,
+        "images": len(rows),
+        "classes": len(support.classes),
+        "support_images": len(support),
+        "shared_images": len(shared),
+        "labels": support.classes,
+        "recall": recall,
+        "confusion": confusion.tolist(),
+    }

@@ -1,0 +1,80 @@
+"""A few-shot classifier in the style of scikit-learn."""
+
+import copy
+import os
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin
+from sklearn.utils.validation import check_is_fitted
+
+from cdcls.data import ImageLike
+from cdcls.errors import InputError
+from cdcls.fewshot.adaptation import Adapted
+from cdcls.model import Encoder, load
+from cdcls.settings import AdaptSettings
+
+
+class FewShotClassifier(ClassifierMixin, BaseEstimator):
+    """Labels images from a few examples of each class. Classes may have unequal numbers of examples.
+
+    `model` is an `Encoder`, or anything that `cdcls.load` takes. The other arguments are the `adapt.*`
+    settings; those left at None are the ones that the model was exported with.
+    """
+
+    def __init__(
+        self,
+        model: Encoder | str | os.PathLike[str],
+        *,
+        method: str | None = None,
+        normalize: str | None = None,
+        cls: str | None = None,
+        steps: int | None = None,
+        lr: float | None = None,
+        cls_lr: float | None = None,
+        orth_weight: float | None = None,
+    ) -> None:
+        self.model, self.method, self.normalize, self.cls = model, method, normalize, cls
+        self.steps, self.lr, self.cls_lr, self.orth_weight = steps, lr, cls_lr, orth_weight
+
+    def fit(self, support: Iterable[ImageLike], labels: Iterable[Any]) -> Self:
+        """`support` holds paths, PIL images or uint8 arrays. The model that was passed in does not change."""
+        encoder = self.model if isinstance(self.model, Encoder) else load(self.model)
+        given = {name: getattr(self, name) for name in AdaptSettings.model_fields}
+        adapt = encoder.adapt.replace({name: value for name, value in given.items() if value is not None})
+        classes, indices = np.unique(list(labels), return_inverse=True)
+        rows = list(encoder.views(support)) if adapt.trains_tokens else encoder.embed(support)
+        if len(rows) != len(indices) or len(classes) < 2:
+            raise InputError(
+                f"Got {len(rows)} images and {len(indices)} labels of {len(classes)} classes. "
+                "Give one label per image, and two or more classes."
+            )
+        device = encoder.module.device
+        targets = torch.eye(len(classes))[indices].to(device)
+        if adapt.trains_tokens:
+            self.adapted_ = Adapted.to_pixels(encoder, np.stack(rows), targets, adapt)
+            assert self.adapted_.tokens is not None
+            encoder = replace(encoder, module=copy.deepcopy(encoder.module))
+            encoder.module.token.data.copy_(self.adapted_.tokens)
+        else:
+            self.adapted_ = Adapted.to_features(torch.tensor(rows, device=device)[None], targets, adapt)
+        self.classes_, self.encoder_ = classes, encoder
+        return self
+
+    def predict_proba(self, images: Iterable[ImageLike]) -> np.ndarray:
+        """A column per class of `classes_`. The numbers rank the classes, but are not calibrated."""
+        check_is_fitted(self)
+        query = torch.from_numpy(self.encoder_.embed(images)).to(self.encoder_.module.device)
+        if self.adapted_.adapt.method == "transductive" and 0 < len(query) < 2 * len(self.classes_):
+            raise InputError(
+                f"The transductive method learns from the images it labels, and {len(query)} are too few for "
+                f"{len(self.classes_)} classes. Give more at once, or use the method prototypes or finetune."
+            )
+        return self.adapted_.logits(query[None])[0].softmax(-1).cpu().numpy()
+
+    def predict(self, images: Iterable[ImageLike]) -> np.ndarray:
+        probabilities = self.predict_proba(images)
+        return self.classes_[probabilities.argmax(1)]

@@ -1,0 +1,124 @@
+"""A paired interval that covers training seeds and the finite pool of images, not just the episode sampler.
+
+It is an infinitesimal jackknife over images (over groups, where there are groups) plus Welch's terms for
+seeds; docs/statistics.md has the formulas. The shots of one target share its images, so their influences are
+added before they are squared. Targets are independent.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse, stats
+
+from cdcls.fewshot.episodes import Episodes
+
+
+@dataclass(eq=False)
+class Cell:
+    """Two arms on the same episodes of one target and shot."""
+
+    episodes: Episodes
+    labels: np.ndarray  # (N,) of the pool
+    groups: np.ndarray  # (N,) an ungrouped image is its own group
+    reference: np.ndarray  # (seeds, E, way, queries) outcomes
+    arm: np.ndarray  # the same; the number of seeds may differ
+
+
+class Interval(NamedTuple):
+    difference: float  # arm minus reference, in points
+    low: float
+    high: float
+    episode_ci95: float  # the customary half-width, over episodes alone
+    images_error: float  # standard errors, to tell which of the two to get more of
+    seeds_error: float
+
+    @property
+    def verdict(self) -> str:
+        return "better" if self.low > 0 else "worse" if self.high < 0 else "no detectable difference"
+
+
+def paired_interval(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> Interval:
+    """The mean difference over `targets`, each of which has a cell per shot."""
+    cells = [cell for target in targets for cell in target]
+    weight = 1 / len(cells)
+    differences = [(cell.arm.mean(0) - cell.reference.mean(0)) for cell in cells]
+    difference = weight * sum(x.mean() for x in differences)
+    sampler = weight**2 * sum(_sampler_variance(x) for x in differences)
+
+    of_images = [_image_term(target, weight) for target in targets]
+    of_seeds = []
+    for side in ([cell.reference for cell in cells], [cell.arm for cell in cells]):
+        accuracies = np.mean([outcomes.mean((1, 2, 3)) for outcomes in side], axis=0)
+        if len(accuracies) > 1:
+            of_seeds.append((accuracies.var(ddof=1) / len(accuracies), len(accuracies) - 1.0))
+
+    variance = sum(part for part, _ in of_images + of_seeds)
+    spread = sum(part**2 / freedom for part, freedom in of_images + of_seeds)
+    half = stats.t.ppf((1 + level) / 2, variance**2 / spread) * math.sqrt(variance) if spread else 0.0
+    errors = (math.sqrt(sum(part for part, _ in terms)) for terms in (of_images, of_seeds))
+    values = (difference, difference - half, difference + half, 1.96 * math.sqrt(sampler), *errors)
+    return Interval(*(100 * float(value) for value in values))
+
+
+def _sampler_variance(x: np.ndarray) -> float:
+    return x.mean((1, 2)).var(ddof=1) / len(x)
+
+
+def _image_term(cells: Sequence[Cell], weight: float) -> tuple[float, float]:
+    """One target's variance from its images and its episodes, and the degrees of freedom of that."""
+    labels, groups = (np.unique(ids, return_inverse=True)[1] for ids in (cells[0].labels, cells[0].groups))
+    sizes = np.bincount(labels)
+    shares = sparse.csr_array((1 / sizes[labels], (labels, groups)))  # (classes, groups)
+    concentration = shares.power(2).sum(1)
+    # A class that is a single group has no spread to measure: its influences sum to zero under any factor.
+    correction = (sizes - 1) / np.sqrt(np.where(concentration < 1 - 1e-9, 1 - concentration, 1))
+
+    influence, noise, sampler = np.zeros(shares.shape[1]), 0.0, 0.0
+    for cell in cells:
+        x = cell.arm.mean(0) - cell.reference.mean(0)
+        factors = correction / (sizes - cell.episodes.support.shape[2])
+        total, squares = _influence(x, cell.episodes, labels, groups, shares, factors)
+        influence += weight * total / len(x)
+        noise += weight**2 * squares / len(x) ** 2
+        sampler += weight**2 * _sampler_variance(x)
+
+    raw = float(influence @ influence)
+    variance = max(0.0, raw - noise) + sampler
+    freedom = min(shares.shape[1] - 1, (1 / concentration - 1).sum())
+    return variance, max(4.0, freedom * (variance / raw) ** 2 if raw else freedom)
+
+
+def _influence(
+    x: np.ndarray,
+    episodes: Episodes,
+    labels: np.ndarray,
+    groups: np.ndarray,
+    shares: sparse.csr_array,
+    factors: np.ndarray,
+) -> tuple[np.ndarray, float]:
+    """Of the matrix a[episode, group]: its column sums, and its sum of squares. It is never formed."""
+    count, way, queries = x.shape
+    shot, classes = episodes.support.shape[2], labels[episodes.support[:, :, 0]]
+    present = np.zeros((count, len(factors)))
+    np.put_along_axis(present, classes, 1, axis=1)
+    means = x.mean((1, 2))
+    residuals = means - present @ np.linalg.lstsq(present, means)[0]
+
+    of_support = np.broadcast_to(residuals[:, None, None], episodes.support.shape)
+    of_queries = (
+        (x - x.mean(2, keepdims=True)) / (way * (queries - 1))
+        if queries > 1
+        else (x - means[:, None, None]) / (way - 1)
+    )
+    values = np.concatenate([of_support, of_queries], axis=2) * factors[classes][..., None]
+    columns = groups[np.concatenate(episodes, axis=2)].ravel()
+    rows = np.repeat(np.arange(count), way * (shot + queries))
+    drawn = sparse.csr_array((values.ravel(), (rows, columns)), shape=(count, shares.shape[1]))
+    expected = present * factors * shot * residuals[:, None]  # a = drawn − expected @ shares
+
+    crossed = ((drawn @ shares.T).toarray() * expected).sum()
+    squares = drawn.power(2).sum() - 2 * crossed + (expected @ (shares @ shares.T).toarray() * expected).sum()
+    return drawn.sum(0) - expected.sum(0) @ shares, float(squares)

@@ -1,0 +1,55 @@
+"""Choosing the device and the precision."""
+
+import os
+import platform
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from cdcls.errors import InputError
+from cdcls.settings import Precision
+
+
+def pick_device(name: str | None = None) -> torch.device:
+    """The device that is named here or in CDCLS_DEVICE, or else the fastest."""
+    name = name or os.environ.get("CDCLS_DEVICE")
+    present = ["cuda"] if torch.cuda.is_available() else ["mps"] if torch.backends.mps.is_available() else []
+    present.append("cpu")
+    if not name:
+        return torch.device(present[0])
+    if name not in [*present, *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]:
+        raise InputError(f"The device {name!r} is not available here. Choose from: {', '.join(present)}.")
+    return torch.device(name)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bf16 runs in hardware. Emulated, it is slower than fp32."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "mps":
+        return torch.backends.mps.is_macos_or_newer(14, 0)
+    return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(_cpu_info().split()))
+
+
+def resolve_precision(precision: Precision, device: torch.device) -> Literal["fp32", "bf16"]:
+    if precision == "auto":
+        return "bf16" if has_bf16(device) else "fp32"
+    return precision
+
+
+def autocast(device: torch.device, precision: Precision) -> torch.autocast:
+    enabled = resolve_precision(precision, device) == "bf16"
+    return torch.autocast(device.type, dtype=torch.bfloat16, enabled=enabled)
+
+
+def describe(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    names = [line.partition(":")[2].strip() for line in _cpu_info().splitlines() if "model name" in line]
+    return f"{names[0] if names else platform.machine()} ({device.type})"
+
+
+def _cpu_info() -> str:
+    path = Path("/proc/cpuinfo")
+    return path.read_text().partition("\n\n")[0] if path.exists() else ""

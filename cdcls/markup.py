@@ -1,0 +1,62 @@
+"""Putting users' text into Markdown, CSV and LaTeX so that it stays text."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+Rows = Iterable[Sequence[Any]]
+
+
+def markdown_text(value: object) -> str:
+    """Text that Markdown shows as it is, also inside a table."""
+    return re.sub(r"([\\`*_\[\]<>|&~#$!])", r"\\\1", " ".join(str(value).split()))
+
+
+def markdown_table(header: Sequence[str], rows: Rows) -> str:
+    lines = [
+        [*map(markdown_text, header)],
+        ["---"] * len(header),
+        *([*map(markdown_text, row)] for row in rows),
+    ]
+    return "".join(f"| {' | '.join(line)} |\n" for line in lines)
+
+
+def csv_table(header: Sequence[str], rows: Rows) -> str:
+    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    for row in (header, *rows):
+        writer.writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
+    return text.getvalue()
+
+
+def _is_formula(cell: object) -> bool:
+    return isinstance(cell, str) and bool(re.match(r"[\t\r]|\s*[=@]|\s*[+-](?![\d.]*$)", cell))
+
+
+_LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
+    "\\": r"\textbackslash{}",
+    "~": r"\textasciitilde{}",
+    "^": r"\textasciicircum{}",
+    "<": r"\textless{}",
+    ">": r"\textgreater{}",
+    "|": r"\textbar{}",
+    "[": "{[}",  # after a line break, [ and * would be read as its arguments
+    "*": "{*}",
+    "λ": r"$\lambda$",
+    "±": r"$\pm$",
+    "−": "$-$",
+    "→": r"$\to$",
+}
+
+
+def latex_table(header: Sequence[str], rows: Rows) -> str:
+    """A booktabs `tabular`. Names in other scripts stay as they are, and need XeLaTeX or LuaLaTeX."""
+    top, *body = (
+        " & ".join(" ".join(str(cell).split()).translate(str.maketrans(_LATEX)) for cell in row) + r" \\"
+        for row in (header, *rows)
+    )
+    opening = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
+    return "\n".join([opening, r"\toprule", top, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])

@@ -1,0 +1,30 @@
+"""Backbones, the ViT with its movable CLS token, and exports."""
+
+from cdcls.model.architecture import Architecture
+from cdcls.model.backbone import Backbone
+from cdcls.model.encoder import Encoder, load
+from cdcls.model.export import Export, is_export
+from cdcls.model.formats import write_onnx, write_timm
+from cdcls.model.loading import load_backbone, load_model
+from cdcls.model.tensors import read_tensors, write_tensors
+from cdcls.model.vit import ClsViT, build_model, for_evaluation, in_chunks, random_tokens
+
+__all__ = [
+    "Architecture",
+    "Backbone",
+    "ClsViT",
+    "Encoder",
+    "Export",
+    "build_model",
+    "for_evaluation",
+    "in_chunks",
+    "is_export",
+    "load",
+    "load_backbone",
+    "load_model",
+    "random_tokens",
+    "read_tensors",
+    "write_onnx",
+    "write_tensors",
+    "write_timm",
+]

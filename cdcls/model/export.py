@@ -1,0 +1,98 @@
+"""A folder that stands alone: weights, preprocessing, settings, scores and origin."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor
+
+from cdcls.data.images import RESIZE_RATIO, SIXTEEN_BIT_RULE
+from cdcls.errors import InputError
+from cdcls.model.architecture import Architecture
+from cdcls.model.backbone import Backbone
+from cdcls.model.card import model_card
+from cdcls.model.tensors import read_tensors, write_tensors
+from cdcls.model.vit import ClsViT
+from cdcls.settings import EvaluationSettings, TrialSettings
+from cdcls.storage import write_text
+from cdcls.text import decode_text
+
+FORMAT = 1
+
+
+def is_export(folder: Path) -> bool:
+    return (folder / "cdcls.json").is_file()
+
+
+@dataclass(eq=False)
+class Export:
+    backbone: Backbone  # with the CLS token that evaluation uses
+    image_size: int
+    block: int = 1
+    settings: TrialSettings = field(default_factory=TrialSettings)
+    evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
+    extras: dict[str, Tensor] = field(default_factory=dict)  # domain_tokens, token_of_class, classifier
+    scores: dict[str, Any] = field(default_factory=dict)
+    origin: dict[str, Any] = field(default_factory=dict)
+    splits: dict[str, Any] = field(default_factory=dict)  # target → role, and each part's image digests
+
+    def model(self, image_size: int | None = None) -> ClsViT:
+        return ClsViT(self.backbone, self.image_size if image_size is None else image_size, self.block).eval()
+
+    def description(self) -> dict[str, Any]:
+        architecture = self.backbone.architecture
+        return {
+            "format": FORMAT,
+            "architecture": architecture.model_dump(mode="json"),
+            "block": self.block,
+            "preprocessing": {
+                "resize": int(RESIZE_RATIO * self.image_size),
+                "interpolation": "bilinear",
+                "image_size": self.image_size,
+                "mean": architecture.mean,
+                "std": architecture.std,
+                "sixteen_bit_grey": SIXTEEN_BIT_RULE,
+            },
+            "settings": self.settings.model_dump(mode="json"),
+            "evaluation": self.evaluation.model_dump(mode="json"),
+            "scores": self.scores,
+            "origin": self.origin,
+        }
+
+    def save(self, folder: Path) -> None:
+        encoder = {f"vit.{key}": tensor for key, tensor in self.backbone.tensors.items()}
+        write_tensors(folder / "model.safetensors", encoder | self.extras)
+        write_text(folder / "splits.json", json.dumps(self.splits))
+        write_text(folder / "README.md", model_card(self.description(), "cdcls"))
+        write_text(folder / "cdcls.json", json.dumps(self.description(), indent=2) + "\n")
+
+    @classmethod
+    def open(cls, folder: Path) -> Self:
+        origin = str(folder / "cdcls.json")
+        try:
+            described, splits = (
+                json.loads(decode_text((folder / name).read_bytes()))
+                for name in ("cdcls.json", "splits.json")
+            )
+            if described["format"] > FORMAT:
+                raise InputError(
+                    f"{origin} has format {described['format']}, from a newer cdcls. Upgrade cdcls."
+                )
+            tensors = read_tensors(folder / "model.safetensors")
+            encoder = {key[4:]: tensors.pop(key) for key in list(tensors) if key.startswith("vit.")}
+            return cls(
+                Backbone.checked(Architecture.parse(described["architecture"], origin), encoder, str(folder)),
+                described["preprocessing"]["image_size"],
+                described["block"],
+                TrialSettings.parse(described["settings"], origin),
+                EvaluationSettings.parse(described["evaluation"], origin),
+                tensors,
+                described["scores"],
+                described["origin"],
+                splits,
+            )
+        except (json.JSONDecodeError, FileNotFoundError, KeyError, TypeError) as error:
+            raise InputError(
+                f"{folder} is not a whole export ({error!r}). Copy or export it again."
+            ) from None

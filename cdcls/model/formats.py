@@ -1,0 +1,76 @@
+"""Exports that load without cdcls: a folder for stock timm, and ONNX."""
+
+import importlib.util
+import json
+import logging
+import math
+import re
+import warnings
+from pathlib import Path
+
+import torch
+
+from cdcls.errors import InputError
+from cdcls.model.card import model_card
+from cdcls.model.export import Export
+from cdcls.model.tensors import write_tensors
+from cdcls.storage import write_text
+
+_TIMM_EPS = 1e-6
+
+
+def write_timm(export: Export, folder: Path) -> None:
+    if export.block != 1:
+        raise InputError(
+            f"This model's CLS token joins at block {export.block}, and timm's ViT can only put it before "
+            "block 1. Use --format onnx or --format cdcls."
+        )
+    architecture, size = export.backbone.architecture, export.image_size
+    tensors = export.model().vit.state_dict()
+    # timm's JSON cannot set LayerNorm's epsilon. Scaling the residual stream by c acts like dividing it by c².
+    scale = math.sqrt(_TIMM_EPS / architecture.norm_eps)
+    writers = r"cls_token|reg_token|pos_embed|patch_embed|norm_pre|blocks\.\d+\.(attn\.proj|mlp\.fc2)"
+    tensors = {key: tensor * scale if re.match(writers, key) else tensor for key, tensor in tensors.items()}
+    config = {
+        # The name only chooses the kind of MLP; the arguments replace everything else.
+        "architecture": "vit_giant_patch14_dinov2"
+        if architecture.activation == "swiglu"
+        else "vit_small_patch16_224",
+        "num_classes": 0,
+        "model_args": architecture.timm_arguments(size) | {"init_values": float(architecture.layer_scale)},
+        "pretrained_cfg": {
+            "input_size": [3, size, size],
+            "fixed_input_size": True,
+            "interpolation": "bilinear",
+            "crop_mode": "squash",
+            "crop_pct": size / (export.description()["preprocessing"]["resize"] + 0.01),
+            "mean": architecture.mean,
+            "std": architecture.std,
+            "num_classes": 0,
+        },
+    }
+    write_tensors(folder / "model.safetensors", tensors)
+    write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
+    write_text(folder / "README.md", model_card(export.description(), "timm"))
+
+
+def write_onnx(export: Export, folder: Path) -> None:
+    if importlib.util.find_spec("onnxscript") is None:
+        raise InputError("ONNX export needs the `onnx` extra. Run: pip install onnx onnxscript")
+    folder.mkdir(parents=True, exist_ok=True)
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        torch.onnx.export(
+            export.model(),
+            (torch.zeros(2, 3, export.image_size, export.image_size),),
+            folder / "model.onnx",
+            input_names=["images"],
+            output_names=["features"],
+            dynamic_shapes=({0: "batch"},),
+            external_data=False,
+            verbose=False,
+        )
+    write_text(
+        folder / "preprocessing.json", json.dumps(export.description()["preprocessing"], indent=2) + "\n"
+    )
+    write_text(folder / "README.md", model_card(export.description(), "onnx"))

@@ -1,0 +1,157 @@
+"""From a name or a path to a backbone: timm, the hub, local files and exports."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import timm
+
+from cdcls.errors import InputError, suggest
+from cdcls.model.architecture import Architecture
+from cdcls.model.backbone import Backbone
+from cdcls.model.checkpoints import encoder_tensors
+from cdcls.model.export import Export, is_export
+from cdcls.model.tensors import read_checkpoint
+from cdcls.model.transformers_format import read_architecture
+from cdcls.model.vit import random_tokens
+from cdcls.settings import DEFAULT_BACKBONE, BackboneSettings, ClsSettings
+from cdcls.text import decode_text
+
+log = logging.getLogger(__name__)
+
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
+
+
+def load_model(model: str | os.PathLike[str], *, architecture: str | None = None, seed: int = 0) -> Export:
+    """An export; or a checkpoint file or a backbone's name, as an export that was never trained."""
+    model = os.path.expanduser(model)
+    if is_export(Path(model)):
+        return Export.open(Path(model))
+    settings = (
+        BackboneSettings(name=architecture, weights=model) if architecture else BackboneSettings(name=model)
+    )
+    backbone = load_backbone(settings, seed=seed)
+    patch = backbone.architecture.patch_size
+    return Export(backbone, image_size=min(backbone.native_size, 224 // patch * patch))
+
+
+def load_backbone(settings: BackboneSettings, *, seed: int = 0) -> Backbone:
+    """`seed` draws the CLS token of a checkpoint by the paper's authors, which has none."""
+    name, weights = (
+        os.path.expanduser(settings.name),
+        settings.weights and os.path.expanduser(settings.weights),
+    )
+    if not weights and _is_path(name):
+        name, weights = DEFAULT_BACKBONE, name
+    if weights and is_export(Path(weights)):
+        return Export.open(Path(weights)).backbone
+    if weights:
+        file = _local_weights(Path(weights))
+        described_beside = file.name in _WEIGHT_FILES and (file.parent / "config.json").exists()
+        source = str(file.parent) if described_beside else None if name == DEFAULT_BACKBONE else name
+        architecture = _architecture(source) if source else None
+    else:
+        architecture = _architecture(name)
+        file = _download_weights(name)
+
+    origin = weights or name
+    tensors, others = encoder_tensors(read_checkpoint(file), origin)
+    architecture = architecture or Architecture.of_tensors(tensors, origin)
+    if "cls_token" not in tensors and "domain_token" in others:
+        log.warning("%s does not store its CLS token. Drawing a random one from seed %d.", origin, seed)
+        tensors["cls_token"] = random_tokens(1, architecture.width, ClsSettings().init_std, seed, "cls")[None]
+    return Backbone.checked(architecture, tensors, origin)
+
+
+def _is_path(name: str) -> bool:
+    return os.path.exists(name) or name.startswith((".", "/")) or name.endswith(_CHECKPOINT_SUFFIXES)
+
+
+def _local_weights(path: Path) -> Path:
+    if path.is_file():
+        return path
+    if not path.is_dir():
+        raise InputError(
+            f"{path} does not exist. Give an export, a weights file or folder, or a model's name."
+        )
+    if (path / "study.json").exists():
+        raise InputError(f"{path} is a study, not a model. Run: cdcls export {path} --out MODEL")
+    files = [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
+    files = files or [file for file in path.glob("[!.]*") if file.suffix in _CHECKPOINT_SUFFIXES]
+    if len(files) != 1:
+        raise InputError(
+            f"{path} has {len(files)} weights files. Give the path of one, such as model.safetensors."
+        )
+    return files[0]
+
+
+def _architecture(name: str) -> Architecture:
+    if not _is_path(name) and "/" not in name:
+        if not timm.is_model(name):
+            known = timm.list_models(["vit_*", "deit3_*"], pretrained=True)
+            hint = suggest(name, known)
+            hint = (
+                hint
+                if hint.startswith("Did")
+                else "Give a timm name, a hub name such as facebook/dinov2-small, or a path."
+            )
+            raise InputError(f"{name!r} is neither a path nor a model that timm knows. {hint}")
+        return Architecture.of_timm(name)
+    config = _read_json(name, "config.json")
+    if config is None:
+        raise _out_of_reach(name) if not _is_path(name) else InputError(f"{name} has no config.json. Add it.")
+    if "architecture" not in config:
+        return read_architecture(config, _read_json(name, "preprocessor_config.json") or {}, name)
+    preprocessing = config.get("pretrained_cfg", {})
+    architecture = Architecture.of_timm(config["architecture"], **config.get("model_args", {}))
+    return architecture.replace({key: preprocessing[key] for key in ("mean", "std") if key in preprocessing})
+
+
+def _read_json(name: str, filename: str) -> dict[str, Any] | None:
+    path = Path(name, filename) if _is_path(name) else _from_hub(name, filename)
+    if path is None or not path.exists():
+        return None
+    try:
+        return dict(json.loads(decode_text(path.read_bytes())))
+    except (ValueError, TypeError) as error:
+        raise InputError(f"{path} is not a JSON object ({error}). Copy or download it again.") from None
+
+
+def _download_weights(name: str) -> Path:
+    repository: str | None = name
+    if "/" not in name:
+        published = timm.models.get_pretrained_cfg(name)
+        repository = published.hf_hub_id if published else None
+    if not repository:
+        raise InputError(f"timm has no pretrained weights for {name}. Give a file with backbone.weights.")
+    for filename in _WEIGHT_FILES:
+        if path := _from_hub(repository, filename):
+            return path
+    raise _out_of_reach(name)
+
+
+def _from_hub(repository: str, filename: str) -> Path | None:
+    """A file that was downloaded before is used as it is: no network, and the same weights on every run."""
+    repository = repository.removeprefix("hf-hub:").removeprefix("hf_hub:")
+    try:
+        known = huggingface_hub.try_to_load_from_cache(repository, filename)
+        if known is not None:
+            return Path(known) if isinstance(known, str) else None  # else known to be absent
+        return Path(huggingface_hub.hf_hub_download(repository, filename))
+    except Exception as error:  # the hub's client passes on its HTTP library's errors
+        if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
+            raise
+        log.debug("%s/%s: %s", repository, filename, error)
+        return None
+
+
+def _out_of_reach(name: str) -> InputError:
+    return InputError(
+        f"{name} is not a local path, and could not be downloaded from the model hub. Check the name. Without "
+        "network, download the model elsewhere (`hf download NAME --local-dir DIR`) and give that folder or its "
+        "weights file: as backbone.weights in a study, or as MODEL on the command line."
+    )

@@ -1,0 +1,129 @@
+"""A timm ViT whose CLS token can be swapped per image, and can join the sequence at any block."""
+
+import copy
+import zlib
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from timm.models.vision_transformer import Block
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from cdcls.model.backbone import Backbone
+from cdcls.settings import TrialSettings
+
+
+class ClsViT(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, backbone: Backbone, image_size: int, block: int = 1) -> None:
+        super().__init__()
+        self.architecture, self.image_size, self.block = backbone.architecture, image_size, block
+        self.vit = backbone.build(image_size)
+        for name in ("mean", "std"):
+            self.register_buffer(name, torch.tensor(getattr(self.architecture, name)).view(3, 1, 1), False)
+
+    @property
+    def token(self) -> nn.Parameter:
+        """The CLS token: (1, 1, D)."""
+        return self.vit.get_parameter("cls_token")
+
+    @property
+    def device(self) -> torch.device:
+        return self.token.device
+
+    def normalize(self, images: Tensor) -> Tensor:
+        """(B, 3, H, W) in [0, 1] → the backbone's input."""
+        return (images - self.mean) / self.std
+
+    def prepare(self, pixels: np.ndarray) -> Tensor:
+        """(B, H, W, 3) uint8 → the backbone's input, on its device."""
+        return self.normalize(torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2) / 255)
+
+    def forward(self, images: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None) -> Tensor:
+        """(B, 3, H, W) → (B, D). `tokens` (B, D) replace the CLS token; `prompts` (B, D) are extra tokens."""
+        return self.after_join(self.before_join(images), tokens, prompts)
+
+    def before_join(self, images: Tensor) -> Tensor:
+        """The sequence that the CLS token is about to join. It does not depend on the token."""
+        x = self.vit.patch_embed(images)
+        if self.vit.reg_token is not None:
+            x = torch.cat([self.vit.reg_token.expand(x.shape[0], -1, -1), x], dim=1)
+        x = self.vit.norm_pre(x + self.vit.get_parameter("pos_embed")[:, 1:])
+        for block in list(self.vit.blocks)[: self.block - 1]:
+            x = block(x)
+        return x
+
+    def after_join(self, x: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None) -> Tensor:
+        first = self.token.expand(x.shape[0], -1, -1) if tokens is None else tokens[:, None]
+        joining = first + self.vit.get_parameter("pos_embed")[:, :1]
+        if prompts is not None:
+            joining = torch.cat([joining, prompts[:, None]], dim=1)
+        x = torch.cat([self.vit.norm_pre(joining), x], dim=1)
+        *blocks, last = list(self.vit.blocks)[self.block - 1 :]
+        for block in blocks:
+            x = block(x)
+        return self.vit.norm(_first_token_only(last, x)).float()  # type: ignore[arg-type]
+
+    def as_backbone(self) -> Backbone:
+        return Backbone(self.architecture, {key: value.cpu() for key, value in self.vit.state_dict().items()})
+
+
+def _first_token_only(block: Block, x: Tensor) -> Tensor:
+    """`block(x)[:, 0]` at a sixth of the cost: only the CLS token needs a query, a projection and an MLP."""
+    batch, length, width = x.shape
+    attention = block.attn
+    qkv: nn.Linear = attention.qkv  # type: ignore[assignment]
+    heads: int = attention.num_heads  # type: ignore[assignment]
+    normed = block.norm1(x)
+    query_bias, rest_bias = (None, None) if qkv.bias is None else (qkv.bias[:width], qkv.bias[width:])
+    query = F.linear(normed[:, 0], qkv.weight[:width], query_bias).view(batch, heads, 1, -1)
+    rest = F.linear(normed, qkv.weight[width:], rest_bias).view(batch, length, 2, heads, -1)
+    keys, values = rest.permute(2, 0, 3, 1, 4).unbind()
+    mixed = F.scaled_dot_product_attention(query, keys, values).reshape(batch, width)
+    token = x[:, 0] + block.ls1(attention.proj(mixed))  # type: ignore[operator]
+    return token + block.ls2(block.mlp(block.norm2(token)))
+
+
+def in_chunks(function: Callable[..., Tensor], size: int, *inputs: Tensor | None) -> Tensor:
+    """`function(*inputs)`, holding the activations of only `size` rows at a time.
+
+    The backward pass recomputes each chunk and accumulates its gradients. Unlike a loss per chunk, that is
+    exact for losses that couple the rows of a batch.
+    """
+    assert inputs[0] is not None
+    rows = len(inputs[0])
+    if rows <= size:
+        return function(*inputs)
+    chunks = ([x if x is None else x[start : start + size] for x in inputs] for start in range(0, rows, size))
+    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])
+
+
+def random_tokens(count: int, width: int, std: float, seed: int, purpose: str) -> Tensor:
+    """(count, width) normal tokens, the same on every device. Each purpose has a stream of its own."""
+    generator = np.random.default_rng([seed, zlib.crc32(purpose.encode())])
+    return torch.from_numpy(generator.normal(0, std, (count, width))).float()
+
+
+def build_model(backbone: Backbone, settings: TrialSettings) -> ClsViT:
+    """The model as it is before training."""
+    model = ClsViT(backbone, settings.backbone.image_size, settings.cls.block)
+    if settings.cls.init == "random":
+        _draw_token(model, settings, "cls")
+    return model
+
+
+def for_evaluation(model: ClsViT, settings: TrialSettings) -> ClsViT:
+    """The model as a target meets it. The argument is left as it is, so that it can train on."""
+    if settings.cls.at_test == "random":
+        model = copy.deepcopy(model)
+        _draw_token(model, settings, "cls at test")
+    return model
+
+
+def _draw_token(model: ClsViT, settings: TrialSettings, purpose: str) -> None:
+    token = random_tokens(1, model.architecture.width, settings.cls.init_std, settings.train.seed, purpose)
+    model.token.data.copy_(token)
