@@ -2,7 +2,7 @@
 
 import reprlib
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 
@@ -10,7 +10,9 @@ from cdcls.errors import InputError, suggest
 
 
 class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -18,7 +20,8 @@ class Settings(BaseModel):
         for key, value in given.items() if isinstance(given, dict) else ():
             if key not in cls.model_fields:
                 raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
-            if isinstance(value, bool) and cls.model_fields[key].annotation is not bool:
+            annotation = cls.model_fields[key].annotation
+            if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
                 raise ValueError(f"{key} cannot be {str(value).lower()}. Give it a value of its own type.")
         return given
 

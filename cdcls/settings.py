@@ -10,6 +10,8 @@ DEFAULT_BACKBONE = "vit_small_patch16_224.dino"
 
 Precision = Literal["auto", "fp32", "bf16"]
 Method = Literal["prototypes", "finetune", "transductive"]
+Role = Literal["split", "select", "test", "both"]
+Part = Literal["select", "test"]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
 
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from filelock import FileLock
 
+from cdcls.cores import usable_cores
 from cdcls.storage import remove, staged
 
 SECTIONS = ("pixels", "scans", "unpacked", "builtin")
@@ -50,8 +51,7 @@ def clear_cache() -> None:
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Like `map`, on several cores, and never more than a few results ahead of the reader."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    threads, remaining = min(cores, 16), iter(items)
+    threads, remaining = min(usable_cores(), 16), iter(items)
     pending: deque[Future[list[Result]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         while chunk := list(islice(remaining, 16)):

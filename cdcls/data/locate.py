@@ -3,6 +3,8 @@
 import os
 import unicodedata
 from collections import defaultdict
+from itertools import takewhile
+from operator import eq
 from pathlib import Path
 from typing import NamedTuple
 
@@ -97,7 +99,7 @@ class _Index:
         by_depth: dict[int, list[str]] = defaultdict(list)
         for path in self._files().get(_stem(name), []):
             *own_folders, own_name = _parts(path)
-            shared = len(os.path.commonprefix([folders[::-1], own_folders[::-1]]))
+            shared = sum(takewhile(bool, map(eq, reversed(folders), reversed(own_folders))))
             # cat/1.jpg is not dog/1.jpg if there is a folder called cat: it is missing.
             elsewhere = shared < len(folders) and folders[-shared - 1] in self.folder_names
             if not elsewhere and (own_name == name or not is_image(name)):

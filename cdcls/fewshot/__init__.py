@@ -4,7 +4,7 @@ from cdcls.fewshot.classifier import FewShotClassifier
 from cdcls.fewshot.episodes import Episodes
 from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
 from cdcls.fewshot.intervals import Cell, Interval, paired_interval
-from cdcls.fewshot.splits import Part, Pool, Role, Target, split_target
+from cdcls.fewshot.splits import Pool, Target, split_target
 
 __all__ = [
     "Cell",
@@ -12,9 +12,7 @@ __all__ = [
     "Evaluator",
     "FewShotClassifier",
     "Interval",
-    "Part",
     "Pool",
-    "Role",
     "Target",
     "accuracy",
     "episode_interval",

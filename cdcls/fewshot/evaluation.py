@@ -20,6 +20,7 @@ class Evaluator:
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
+        self.images = 0  # that have passed through the backbone
         self._features: dict[Pool, Tensor] = {}
 
     def outcomes(
@@ -36,6 +37,7 @@ class Evaluator:
         if pool not in self._features:
             pixels = evaluation_pixels(pool.dataset, self.encoder.image_size)
             self._features[pool] = self.encoder.features(pixels, pool.rows)
+            self.images += len(pool.rows)
         return self._features[pool]
 
     def _token_outcomes(self, pool: Pool, episodes: Episodes, adapt: AdaptSettings) -> np.ndarray:
@@ -51,6 +53,8 @@ class Evaluator:
             else:
                 tokens = adapted.tokens.repeat_interleave(query.shape[1], dim=0)
                 features = encoder.features(pixels, pool.rows[query.ravel()], tokens).view(*query.shape, -1)
+                self.images += query.size
+            self.images += support.size * (adapt.steps + 1)
             answers.append(adapted.logits(features).argmax(-1))
         return _graded(answers, way)
 

@@ -69,7 +69,7 @@ def fit_tokens(
         if decouple
         else cls_token
     )
-    learned = start.to(cls_token).expand(episodes, -1, -1).clone().requires_grad_()  # (E, W or 1, D)
+    learned = start.to(cls_token).repeat(episodes, 1, 1).requires_grad_()  # (E, W or 1, D)
 
     def support_features() -> Tensor:
         tokens = cls_token + targets @ learned if decouple else learned.expand(-1, shots, -1)

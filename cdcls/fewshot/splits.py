@@ -1,17 +1,13 @@
 """Dividing a target into images that select and images that test."""
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 import numpy as np
 
 from cdcls.data import Dataset
 from cdcls.data.partition import halve, usable_classes
 from cdcls.fewshot.episodes import Episodes, sample_episodes
-from cdcls.settings import EvaluationSettings
-
-Role = Literal["split", "select", "test", "both"]
-Part = Literal["select", "test"]
+from cdcls.settings import EvaluationSettings, Part, Role
 
 
 @dataclass(eq=False)

@@ -35,9 +35,7 @@ class Encoder:
 
     @property
     def batch_size(self) -> int:
-        """Enough tokens to fill a GPU; on a CPU, few enough that the activations stay in its cache."""
-        tokens = (self.image_size // self.module.architecture.patch_size) ** 2 + 1
-        return max(1, (2_000 if self.module.device.type == "cpu" else 25_000) // tokens)
+        return self.module.images_per_pass
 
     def embed(self, images: Iterable[ImageLike]) -> np.ndarray:
         """Paths, PIL images or uint8 arrays → float32 features, one row per image."""

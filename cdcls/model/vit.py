@@ -35,6 +35,12 @@ class ClsViT(nn.Module):
     def device(self) -> torch.device:
         return self.token.device
 
+    @property
+    def images_per_pass(self) -> int:
+        """Enough tokens to fill a GPU; on a CPU, few enough that the activations stay in its cache."""
+        tokens = (self.image_size // self.architecture.patch_size) ** 2 + 1
+        return max(1, (2_200 if self.device.type == "cpu" else 25_000) // tokens)
+
     def normalize(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) in [0, 1] → the backbone's input."""
         return (images - self.mean) / self.std

@@ -28,7 +28,10 @@ class Trainer:
         train, domains, width = settings.train, settings.domains, backbone.architecture.width
         self.batches = Batches(source, train, settings.backbone.image_size, device)
         self.terms = {name: import_term(name, term) for name, term in settings.losses.items() if term.weight}
-        self.chunk_size = 2**30  # images whose activations are held at once; falls when memory runs out
+        self.epoch_images = len(source.dataset) * (1 + len(source.styles))
+        # Images whose activations are held at once. It falls when a GPU runs out of memory. A CPU has no such
+        # warning, and is faster on chunks that stay in its cache.
+        self.chunk_size = 2**30
 
         self.classes, styles = len(source.dataset.classes), 1 + len(source.styles)
         count = self.classes if domains.count == "classes" else domains.count
@@ -37,10 +40,12 @@ class Trainer:
         )
         if count:
             count = {"style": styles, "style_and_class": styles * self.classes}.get(domains.assign, count)
-        self.model = build_model(backbone, settings).to(device)
+        self.model: ClsViT = build_model(backbone, settings).to(device)
         self.domain_tokens = nn.Parameter(
             random_tokens(count, width, domains.init_std, train.seed, "domains").to(device)
         )
+        if device.type == "cpu":
+            self.chunk_size = self.model.images_per_pass
         head_std = 1 / math.sqrt(3 * width)  # that of nn.Linear
         self.classifier = nn.Parameter(
             random_tokens(self.classes, width, head_std, train.seed, "head").to(device)
@@ -73,7 +78,7 @@ class Trainer:
         images = 0
         for batch in self.batches.epoch(self.epoch):
             for name, value in self.step(batch).items():
-                totals[name] = totals.get(name, 0) + value.detach() * len(batch.labels)
+                totals[name] = totals.get(name, 0) + value * len(batch.labels)
             images += len(batch.labels)
         means = {name: total.item() / images for name, total in totals.items()}  # the epoch's only wait
         if not all(map(math.isfinite, means.values())):
@@ -81,12 +86,13 @@ class Trainer:
         return means
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
+        cls_token, domains = self.model.token[0, 0], self._domains(batch)
+        if self.settings.cls.redraw:
+            cls_token = torch.randn_like(cls_token) * self.settings.cls.init_std
         while True:
             self.optimizer.zero_grad()
             try:
-                losses = self.losses(batch)
-                if losses["total"].requires_grad:
-                    losses["total"].backward()
+                losses = self._accumulate(batch, cls_token, domains)
                 break
             except RuntimeError as error:  # MPS raises no more specific type
                 if "out of memory" not in str(error) or self.chunk_size == 1:
@@ -96,25 +102,38 @@ class Trainer:
         self.optimizer.step()
         return losses
 
-    def losses(self, batch: Batch) -> dict[str, Tensor]:
+    def _accumulate(self, batch: Batch, cls_token: Tensor, domains: Tensor | None) -> dict[str, Tensor]:
+        """Leave the whole batch's gradients. A loss that is a mean over images is taken chunk by chunk."""
+        size = len(batch.labels)
+        separable = self.settings.train.objective == "classifier" and not self.terms
+        stride = math.ceil(size / math.ceil(size / self.chunk_size)) if separable else size
+        means: dict[str, Tensor] = {}
+        for rows in (slice(start, start + stride) for start in range(0, size, stride)):
+            labels = batch.labels[rows]
+            losses = self.losses(
+                batch.images[rows], labels, cls_token, None if domains is None else domains[rows]
+            )
+            if losses["total"].requires_grad:
+                (losses["total"] * (len(labels) / size)).backward()
+            for name, value in losses.items():
+                means[name] = means.get(name, 0) + value.detach() * (len(labels) / size)
+        return means
+
+    def losses(
+        self, images: Tensor, labels: Tensor, cls_token: Tensor, domains: Tensor | None
+    ) -> dict[str, Tensor]:
         settings, train = self.settings, self.settings.train
-        cls_token = self.model.token[0, 0]
-        if settings.cls.redraw:
-            cls_token = torch.randn_like(cls_token) * settings.cls.init_std
-        tokens, prompts = cls_token.expand(len(batch.labels), -1), None
-        domains = self._domains(batch)
+        tokens, prompts = cls_token.expand(len(labels), -1), None
         if domains is not None and settings.domains.combine == "add":
             tokens = tokens + F.embedding(domains, self.domain_tokens)
         elif domains is not None:
             prompts = F.embedding(domains, self.domain_tokens)
 
         with hardware.autocast(self.device, train.precision):
-            features = in_chunks(
-                self.model, self.chunk_size, self.model.normalize(batch.images), tokens, prompts
-            )
+            features = in_chunks(self.model, self.chunk_size, self.model.normalize(images), tokens, prompts)
 
         if train.objective == "classifier":
-            losses = {"cross_entropy": F.cross_entropy(features @ self.classifier.T, batch.labels)}
+            losses = {"cross_entropy": F.cross_entropy(features @ self.classifier.T, labels)}
         else:
             losses = {"cross_entropy": prototypical_loss(features, train.way, train.shot)}
         total = losses["cross_entropy"]
@@ -122,7 +141,7 @@ class Trainer:
             losses["orthogonality"] = orthogonality(cls_token, self.domain_tokens)
             total = total + settings.domains.orth_weight * losses["orthogonality"]
         for name, term in self.terms.items():
-            value = term(Step(features, batch.labels, cls_token, self.domain_tokens, domains, self.epoch))
+            value = term(Step(features, labels, cls_token, self.domain_tokens, domains, self.epoch))
             losses[f"own/{name}"] = value
             total = total + settings.losses[name].weight * value
         return losses | {"total": total}

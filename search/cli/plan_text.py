@@ -1,0 +1,70 @@
+"""The text of `--dry-run`."""
+
+from typing import Any
+
+from cdcls.cli.console import printable, text_table
+from search.report.labels import duration_text, value_text
+
+
+def plan_text(plan: dict[str, Any]) -> str:
+    study, speed, disk = plan["study"], plan["speed"], plan["disk"]
+    trial, evaluation, search = study["trial"], study["evaluation"], study["search"]
+    named = [("source", "training", plan["source"])] if plan["source"] else []
+    named += [(name, study["targets"][name]["role"], facts) for name, facts in plan["targets"].items()]
+    data = [
+        [
+            name,
+            role,
+            len(facts["classes"]),
+            facts["images"],
+            *(facts["parts"].get(part, "") for part in ("select", "test")),
+            facts["layout"],
+        ]
+        for name, role, facts in named
+    ]
+    lines = [
+        text_table(["dataset", "role", "classes", "images", "select", "test", "layout"], data),
+        "",
+        f"Backbone:   {trial['backbone']['weights'] or trial['backbone']['name']} at {trial['backbone']['image_size']} px, "
+        f"{trial['train']['epochs']} epochs, {trial['train']['precision']}",
+        f"Evaluation: {evaluation['way']}-way, shots {evaluation['shots']}, {evaluation['queries']} queries, "
+        f"{evaluation['episodes']:,} episodes",
+    ]
+    if plan["kind"] == "search":
+        stopping = f"stopped early at epochs {plan['rungs']}" if plan["rungs"] else "not stopped early"
+        lines += [
+            f"Controls:   {', '.join(plan['opening'])}",
+            f"Search:     {search['trials']} trials by {search['sampler']}, {stopping}",
+            *(f"  {name}: {_axis_text(axis)}" for name, axis in study["space"].items()),
+            f"Confirm:    {study['confirm']['finalists']} finalists, {study['confirm']['seeds']} seeds",
+        ]
+    elif plan["kind"] == "ablation":
+        lines.append(f"Arms:       {', '.join(plan['opening'])}; {study['seeds']} seeds each")
+    stages = dict(plan["stages"])
+    stages["total"] = {
+        key: sum(stage[key] for stage in stages.values()) for key in ("trainings", "image_passes", "seconds")
+    }
+    costs = [
+        [name, stage["trainings"], f"{stage['image_passes']:,}", duration_text(stage["seconds"])]
+        for name, stage in stages.items()
+    ]
+    lines += [
+        f"Resources:  {plan['share']} a trial, {plan['at_a_time']} at a time",
+        "",
+        text_table(["stage", "trainings", "image passes", "time"], costs),
+        "",
+        f"Times come from a few steps on this machine's {speed['device']}: {speed['trained']:,.0f} images/s "
+        f"trained, {speed['embedded']:,.0f} embedded.",
+        f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, and {disk['cache'] / 1e9:.2f} GB of pixel cache on each node.",
+    ]
+    if plan["ended"]:
+        lines.append(
+            f"These are the whole study's costs. The {plan['ended']} trials that have ended will not run again."
+        )
+    return printable("\n".join(lines))
+
+
+def _axis_text(axis: Any) -> str:
+    if isinstance(axis, list):
+        return ", ".join(map(value_text, axis))
+    return f"{value_text(axis['low'])} to {value_text(axis['high'])}{', logarithmic' * axis['log']}"

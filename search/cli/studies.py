@@ -1,0 +1,152 @@
+"""The commands that run a study."""
+
+import logging
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from cdcls.cli.console import FAILED, INTERRUPTED, fail, print_json, text_table
+from cdcls.cli.options import Json
+from cdcls.errors import InputError, suggest
+from search.api import StudyFailed
+
+if TYPE_CHECKING:
+    from search.study import Study
+
+log = logging.getLogger(__name__)
+
+_STUDY_HELP = "A study file, a shipped study's name, or a study's folder."
+Out = Annotated[Path, Option(help="The study's folder. If it holds a study already, that one goes on.")]
+Overrides = Annotated[
+    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the study.")
+]
+Address = Annotated[
+    str | None, Option(help="Join a running Ray cluster: auto or HOST:PORT. Default: $RAY_ADDRESS.")
+]
+DryRun = Annotated[bool, Option("--dry-run", help="Check everything, and print the plan and its cost.")]
+
+
+def search(
+    study: Annotated[str, Argument(help=_STUDY_HELP)],
+    out: Out,
+    overrides: Overrides = None,
+    address: Address = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Run, resume or extend a search."""
+    from search.study import load_study
+
+    loaded = load_study(study, overrides or ())
+    if loaded.arms:
+        raise InputError(f"{study} has arms, so it is an ablation. Run it with `cdcls ablate`.")
+    _run(loaded, out, address, dry_run=dry_run, as_json=as_json)
+
+
+def ablate(
+    out: Out,
+    study: Annotated[
+        str | None, Argument(help=f"{_STUDY_HELP} Without one, explain the winner of --from.")
+    ] = None,
+    from_folder: Annotated[
+        Path | None, Option("--from", help="Take the data and fixed settings of this search.")
+    ] = None,
+    overrides: Overrides = None,
+    address: Address = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Run every arm of an ablation with every seed, and compare them on the test images."""
+    from search.explain import explaining_study
+    from search.record import Record, read_head
+    from search.study.loading import load_study, override
+
+    if study:
+        loaded = load_study(study, overrides or (), read_head(from_folder).study if from_folder else None)
+    elif from_folder:
+        loaded = override(explaining_study(Record.open(from_folder)), overrides or (), str(from_folder))
+    else:
+        raise InputError("Name an ablation (`cdcls spaces` lists them), or a search to explain with --from.")
+    if not loaded.arms:
+        raise InputError(f"{study} has no arms, so it is a search. Run it with `cdcls search`.")
+    _run(loaded, out, address, dry_run=dry_run, as_json=as_json)
+
+
+def train(
+    study: Annotated[str, Argument(help=_STUDY_HELP)],
+    out: Out,
+    trial: Annotated[int | None, Option(help="With a study's folder: train this trial of it again.")] = None,
+    overrides: Overrides = None,
+    dry_run: DryRun = False,
+    as_json: Json = False,
+) -> None:
+    """Run one trial with the study's fixed settings, in this process and without Ray."""
+    from search.record import Record
+    from search.study.loading import load_study, override
+
+    if trial is None:
+        loaded = load_study(study, overrides or ())
+    else:
+        from search.exporting import chosen_trial, study_of_trial
+
+        record = Record.open(Path(study))
+        loaded = override(study_of_trial(record, chosen_trial(record, trial)), overrides or (), study)
+    _run(loaded, out, None, dry_run=dry_run, as_json=as_json, single=True)
+
+
+def spaces(
+    name: Annotated[str | None, Argument(help="Print this study, to start your own from.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List the shipped studies, or print one."""
+    from search.study import shipped_studies
+    from search.study.reader import read_yaml
+
+    shipped = shipped_studies()
+    if name is not None and name not in shipped:
+        raise InputError(f"No shipped study is called {name!r}. {suggest(name, shipped)}")
+    contents = {key: read_yaml(path) for key, path in shipped.items() if name in (None, key)}
+    if as_json:
+        print_json(contents)
+    elif name:
+        print(shipped[name].read_text("utf-8"), end="")
+    else:
+        rows = [
+            [key, "ablate" if "arms" in study else "search", study["description"]]
+            for key, study in contents.items()
+        ]
+        print(text_table(["name", "command", ""], sorted(rows, key=lambda row: row[1] != "search")))
+
+
+def _run(
+    study: "Study", out: Path, address: str | None, *, dry_run: bool, as_json: bool, single: bool = False
+) -> None:
+    from search import driver
+    from search.cli.plan_text import plan_text
+    from search.cli.results import status
+
+    if dry_run:
+        plan = driver.dry_run(study, out, address=address, single=single)
+        return print_json(plan) if as_json else print(plan_text(plan))
+    if study.description:
+        log.info("%s", study.description)
+    try:
+        driver.drive(study, out, address=address, single=single)
+    except KeyboardInterrupt:
+        log.info("Interrupted. The same command goes on from the last finished epochs.")
+        raise Exit(INTERRUPTED) from None
+    except StudyFailed as error:
+        if as_json:
+            status(out, as_json=True)
+        fail(f"{error}\nMend the cause and run the same command again, or choose a new --out.", FAILED)
+    status(out, as_json=as_json)
+    folder, model = shlex.quote(str(out)), shlex.quote(f"{out.resolve().name}-model")
+    data = " ".join(f"--data {shlex.quote(target.path)}" for target in study.targets.values())
+    print(
+        f"\nThe report is {out / 'report.html'}. Next:\n  cdcls ui {folder}\n  cdcls export {folder} --out {model}\n"
+        f"  cdcls evaluate {model} {data}",
+        file=sys.stderr if as_json else sys.stdout,
+    )

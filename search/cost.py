@@ -1,0 +1,88 @@
+"""What `--dry-run` reports: the plan, its work, and estimates of time and disk."""
+
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from cdcls import hardware
+from cdcls.data import training_side
+from cdcls.model import Encoder, build_model
+from cdcls.training import Source, Trainer
+from cdcls.training.batches import Batch
+from search.plan import Plan
+from search.record import Record
+from search.runner.resources import Size
+from search.schedule.design import opening_trials
+from search.schedule.forecast import Work, forecast
+
+
+def describe_plan(plan: Plan, previous: Record | None, share: Size, at_a_time: int) -> dict[str, Any]:
+    head, device = plan.head, hardware.pick_device(None if share.gpus else "cpu")
+    torch.set_num_threads(max(1, min(int(share.cpus), torch.get_num_threads())))
+    trained, embedded = _images_per_second(plan, device)
+    stages = forecast(head)
+    return {
+        "kind": head.kind,
+        "study": head.study.model_dump(mode="json"),
+        "source": head.source and head.source.model_dump(),
+        "targets": {name: facts.model_dump() for name, facts in head.targets.items()},
+        "opening": list(dict.fromkeys(wanted.name for wanted in opening_trials(head))),
+        "rungs": head.study.rungs() if head.kind == "search" else [],
+        "ended": sum(not trial.unfinished for trial in previous.trials) if previous else 0,
+        "share": str(share),
+        "at_a_time": at_a_time,
+        "speed": {"device": hardware.describe(device), "trained": trained, "embedded": embedded},
+        "stages": {
+            name: {
+                "trainings": round(work.trainings),
+                "image_passes": round(work.images),
+                "seconds": (work.trained / trained + work.embedded / embedded) / at_a_time,
+            }
+            for name, work in stages.items()
+        },
+        "disk": _disk(plan, stages, at_a_time),
+    }
+
+
+def _images_per_second(plan: Plan, device: torch.device) -> tuple[float, float]:
+    """Of training and of embedding, from a few steps on blank images. No cache is built for it."""
+    settings = plan.head.study.trial.replace({"train.augment": "exact", "train.objective": "classifier"})
+    backbone, size = plan.backbones[plan.head.backbone(settings)], settings.backbone.image_size
+    encoder = Encoder(build_model(backbone, settings).to(device), settings.train.precision)
+    count = min(encoder.batch_size, settings.train.batch_size)
+    embedded = count / _seconds(lambda: encoder.features(np.zeros((count, size, size, 3), np.uint8)))
+    if plan.source is None:
+        return embedded / 2, embedded  # finetuning's backward pass has no weight gradients
+    trainer = Trainer(backbone, settings.model_copy(update={"losses": {}}), Source(plan.source), device)
+    zeros = torch.zeros(count, dtype=torch.long, device=device)
+    batch = Batch(torch.zeros(count, 3, size, size, device=device), zeros, zeros)
+    return count / _seconds(lambda: trainer.step(batch)["total"].item()), embedded
+
+
+def _seconds(step: Callable[[], object]) -> float:
+    times = []
+    for _ in range(3):  # the first also warms up
+        started = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - started)
+    return min(times[1:])
+
+
+def _disk(plan: Plan, stages: dict[str, Work], at_a_time: int) -> dict[str, int]:
+    study, size = plan.head.study, plan.head.study.trial.backbone.image_size
+    weights = max(
+        sum(tensor.nbytes for tensor in backbone.tensors.values()) for backbone in plan.backbones.values()
+    )
+    leaders = max(study.confirm.finalists, 3)
+    kept = sum(
+        min(work.trainings, leaders) if name == "search" else work.trainings for name, work in stages.items()
+    )
+    running = (
+        6 * at_a_time if kept else 0
+    )  # weights and Adam's two moments, of the last epoch and of the next
+    pixels = sum(len(target.dataset) * size**2 for target in plan.targets.values())
+    pixels += len(plan.source) * training_side(plan.source, size) ** 2 if plan.source else 0
+    return {"study": round(weights * (len(plan.backbones) + kept + running + 1)), "cache": 3 * pixels}

@@ -1,0 +1,190 @@
+"""One launch of a study, from the checks to the report."""
+
+import logging
+import math
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from cdcls import hardware
+from cdcls.data import evaluation_pixels, training_pixels
+from cdcls.errors import InputError
+from search.api import StudyFailed
+from search.cost import describe_plan
+from search.opening import check_out_folder, open_record, refuse_incomparable
+from search.plan import Plan, make_plan
+from search.record import Record, driver_lock, is_study
+from search.record.entries import StudyKind
+from search.report.page import write_report
+from search.report.progress import Progress
+from search.runner.cluster import Cluster, joined
+from search.runner.local import local_ray, local_size
+from search.runner.resources import Size, choose_share, slots
+from search.runner.stopping import Stop
+from search.runner.worker import Worker
+from search.schedule.coordinator import Coordinator
+from search.study import Study
+from search.tracking import Tracker
+
+log = logging.getLogger(__name__)
+
+
+def drive(study: Study, folder: Path, *, address: str | None = None, single: bool = False) -> None:
+    """Run, resume or extend a study. `single` runs only its fixed settings, in this process."""
+    stop = Stop(study.search.time)
+    check_out_folder(folder)
+    with stop.on_signals(at_once=True), ExitStack() as stack:
+        previous = None
+        if is_study(folder):
+            stack.enter_context(driver_lock(folder))
+            previous = Record.open(folder, driving=True)
+        plan, cluster, share = _prepare(stack, study, folder, previous, address, single=single)
+        stack.enter_context(stop.on_signals(at_once=True))  # joining Ray replaced the handler of SIGTERM
+        _resolve_precision(plan, previous, cluster, share)
+        refuse_incomparable(plan, previous)
+        if previous is None:  # only now, so that a refused study leaves no folder behind
+            stack.enter_context(driver_lock(folder))
+            if is_study(folder):
+                raise InputError(f"{folder} was just taken by another driver. Choose another --out.")
+
+        with _launch(open_record(plan, folder, previous), stop) as coordinator:
+            if coordinator.advance() is None and coordinator.done:
+                return
+            if cluster is None:
+                _cache_pixels(plan)
+            del plan  # the backbones are in the record now
+            if single:
+                _run_here(coordinator, share, stop)
+            else:
+                _run_on_ray(coordinator, cluster, share, stop)
+
+
+def dry_run(
+    study: Study, folder: Path, *, address: str | None = None, single: bool = False
+) -> dict[str, object]:
+    """Make every check of `drive`, and describe the work and its cost. Nothing is written to `folder`."""
+    check_out_folder(folder)
+    previous = Record.open(folder) if is_study(folder) else None
+    with ExitStack() as stack:
+        plan, cluster, share = _prepare(stack, study, folder, previous, address, single=single)
+        nodes = list(cluster.hosts().values()) if cluster else [local_size()]
+        if nodes:
+            _resolve_precision(plan, previous, cluster, share)
+            refuse_incomparable(plan, previous)
+        at_a_time = (
+            1
+            if single
+            else min(sum(slots(node, share) for node in nodes), study.resources.max_concurrent or math.inf)
+        )
+    return describe_plan(plan, previous, share, max(1, int(at_a_time)))
+
+
+def _prepare(
+    stack: ExitStack,
+    study: Study,
+    folder: Path,
+    previous: Record | None,
+    address: str | None,
+    *,
+    single: bool,
+) -> tuple[Plan, Cluster | None, Size]:
+    kind: StudyKind = "train" if single else "ablation" if study.arms else "search"
+    if single:
+        study = study.updated(space={}, arms={})
+    address = None if single else address or os.environ.get("RAY_ADDRESS") or _callers_ray()
+    if address and address != "local":
+        plan = make_plan(study, kind, folder, previous)
+        cluster = stack.enter_context(joined(address, study.resources))
+        return plan, cluster, cluster.share
+    share = choose_share(study.resources, [local_size()])
+    if single and study.resources.cpus == "auto":
+        share = Size(local_size().cpus, share.gpus)
+    return make_plan(study, kind, folder, previous), None, share
+
+
+def _callers_ray() -> str | None:
+    ray = sys.modules.get("ray")
+    return "auto" if ray and ray.is_initialized() else None
+
+
+def _resolve_precision(plan: Plan, previous: Record | None, cluster: Cluster | None, share: Size) -> None:
+    """`auto` is settled once, so that a study that moves to other hardware keeps its arithmetic."""
+    study = plan.head.study
+    if study.trial.train.precision != "auto":
+        return
+    if previous and previous.trials:
+        precision = previous.head.study.trial.train.precision
+    elif cluster:
+        precision = "bf16" if cluster.has_bf16() else "fp32"
+    else:
+        precision = hardware.resolve_precision("auto", hardware.pick_device(None if share.gpus else "cpu"))
+    plan.head.study = study.updated(trial=study.trial.replace({"train.precision": precision}))
+
+
+@contextmanager
+def _launch(record: Record, stop: Stop) -> Iterator[Coordinator]:
+    """However the body ends, the record, the report and MLflow are left telling the truth."""
+    head, coordinator, tracker = record.head, Coordinator(record), Tracker(record.folder)
+    try:
+        with Progress(record) as progress:
+            record.listeners += [tracker.trial_changed, progress.trial_changed]
+            tracker.start(len(record.trials))
+            coordinator.drop_unneeded_weights()
+            yield coordinator
+        if coordinator.done and not any(trial.state == "complete" for trial in record.trials):
+            raise StudyFailed(f"No trial completed. Trial 0: {record.trials[0].error}")
+    except StudyFailed as error:
+        head.state, head.error = "failed", str(error)
+        raise
+    finally:
+        if head.state != "failed":
+            head.state = "finished" if coordinator.done else "interrupted"
+        head.launches[-1].ended = time.time()
+        hurried = stop.signalled or isinstance(sys.exception(), OSError | KeyboardInterrupt)
+        record.listeners = [tracker.trial_changed]
+        with suppress(*[OSError] * hurried):  # on a full disk the record stays as it is, and resumes
+            record.sweep()
+            coordinator.release_all()
+            record.save_head()
+        if not hurried:
+            write_report(record)
+        tracker.finish(hurried=hurried)
+    if stop.signalled and not coordinator.done:
+        raise KeyboardInterrupt
+    if not coordinator.done:
+        log.warning("Stopped at search.time. The same command goes on.")
+
+
+def _cache_pixels(plan: Plan) -> None:
+    """Workers would do it, but one after the other and with nothing to show for the wait."""
+    trial = plan.head.study.trial
+    for target in plan.targets.values():
+        evaluation_pixels(target.dataset, trial.backbone.image_size)
+    if plan.source and trial.train.epochs and trial.train.augment == "batched":
+        training_pixels(plan.source, trial.backbone.image_size)
+
+
+def _run_here(coordinator: Coordinator, share: Size, stop: Stop) -> None:
+    worker = Worker(coordinator.record.folder, coordinator.head.launches[-1].id)
+    while not stop() and (job := coordinator.next_job()):
+        job.gpu, job.threads = share.gpus > 0, math.ceil(share.cpus)
+        for report in worker.run(job):
+            if not coordinator.book(job.trial, report) or stop():
+                break
+
+
+def _run_on_ray(coordinator: Coordinator, cluster: Cluster | None, share: Size, stop: Stop) -> None:
+    limit = coordinator.head.study.resources.max_concurrent or sys.maxsize
+    with ExitStack() as stack:
+        if cluster:
+            cluster.check_nodes(coordinator.record.folder, coordinator.head.launches[-1].id)
+        else:
+            stack.enter_context(local_ray(local_size()))
+        here = slots(local_size(), share)
+        from search.runner.tune import run_tune  # Ray is imported only once its environment is set
+
+        stack.enter_context(stop.on_signals(at_once=False))
+        run_tune(coordinator, share, lambda: min(limit, cluster.capacity() if cluster else here), stop)

@@ -1,0 +1,124 @@
+"""From a trial in the record to an export."""
+
+import os
+import shlex
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cdcls import __version__
+from cdcls.errors import InputError, suggest
+from cdcls.model import Backbone, Export, for_evaluation, is_export, write_onnx, write_timm
+from cdcls.storage import require_vacant, staged, write_text
+from cdcls.training import restore_model
+from search.record import Record, Trial
+from search.record.arrays import read_arrays
+from search.record.folder import backbone_path, target_path
+from search.report.answer import answer
+from search.schedule import ranking
+from search.study import Study
+
+
+def export_folder(folder: Path, out: Path, number: int | None, format_name: str) -> Export:
+    writers = {"cdcls": write_export, "mlflow": write_export, "timm": write_timm, "onnx": write_onnx}
+    if format_name not in writers:
+        raise InputError(f"{format_name!r} is no export format. {suggest(format_name, writers)}")
+    require_vacant(out)
+    if is_export(folder) and number is None:
+        export = Export.open(folder)
+    else:
+        record = Record.open(folder)
+        export = export_of(record, chosen_trial(record, number))
+    with staged(Path(os.path.abspath(out))) as draft:
+        writers[format_name](export, draft)
+    return export
+
+
+def chosen_trial(record: Record, number: int | None) -> Trial:
+    if number is not None and not 0 <= number < len(record.trials):
+        raise InputError(f"{record.folder} has no trial {number}. `cdcls status {record.folder}` lists them.")
+    trial = ranking.best_trial(record) if number is None else record.trials[number]
+    if trial is None:
+        raise InputError(
+            f"{record.folder} has no best trial yet. Let one complete, or name one with --trial."
+        )
+    return trial
+
+
+def export_of(record: Record, trial: Trial) -> Export:
+    head, settings, weights = record.head, trial.settings, record.weights_of(trial)
+    if trial.state != "complete" or (settings.train.epochs and weights is None):
+        reason = (
+            "is not among the best, so its weights were not kept"
+            if trial.state == "complete"
+            else f"is {trial.state}"
+        )
+        raise InputError(
+            f"Trial {trial.number} {reason}. To train it again, run:\n"
+            f"  cdcls train {shlex.quote(str(record.folder))} --trial {trial.number} --out NEW_FOLDER"
+        )
+    backbone = Backbone.open(backbone_path(record.folder, head.backbone(settings)))
+    model, extras = restore_model(backbone, settings, weights)
+    scores: dict[str, Any] = {part: result.accuracies for part, result in trial.results.items()}
+    scores["score"] = trial.score
+    if trial is ranking.best_trial(record):
+        scores["summary"] = " ".join(answer(record))
+    origin = {
+        "study": head.name,
+        "study_id": head.id,
+        "trial": trial.number,
+        "name": trial.name,
+        "kind": trial.kind,
+        "versions": head.launches[-1].versions,
+        "source_images": head.source.images if head.source else 0,
+        "source_classes": head.source.classes if head.source else [],
+    }
+    encoder = for_evaluation(model, settings).as_backbone()
+    return Export(
+        encoder,
+        model.image_size,
+        model.block,
+        settings,
+        head.study.evaluation,
+        extras,
+        scores,
+        origin,
+        _splits(record),
+    )
+
+
+def write_export(export: Export, folder: Path) -> None:
+    """With these two small files the folder is an MLflow model too, and one without a pickle."""
+    export.save(folder)
+    flavor = {"loader_module": "cdcls.model.pyfunc", "python_version": sys.version.split()[0]}
+    write_text(
+        folder / "MLmodel",
+        yaml.safe_dump({"flavors": {"python_function": flavor}, "mlflow_version": version("mlflow")}),
+    )
+    note = f"# Also install cdcls {__version__} from its repository: it is not on a package index.\n"
+    write_text(
+        folder / "requirements.txt",
+        note + "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in ("torch", "timm")),
+    )
+
+
+def study_of_trial(record: Record, trial: Trial) -> Study:
+    """A study with the trial's settings fixed, for `cdcls train`."""
+    return record.head.study.updated(trial=trial.settings, space={}, arms={}, published={})
+
+
+def _splits(record: Record) -> dict[str, Any]:
+    splits = {}
+    for name, facts in record.head.targets.items():
+        arrays = read_arrays(target_path(record.folder, record.head, name))
+        splits[name] = {"role": record.head.study.targets[name].role, "fingerprint": facts.fingerprint} | {
+            part: {
+                "rows": arrays[part].tolist(),
+                "digests": arrays["digests"][arrays[part]].astype(str).tolist(),
+            }
+            for part in facts.parts
+        }
+    return splits

@@ -1,0 +1,259 @@
+"""A study set against its data and backbones. Every mistake that can be known beforehand is found here."""
+
+import logging
+import os
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cdcls.data import Dataset, open_dataset
+from cdcls.errors import InputError, counted, some, suggest
+from cdcls.fewshot import Target, split_target
+from cdcls.model import Backbone, load_backbone, load_model
+from cdcls.schema import nest
+from cdcls.settings import AdaptSettings, BackboneSettings, TrialSettings
+from cdcls.training import import_term
+from search.record import DataFacts, Head, Record
+from search.record.entries import StudyKind, backbone_key
+from search.record.folder import backbone_path
+from search.runner.worker import use_imports
+from search.schedule.design import controls
+from search.study import Range, Study
+from search.study.space import extremes
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Plan:
+    head: Head  # of a record that would start now
+    source: Dataset | None
+    targets: dict[str, Target]
+    backbones: dict[str, Backbone]  # by digest
+
+
+def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | None) -> Plan:
+    source = study.source and open_dataset(study.source, as_source=True)
+    targets = {
+        name: split_target(open_dataset(spec), spec.role, study.evaluation)
+        for name, spec in study.targets.items()
+    }
+    _check_targets(study, kind, targets)
+
+    backbones: dict[str, Backbone] = {}
+    if study.model:
+        study, backbone = _adopt_model(study, previous)
+        backbones[backbone_key(study.trial.backbone)] = backbone
+    elif source:
+        study = _fit_cluster_counts(study, len(source.classes))
+    if kind == "search":
+        study = _share_episodes(study)
+
+    use_imports(study.imports)
+    for where, settings in _variants(study, kind):
+        try:
+            if (key := backbone_key(settings.backbone)) not in backbones:
+                backbones[key] = _stored(previous, settings.backbone) or load_backbone(
+                    settings.backbone, seed=study.trial.train.seed
+                )
+            _check_settings(settings, backbones[key], source, targets)
+        except InputError as error:
+            raise InputError(f"{where}: {error}") from None
+
+    head = Head(
+        id=uuid.uuid4().hex,
+        name=folder.resolve().name,
+        kind=kind,
+        study=study,
+        source=_facts("source", source) if source else None,
+        targets={name: _facts(name, target.dataset, target) for name, target in targets.items()},
+        shared_images=len(_digests(targets, "select") & _digests(targets, "test")),
+        backbones={key: backbone.digest for key, backbone in backbones.items()},
+    )
+    if source and (seen := len(set(source.digests) & _digests(targets, "test"))):
+        head.source.notes.append(f"{counted(seen, 'test image')} of the targets are in the source too.")  # type: ignore[union-attr]
+    return Plan(head, source, targets, {backbone.digest: backbone for backbone in backbones.values()})
+
+
+def _check_targets(study: Study, kind: StudyKind, targets: dict[str, Target]) -> None:
+    needed = "test" if kind == "ablation" else "select"
+    if not _digests(targets, needed):
+        job = (
+            "An ablation reports on test images"
+            if kind == "ablation"
+            else "A trial is scored on selection images"
+        )
+        raise InputError(f"targets: {job}, and no target has any. Give one the role split or {needed}.")
+    if study.evaluation.disjoint_groups:  # whether the groups leave enough queries shows only in drawing
+        for (name, target), shot in product(targets.items(), study.evaluation.shots):
+            try:
+                for pool in target.pools.values():
+                    pool.episodes(study.evaluation, shot)
+            except InputError as error:
+                raise InputError(f"targets.{name}: {error}") from None
+
+
+def _adopt_model(study: Study, previous: Record | None) -> tuple[Study, Backbone]:
+    """A trained model is a backbone whose own token is kept, and that trains for no epochs."""
+    assert study.model
+    name = BackboneSettings(name=study.model)
+    if previous and (stored := _stored(previous, name)):
+        backbone, block, size = (
+            stored,
+            previous.head.study.trial.cls.block,
+            previous.head.study.trial.backbone.image_size,
+        )
+    else:
+        export = load_model(study.model, seed=study.trial.train.seed)
+        backbone, block, size = export.backbone, export.block, export.image_size
+    if "image_size" in study.trial.backbone.model_fields_set:
+        size = study.trial.backbone.image_size
+    own = {
+        "backbone.name": study.model,
+        "backbone.image_size": size,
+        "cls.init": "pretrained",
+        "cls.block": block,
+    }
+    own |= {"domains.count": 0, "train.epochs": 0}
+    defaults, given = TrialSettings().dotted(), study.trial.dotted()
+    for key, value in given.items():
+        free = key.startswith("adapt.") or key in ("train.precision", "train.seed", "backbone.name")
+        if not free and value not in (defaults.get(key), own.get(key, defaults.get(key))):
+            raise InputError(
+                f"trial.{key} is {value!r}, but a study with `model` keeps that model as it is. Remove it."
+            )
+    return study.updated(trial=nest(given | own)), backbone
+
+
+def _stored(previous: Record | None, settings: BackboneSettings) -> Backbone | None:
+    """A resumed study needs no download, and no weights file that has since been removed."""
+    digest = previous and previous.head.backbones.get(backbone_key(settings))
+    if not previous or not digest or os.path.exists(settings.weights or settings.name):
+        return None
+    path = backbone_path(previous.folder, digest)
+    return Backbone.open(path) if path.exists() else None
+
+
+def _fit_cluster_counts(study: Study, classes: int) -> Study:
+    def too_many(count: Any) -> bool:
+        return isinstance(count, int) and count > classes
+
+    space, axis = dict(study.space), study.space.get("domains.count", [])
+    dropped = [count for count in extremes(axis) if too_many(count)]
+    if dropped and len(dropped) == len(extremes(axis)):
+        raise InputError(
+            f"space.domains.count: {some(dropped)} all exceed the source's {classes} classes. Add smaller ones."
+        )
+    if isinstance(axis, Range):
+        space["domains.count"] = axis.replace({"high": min(axis.high, classes)})
+    elif axis:
+        kept = ("classes" if count == classes else count for count in axis if not too_many(count))
+        space["domains.count"] = list(dict.fromkeys(kept))
+    reference = next(iter(study.arms), None)
+    arms = {
+        name: arm
+        for name, arm in study.arms.items()
+        if name == reference or not too_many(arm.get("domains.count"))
+    }
+    if dropped := dropped + [name for name in study.arms if name not in arms]:
+        log.warning("Dropped the cluster counts above the source's %d classes: %s.", classes, some(dropped))
+    return study.updated(space=space, arms=arms)
+
+
+def _share_episodes(study: Study) -> Study:
+    """Trials are ranked against each other, so all have to meet the same episodes."""
+    axes = {
+        name.removeprefix("adapt."): extremes(axis)
+        for name, axis in study.space.items()
+        if name.startswith("adapt.")
+    }
+    corners = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
+    adapts = (AdaptSettings.parse(study.trial.adapt.model_dump() | corner) for corner in corners)
+    episodes = min(study.evaluation.episodes_for(adapt) for adapt in adapts)
+    if episodes < study.evaluation.episodes:
+        log.warning(
+            "Trials may train a token, so all are scored on evaluation.finetune_episodes: %d.", episodes
+        )
+    return study.updated(evaluation=study.evaluation.replace({"episodes": episodes}))
+
+
+def _variants(study: Study, kind: StudyKind) -> Iterator[tuple[str, TrialSettings]]:
+    """Enough of the study's possible trials to find what could be wrong with any, each with its place."""
+    if kind == "ablation":
+        yield from ((f"arms.{name}", study.arm_settings(name)) for name in study.arms)
+        return
+    yield "trial", study.trial
+    if kind == "search":
+        yield from ((f"the {name} control", settings) for name, settings in controls(study).items())
+        shapes = {name: extremes(axis) for name, axis in study.space.items() if name.startswith("backbone.")}
+        for values in product(*shapes.values()):
+            shaped = study.trial.replace(dict(zip(shapes, values, strict=True)))
+            for name, axis in study.space.items():
+                yield from ((f"space.{name}", shaped.replace({name: value})) for value in extremes(axis))
+
+
+def _check_settings(
+    settings: TrialSettings, backbone: Backbone, source: Dataset | None, targets: dict[str, Target]
+) -> None:
+    backbone.check_size(settings.backbone.image_size)
+    if settings.cls.block > (depth := backbone.architecture.depth):
+        raise InputError(
+            f"cls.block is {settings.cls.block}, but {settings.backbone.name} has {depth} blocks. Use 1 to {depth}."
+        )
+    if source is None:
+        return
+    train, count, classes = settings.train, settings.domains.count, len(source.classes)
+    if count != "classes" and count > classes:
+        raise InputError(
+            f"domains.count is {count}, but the source has {classes} classes. Use 0 to {classes}."
+        )
+    smallest = min(source.class_counts().values())
+    if train.objective == "protonet" and (classes < train.way or smallest < train.shot + train.queries):
+        raise InputError(
+            f"protonet's episodes need {train.way} classes of {train.shot + train.queries} images, but the source has "
+            f"{classes} classes, and the smallest has {smallest}. Lower train.way, train.shot or train.queries."
+        )
+    lenders = [name for name, target in targets.items() if "select" in target.pools]
+    if train.styles and not lenders:
+        raise InputError(
+            "train.styles come from selection images, and no target has any. Give one the role split."
+        )
+    for name in set(() if train.styles == "targets" else train.styles) - set(lenders):
+        raise InputError(
+            f"train.styles: {name!r} is not a target with selection images. {suggest(name, lenders)}"
+        )
+    for name, term in settings.losses.items():
+        import_term(name, term)
+
+
+def _digests(targets: dict[str, Target], part: Any) -> set[str]:
+    pools = [target.pools[part] for target in targets.values() if part in target.pools]
+    return {pool.dataset.digests[row] for pool in pools for row in pool.rows}
+
+
+def _facts(name: str, dataset: Dataset, target: Target | None = None) -> DataFacts:
+    facts = DataFacts(
+        fingerprint=dataset.fingerprint,
+        layout=dataset.layout,
+        images=len(dataset),
+        classes=dataset.classes,
+        groups=dataset.group_count,
+        skipped_images=len(dataset.problems),
+        notes=dataset.remarks(),
+    )
+    if target:
+        facts.skipped_classes = target.skipped_classes
+        facts.parts = {part: len(pool.rows) for part, pool in target.pools.items()}
+        if target.skipped_classes:
+            facts.notes.append(f"Skipped the classes that are too small: {some(target.skipped_classes)}.")
+        if pool := target.pools.get("test"):
+            class_of_each_group = np.unique([pool.labels, pool.units], axis=1)[0]
+            facts.fewest_groups = int(np.unique(class_of_each_group, return_counts=True)[1].min())
+    for note in facts.notes:
+        log.warning("%s: %s", name, note)
+    return facts

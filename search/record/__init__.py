@@ -1,0 +1,22 @@
+"""A study's folder. It is the truth: the sampler, the rungs, MLflow and the report are rebuilt from it."""
+
+from search.record.entries import Comparison, DataFacts, Head, Launch, Point, Result, Training, Trial, Verdict
+from search.record.folder import Record, is_study, read_head
+from search.record.lock import driver_lock, has_driver
+
+__all__ = [
+    "Comparison",
+    "DataFacts",
+    "Head",
+    "Launch",
+    "Point",
+    "Record",
+    "Result",
+    "Training",
+    "Trial",
+    "Verdict",
+    "driver_lock",
+    "has_driver",
+    "is_study",
+    "read_head",
+]

@@ -1,0 +1,55 @@
+"""Which changes to a study would make its old scores incomparable with new ones."""
+
+from typing import Any
+
+from cdcls.settings import TrialSettings
+from search.record.entries import DataFacts, Head, backbone_key
+
+
+def incomparable(old: Head, new: Head) -> list[str]:
+    """A line per difference. The budget, the space, the sampler, resources and paths are free to change."""
+    before, after = _scored_under(old), _scored_under(new)
+    searched = {f"trial.{name}" for name in new.study.space}
+    new_or_gone = old.study.arms.keys() ^ new.study.arms.keys()
+    return [
+        f"{key}: {before.get(key, 'absent')} → {after.get(key, 'absent')}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+        and key not in searched
+        and not any(key.startswith(f"arms[{name}]") for name in new_or_gone)
+    ] + [
+        f"the weights of {key}: {digest} → {new.backbones[key]}"
+        for key, digest in old.backbones.items()
+        if new.backbones.get(key, digest) != digest
+    ]
+
+
+def _scored_under(head: Head) -> dict[str, Any]:
+    study = head.study
+    facts: dict[str, Any] = {"kind": head.kind, "source": _described(head.source)}
+    for name, target in head.targets.items():
+        facts |= {f"targets.{name}": _described(target), f"targets.{name}.role": study.targets[name].role}
+    facts |= {f"evaluation.{name}": value for name, value in study.evaluation.dotted().items()}
+    facts["search.rung_images"] = study.search.rung_images
+    fixed = _settings(head, study.trial)
+    facts |= {f"trial.{name}": value for name, value in fixed.items()}
+    for arm in study.arms:
+        own = _settings(head, study.arm_settings(arm)).items()
+        facts |= {f"arms[{arm}].{name}": value for name, value in own if fixed.get(name) != value}
+    return facts
+
+
+def _settings(head: Head, settings: TrialSettings) -> dict[str, Any]:
+    """A backbone is known by its weights, not by where they lie."""
+    named = {
+        name: value
+        for name, value in settings.dotted().items()
+        if name not in ("backbone.name", "backbone.weights")
+    }
+    return named | {"backbone (its weights)": head.backbones.get(backbone_key(settings.backbone))}
+
+
+def _described(facts: DataFacts | None) -> str | None:
+    if facts is None:
+        return None
+    return f"{facts.images:,} images of {len(facts.classes)} classes (content {facts.fingerprint[:8]})"

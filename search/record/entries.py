@@ -1,0 +1,157 @@
+"""What the record's JSON files hold. Paths in them are relative to the study's folder."""
+
+from statistics import fmean
+from typing import Any, Literal
+
+from pydantic import BaseModel
+
+from cdcls.settings import BackboneSettings, Part, TrialSettings
+from search.study import Study
+
+FORMAT = 1
+
+StudyKind = Literal["search", "ablation", "train"]
+StudyState = Literal["running", "interrupted", "finished", "failed"]
+TrialKind = Literal["search", "control", "confirm", "arm"]
+TrialState = Literal["waiting", "running", "interrupted", "complete", "pruned", "failed"]
+
+
+class Point(BaseModel):
+    """One finished epoch."""
+
+    losses: dict[str, float]
+    time: float
+    score: float | None = None  # on the rungs' subset of the selection images
+
+
+class Result(BaseModel):
+    """An evaluation on one part of the targets."""
+
+    accuracies: dict[str, dict[int, float]]  # target → shot → percent
+    outcomes: str  # an .npz file with each query's outcome
+    time: float
+
+    @property
+    def score(self) -> float:
+        return fmean(value for shots in self.accuracies.values() for value in shots.values())
+
+
+class Training(BaseModel):
+    key: str
+    curve: list[Point] = []
+    epoch: int = 0  # that `weights` are from
+    weights: str | None = None
+    optimizer: str | None = None  # only while unfinished
+    error: str | None = None
+
+
+class Trial(BaseModel):
+    number: int
+    name: str
+    kind: TrialKind
+    state: TrialState = "waiting"
+    params: dict[str, Any] = {}  # the settings that the study varies
+    settings: TrialSettings
+    identity: str  # equal for trials that would give the same result
+    of: int | None = None  # the trial that it confirms
+    clusters_from: int | None = None  # the baseline whose classifier groups the classes
+    clusters: list[int] | None = None
+    training: str | None = None  # its key; unknown until the clusters are
+    curve: list[Point] = []
+    results: dict[Part, Result] = {}
+    error: str | None = None
+    created: float
+    ended: float | None = None
+    seconds: float = 0  # in a worker
+    images: int = 0  # passes through the backbone
+    peak_memory: int = 0  # bytes: the GPU's, or else the worker's resident size
+    nodes: list[str] = []  # one per attempt that reported
+
+    @property
+    def unfinished(self) -> bool:
+        return self.state in ("waiting", "running", "interrupted")
+
+    @property
+    def score(self) -> float | None:
+        """On the selection images: at the last epoch, or else at the latest rung."""
+        if "select" in self.results:
+            return self.results["select"].score
+        scores = [point.score for point in self.curve if point.score is not None]
+        return scores[-1] if scores and self.state != "failed" else None
+
+
+class Comparison(BaseModel):
+    name: str
+    against: str
+    target: str | None
+    difference: float
+    low: float
+    high: float
+    verdict: str
+    level: float  # above 0.95 where it is corrected for the number of comparisons
+    episode_ci95: float
+    images_error: float
+    seeds_error: float
+
+
+class Verdict(BaseModel):
+    """One use of the test images. It is written before they are used."""
+
+    basis: str  # of the trials and settings that it was reached on
+    time: float
+    winner: str | None
+    groups: dict[str, list[int]]  # name → the trials, one per seed, that are tested
+    pairs: list[tuple[str, str]]
+    comparisons: list[Comparison] | None = None
+
+
+class DataFacts(BaseModel):
+    fingerprint: str
+    layout: str
+    images: int
+    classes: list[str]
+    groups: int | None
+    skipped_images: int
+    notes: list[str]
+    skipped_classes: list[str] = []
+    parts: dict[Part, int] = {}  # images in each
+    fewest_groups: int | None = None  # in a class of the test images
+
+
+class Launch(BaseModel):
+    id: str
+    started: float
+    ended: float | None = None
+    versions: dict[str, str]
+    hardware: list[str] = []
+
+
+class Head(BaseModel):
+    format: int = FORMAT
+    id: str
+    name: str
+    kind: StudyKind
+    state: StudyState = "running"
+    error: str | None = None
+    study: Study
+    source: DataFacts | None
+    targets: dict[str, DataFacts]
+    shared_images: int = 0  # among both the selection and the test images
+    backbones: dict[str, str]  # `backbone_key` → digest
+    launches: list[Launch] = []
+    exhausted: str | None = None  # digest of the space that had nothing more to try
+    verdicts: list[Verdict] = []
+
+    @property
+    def classes(self) -> int:
+        return len(self.source.classes) if self.source else 0
+
+    def backbone(self, settings: TrialSettings) -> str:
+        return self.backbones[backbone_key(settings.backbone)]
+
+    def has(self, part: Part) -> bool:
+        return any(part in facts.parts for facts in self.targets.values())
+
+
+def backbone_key(backbone: BackboneSettings) -> str:
+    return f"{backbone.name} {backbone.weights}" if backbone.weights else backbone.name

@@ -1,0 +1,91 @@
+"""The result of a study in a few sentences."""
+
+from statistics import fmean
+
+from cdcls.errors import counted, some
+from search.record import Comparison, Record, Verdict
+from search.report.labels import params_text
+from search.schedule import ranking
+
+
+def current_comparisons(record: Record) -> list[Comparison]:
+    verdict = ranking.current_verdict(record)
+    return (verdict.comparisons if verdict else None) or []
+
+
+def test_score(record: Record, numbers: list[int]) -> float | None:
+    tested = ranking.tested_trials(record, numbers)
+    return fmean(trial.results["test"].score for trial in tested) if tested else None
+
+
+def answer(record: Record) -> list[str]:
+    head, best, verdict = record.head, ranking.best_trial(record), ranking.current_verdict(record)
+    if head.kind == "ablation":
+        return _ablation_answer(record)
+    if best is None:
+        return ["No trial has completed."]
+    if head.kind == "train":
+        return [f"The trial scores {best.score:.2f} on the selection images."]
+
+    found = best if best.of is None else record.trials[best.of]
+    who = (
+        f"the {found.name} control"
+        if found.kind == "control"
+        else f"trial {found.number} ({params_text(found.params) or 'the fixed settings'})"
+    )
+    if not verdict or verdict.comparisons is None or not verdict.winner:
+        sentences = [
+            f"Best so far: {who}, with {best.score:.2f} on the selection images. It is not yet confirmed or tested."
+        ]
+    else:
+        sentences = [f"The winner is {who}.", _scores_sentence(record, verdict, found.score)]
+    if found.kind == "control":
+        sentences.insert(1, "No searched trial beat that control.")
+    overall = [each for each in current_comparisons(record) if each.target is None]
+    sentences += [f"Against {each.against}: {each.verdict}, {interval_text(each)}." for each in overall]
+    return sentences
+
+
+def interval_text(comparison: Comparison) -> str:
+    return (
+        f"{comparison.difference:+.2f} points (95% interval {comparison.low:+.2f} to {comparison.high:+.2f})"
+    )
+
+
+def _scores_sentence(record: Record, verdict: Verdict, searched: float | None) -> str:
+    assert verdict.winner
+    numbers = verdict.groups[verdict.winner]
+    trials = [record.trials[number] for number in numbers]
+    text = f"It scored {searched:.2f} in the search"
+    if trials[0].kind == "confirm" and len(trials) > 1:
+        text += f", {ranking.mean_score(trials):.2f} over {len(trials)} fresh seeds"
+    elif trials[0].kind == "confirm":
+        text += f", {trials[0].score:.2f} when confirmed"
+    tested = test_score(record, numbers)
+    text += "." if tested is None else f", and {tested:.2f} on the test images."
+    if all(len(seeds) < 2 for seeds in verdict.groups.values()) and record.head.source:
+        text += " Seeds were not varied, so the intervals leave out the luck of training."
+    return text
+
+
+def _ablation_answer(record: Record) -> list[str]:
+    study, overall = record.head.study, [each for each in current_comparisons(record) if each.target is None]
+    if not overall:
+        ended = sum(not trial.unfinished for trial in record.trials)
+        return [
+            f"{ended} of {counted(len(record.trials), 'trial')} have ended, and no arms have been compared."
+        ]
+    corrected = ", corrected for their number" if len(overall) > 1 else ""
+    sentences = [
+        f"{counted(len(overall), 'comparison')} on the test images, with {counted(study.seeds, 'seed')} an arm{corrected}."
+    ]
+    for verdict in ("better", "worse", "no detectable difference"):
+        if found := [
+            f"{each.name} against {each.against} ({each.difference:+.2f})"
+            for each in overall
+            if each.verdict == verdict
+        ]:
+            sentences.append(f"{verdict.capitalize()}: {some(found, 8, '; ')}.")
+    if study.seeds == 1 and record.head.source:
+        sentences.append("Seeds were not varied, so the intervals leave out the luck of training.")
+    return sentences

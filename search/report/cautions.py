@@ -1,0 +1,84 @@
+"""What a careful colleague would point out."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from cdcls.errors import counted, some
+from search.record import Record
+from search.report.answer import current_comparisons
+from search.report.labels import value_text
+from search.schedule import ranking
+from search.study import Range
+
+
+def cautions(record: Record) -> list[str]:
+    return [*_on_trials(record), *_on_data(record), *_on_space(record), *_on_noise(record)]
+
+
+def _on_trials(record: Record) -> Iterator[str]:
+    if record.head.error:
+        yield record.head.error
+    failures: dict[str, list[int]] = {}
+    for trial in record.trials:
+        if trial.error:
+            failures.setdefault(trial.error, []).append(trial.number)
+    for reason, numbers in list(failures.items())[:5]:
+        yield f"Trial{'s' * (len(numbers) > 1)} {some(numbers)} failed: {reason}"
+
+
+def _on_data(record: Record) -> Iterator[str]:
+    head = record.head
+    if both := [name for name, target in head.study.targets.items() if target.role == "both"]:
+        yield f"Selection and test share images: {some(both)} have the role `both`. Test scores there flatter the winner."
+    elif head.shared_images:
+        yield f"Selection and test share {counted(head.shared_images, 'image')} across targets, which flatters the winner."
+    if head.kind == "search" and not head.has("test"):
+        yield "No target has test images, so nothing checks the winner. Its score is flattered by its selection."
+    if len(head.verdicts) > 1 and head.has("test"):
+        yield f"The test images have been used {len(head.verdicts)} times, as the study was extended. Each look weakens the last result."
+    for name, facts in head.targets.items():
+        if facts.fewest_groups is not None and facts.fewest_groups < 6:
+            yield f"{name} has a class with {counted(facts.fewest_groups, 'group')} among its test images. Below six, intervals are too narrow."
+    for name, described in [("source", head.source), *head.targets.items()]:
+        if described and (described.skipped_images or described.skipped_classes):
+            yield f"{name}: skipped {counted(described.skipped_images, 'image')} and {counted(len(described.skipped_classes), 'class')}."
+
+
+def _on_space(record: Record) -> Iterator[str]:
+    best, searched = ranking.best_trial(record), ranking.of_kind(record, "search")
+    if best is None or record.head.state != "finished":
+        return
+    winner = best if best.of is None else record.trials[best.of]
+    for name, axis in record.head.study.space.items():
+        values = [trial.settings.dotted().get(name) for trial in searched if trial.state != "failed"]
+        if isinstance(axis, Range) and axis.low < axis.high:
+            value = winner.params.get(name)
+            natural_end = name == "cls.block"  # there is no block before the first or after the last
+            if winner.kind == "search" and not natural_end and not 0.05 < axis.position(value) < 0.95:
+                yield f"The winner's {name}, {value_text(value)}, is at the edge of its range. The best value may lie outside."
+            places = [axis.position(value) for value in values]
+            if places and max(places) - min(places) < 0.5:
+                yield f"{name} was hardly explored: the trials cover less than half of its range."
+        elif isinstance(axis, list):
+            tried = Counter(map(value_text, values))
+            untried = [text for text in map(value_text, axis) if not tried[text]]
+            if not record.head.exhausted and 3 * len(untried) >= len(axis):
+                yield f"{name} was hardly explored: no trial has {some(untried)}."
+
+
+def _on_noise(record: Record) -> Iterator[str]:
+    unclear = [
+        each
+        for each in current_comparisons(record)
+        if each.target is None and each.low <= 0 <= each.high and each.low < each.high
+    ]
+    if unclear:
+        images, seeds = (
+            sum(getattr(each, error) ** 2 for each in unclear) for error in ("images_error", "seeds_error")
+        )
+        source, remedy = (
+            ("training seeds", "seeds")
+            if seeds > images
+            else ("the finite test images", "images or episodes")
+        )
+        yield f"{counted(len(unclear), 'difference')} within noise. Most of it comes from {source}, so more {remedy} would be needed."

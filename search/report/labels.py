@@ -1,0 +1,40 @@
+"""Short texts for settings and durations."""
+
+from typing import Any
+
+_SHORT = {
+    "domains.orth_weight": "λ",
+    "domains.count": "domains",
+    "domains.lr_scale": "lr_scale",
+    "cls.block": "block",
+    "cls.init": "init",
+    "cls.init_std": "init_std",
+    "train.backbone_lr_scale": "backbone_lr",
+}
+
+
+def setting_text(name: str) -> str:
+    return _SHORT.get(name, name.removeprefix("adapt.") if name != "adapt.lr" else name)
+
+
+def value_text(value: Any) -> str:
+    if isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, list):
+        return "+".join(value) or "none"
+    return f"{float(f'{value:.3g}'):g}" if isinstance(value, float) else str(value)
+
+
+def params_text(params: dict[str, Any]) -> str:
+    return " ".join(f"{setting_text(name)}={value_text(value)}" for name, value in params.items())
+
+
+def duration_text(seconds: float) -> str:
+    for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
+        if seconds >= 2 * length:
+            return f"{seconds / length:.{int(seconds < 10 * length)}f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def score_text(score: float | None) -> str:
+    return "" if score is None else f"{score:.2f}"

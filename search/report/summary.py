@@ -1,0 +1,74 @@
+"""`cdcls status`, as JSON and as text."""
+
+import textwrap
+from typing import Any
+
+from cdcls.cli.console import printable, text_table
+from cdcls.errors import counted
+from search.record import Record, Trial
+from search.report import tables
+from search.report.answer import answer, current_comparisons
+from search.report.cautions import cautions
+from search.schedule import ranking
+
+
+def status_of(record: Record) -> dict[str, Any]:
+    head, best = record.head, ranking.best_trial(record)
+    return {
+        "state": head.state,
+        "kind": head.kind,
+        "best": best.number if best else None,
+        "answer": " ".join(answer(record)),
+        "cautions": cautions(record),
+        "trials": [_trial_status(trial) for trial in record.trials],
+        "comparisons": [each.model_dump() for each in current_comparisons(record)],
+        "test_uses": [verdict.time for verdict in head.verdicts if head.has("test")],
+    }
+
+
+def _trial_status(trial: Trial) -> dict[str, Any]:
+    return trial.model_dump(
+        include={
+            "number",
+            "name",
+            "kind",
+            "state",
+            "params",
+            "of",
+            "error",
+            "seconds",
+            "images",
+            "peak_memory",
+            "nodes",
+        }
+    ) | {
+        "seed": trial.settings.train.seed,
+        "epochs": len(trial.curve),
+        "score": trial.score,
+        "test_score": trial.results["test"].score if "test" in trial.results else None,
+        "accuracies": {
+            part: result.model_dump(mode="json")["accuracies"] for part, result in trial.results.items()
+        },
+    }
+
+
+def status_text(record: Record, *, most_rows: int | None = 20) -> str:
+    """The answer comes last, where the eye rests when the output has scrolled by."""
+    head, shown = record.head, tables.all_tables(record)
+    blocks = [f"{head.name}: {head.state}, {counted(len(record.trials), 'trial')}"]
+    for name, table in reversed(shown.items()):
+        if "arms" in shown and name in ("comparisons", "leaderboard") and most_rows:
+            continue
+        rows = table.rows
+        if name == "leaderboard" and most_rows:
+            named = {trial.name for trial in ranking.of_kind(record, "control")}
+            rows = [row for place, row in enumerate(rows) if place < most_rows or row[1] in named]
+        more = f"\n… and {len(table.rows) - len(rows)} more: `cdcls status --all`" * (
+            len(rows) < len(table.rows)
+        )
+        blocks.append(
+            f"{table.title}\n{text_table(table.header, rows)}{more}\n{textwrap.fill(table.note, 110)}"
+        )
+    blocks.append("\n".join(answer(record)))
+    blocks.append("\n".join(f"Caution: {text}" for text in cautions(record)))
+    return printable("\n\n".join(filter(None, blocks)))

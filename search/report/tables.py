@@ -1,0 +1,155 @@
+"""The tables of a study, as text cells. The terminal, the page, CSV, Markdown and LaTeX all show these."""
+
+from statistics import fmean
+from typing import NamedTuple
+
+from search.record import Record, Trial
+from search.report.answer import current_comparisons, test_score
+from search.report.labels import score_text, setting_text, value_text
+from search.schedule import ranking
+
+
+class Table(NamedTuple):
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+    note: str = ""
+
+
+def all_tables(record: Record) -> dict[str, Table]:
+    """The most telling first. Those without rows are left out."""
+    tables = {
+        "arms": arms(record),
+        "published": published(record),
+        "comparisons": comparisons(record),
+        "confirmation": confirmation(record),
+        "leaderboard": leaderboard(record),
+    }
+    return {name: table for name, table in tables.items() if table.rows}
+
+
+def leaderboard(record: Record) -> Table:
+    def order(trial: Trial) -> tuple[object, ...]:
+        return (
+            trial.state != "complete",
+            trial.state == "failed",
+            -len(trial.curve) * (trial.state == "pruned"),
+            -(trial.score or 0),
+        )
+
+    axes, searching = list(record.head.study.space), record.head.kind == "search"
+    rows = [
+        [str(trial.number), trial.name, trial.state, str(len(trial.curve)), score_text(trial.score)]
+        + (
+            [value_text(trial.params.get(name, "")) for name in axes]
+            if searching
+            else [str(trial.settings.train.seed)]
+        )
+        for trial in sorted((trial for trial in record.trials if trial.kind != "confirm"), key=order)
+    ]
+    header = [
+        "trial",
+        "name",
+        "state",
+        "epochs",
+        "score",
+        *(map(setting_text, axes) if searching else ["seed"]),
+    ]
+    return Table("Leaderboard", header, rows, "Scores are on selection images. Only complete trials rank.")
+
+
+def confirmation(record: Record) -> Table:
+    verdict, rows = ranking.current_verdict(record), []
+    for trial in ranking.finalists(record):
+        if seeds := ranking.seeds_of(record, trial):
+            each = " ".join(
+                score_text(seed.score) if seed.state == "complete" else seed.state for seed in seeds
+            )
+            tested = test_score(record, verdict.groups.get(trial.name, [])) if verdict else None
+            rows.append(
+                [
+                    trial.name,
+                    score_text(trial.score),
+                    score_text(ranking.mean_score(seeds)),
+                    each,
+                    score_text(tested),
+                ]
+            )
+    note = "The winner is picked by its confirmed score. Only then are it and the controls tested."
+    return Table("Confirmation", ["name", "in the search", "confirmed", "per seed", "test"], rows, note)
+
+
+def comparisons(record: Record) -> Table:
+    rows = [
+        [
+            each.name,
+            each.against,
+            each.target or "overall",
+            f"{each.difference:+.2f}",
+            f"{each.low:+.2f} to {each.high:+.2f}",
+            each.verdict,
+            f"{each.episode_ci95:.2f}",
+        ]
+        for each in current_comparisons(record)
+    ]
+    note = "The interval covers training seeds and the finite pool of images"
+    note += ", and is corrected for the number of comparisons (Bonferroni)" * (record.head.kind == "ablation")
+    note += '. "episodes ±" is the customary 95% interval, which covers only the sampling of episodes.'
+    header = ["name", "against", "target", "difference", "95% interval", "verdict", "episodes ±"]
+    return Table("Paired differences on the test images", header, rows, note)
+
+
+def arms(record: Record) -> Table:
+    targets = [name for name, facts in record.head.targets.items() if "test" in facts.parts]
+    differences = {(each.name, each.target): each for each in current_comparisons(record)}
+    rows = []
+    for name, trials in _tested_arms(record).items():
+        means = [
+            fmean(value for trial in trials for value in trial.results["test"].accuracies[target].values())
+            for target in targets
+        ]
+        cells = []
+        for target, mean in zip([*targets, None], [*means, fmean(means)], strict=True):
+            found = differences.get((name, target))
+            detected = found and not found.low <= 0 <= found.high
+            cells.append(
+                f"{mean:.2f}"
+                + (
+                    f" ({found.difference:+.2f} ± {found.high - found.difference:.2f}){'*' * bool(detected)}"
+                    if found
+                    else ""
+                )
+            )
+        rows.append(
+            [
+                name,
+                str(len(trials)),
+                *cells,
+                differences[name, None].against if (name, None) in differences else "",
+            ]
+        )
+    note = "In brackets: the paired difference and its corrected 95% interval. A star marks one that excludes zero."
+    return Table("Accuracy on the test images", ["arm", "seeds", *targets, "average", "against"], rows, note)
+
+
+def published(record: Record) -> Table:
+    study = record.head.study
+    rows = [
+        [
+            name,
+            str(shot),
+            f"{fmean(shots[shot] for trial in trials for shots in trial.results['test'].accuracies.values()):.2f}",
+            f"{figure:.2f}",
+        ]
+        for name, trials in _tested_arms(record).items()
+        for shot, figure in study.published.get(name, {}).items()
+        if shot in study.evaluation.shots
+    ]
+    note = "Comparable only on the paper's data (miniImageNet to CropDiseases, EuroSAT, ISIC2018 and ChestX) and backbone."
+    return Table("Beside the paper", ["arm", "shots", "ours", "paper"], rows, note)
+
+
+def _tested_arms(record: Record) -> dict[str, list[Trial]]:
+    groups = ranking.arms(record) if record.head.kind == "ablation" else {}
+    tested = {name: [trial for trial in trials if "test" in trial.results] for name, trials in groups.items()}
+    return {name: trials for name, trials in tested.items() if trials}

@@ -1,0 +1,1 @@
+"""Where jobs run: Ray Tune on a local or a joined cluster, or this process."""

@@ -1,0 +1,41 @@
+"""When a launch should end early: on a signal, or at its time budget."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
+
+
+class Stop:
+    def __init__(self, budget: float | None) -> None:
+        self.deadline = time.monotonic() + budget if budget else None
+        self.signalled = False
+
+    def __call__(self) -> bool:
+        return self.signalled or (self.deadline is not None and time.monotonic() > self.deadline)
+
+    @contextmanager
+    def on_signals(self, *, at_once: bool) -> Iterator[None]:
+        """A signal raises `KeyboardInterrupt` if `at_once`, or if it is a second Ctrl-C; else it is only noted."""
+
+        def handle(number: int, frame: FrameType | None) -> None:
+            impatient = self.signalled and number == signal.SIGINT
+            self.signalled = True
+            if at_once or impatient:
+                raise KeyboardInterrupt
+
+        main = threading.current_thread() is threading.main_thread()
+        # nohup ignores SIGHUP, and means it.
+        wanted = [
+            n for n in _SIGNALS if main and (n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)
+        ]
+        previous = {number: signal.signal(number, handle) for number in wanted}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -1,0 +1,145 @@
+"""Ray Tune as the executor: it places jobs, reuses their actors, and notices their deaths.
+
+Each launch is a fresh Tune experiment, and each job a fresh Tune trial. Tune remembers nothing that matters.
+"""
+
+import logging
+import math
+import signal
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import tune
+from ray.tune.experiment import Trial as TuneTrial
+from ray.tune.schedulers import FIFOScheduler
+
+from search.runner.resources import Size
+from search.runner.worker import Worker
+from search.schedule.coordinator import Coordinator
+from search.schedule.jobs import AnyReport, Job, parse_report
+
+
+class JobRunner(tune.Trainable):
+    """One step is one report. Tune asks for the next only after the driver has booked the last."""
+
+    worker: Worker | None = None
+    reports: Iterator[AnyReport] | None = None
+
+    def reset_config(self, new_config: dict[str, Any]) -> bool:
+        self.reports = None
+        return True
+
+    def step(self) -> dict[str, Any]:
+        if self.reports is None:
+            job = Job.model_validate_json(self.config["job"])
+            self.worker = self.worker or Worker(Path(job.folder), job.launch)
+            self.reports = self.worker.run(job)
+        report = next(self.reports)
+        report.node += f" ({ray.get_runtime_context().get_node_id()[:8]})"
+        return {"report": report.model_dump_json()}
+
+
+class _Stopped(Exception):
+    """Leaves Tune's loop at once. Its own way of stopping waits for running steps, which are whole epochs."""
+
+
+@dataclass
+class _Dispatch:
+    """What the three hooks below share."""
+
+    coordinator: Coordinator
+    share: Size
+    capacity: Callable[[], int]
+    should_stop: Callable[[], bool]
+    numbers: dict[str, int] = field(default_factory=dict)  # Tune's trial id → our trial number
+
+    def check_stop(self) -> None:
+        if self.should_stop():
+            raise _Stopped
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()  # Tune pickles its hooks, for a restore that we never ask for
+
+
+class _Searcher(tune.search.Searcher):
+    def __init__(self, dispatch: _Dispatch) -> None:
+        super().__init__()
+        self.dispatch = dispatch
+
+    def suggest(self, trial_id: str) -> Any:
+        self.dispatch.check_stop()  # with nothing running, Tune keeps asking here and calls no other hook
+        coordinator, share = self.dispatch.coordinator, self.dispatch.share
+        job = coordinator.next_job() if len(coordinator.busy) < self.dispatch.capacity() else None
+        if job is None:
+            return self.FINISHED if coordinator.done else None
+        self.dispatch.numbers[trial_id] = job.trial
+        job.gpu, job.threads = share.gpus > 0, math.ceil(share.cpus)
+        return {"job": job.model_dump_json()}
+
+    def on_trial_complete(
+        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
+    ) -> None:
+        """The scheduler has booked it."""
+
+    def save(self, checkpoint_path: str) -> None:
+        """The record is the state."""
+
+
+class _Scheduler(FIFOScheduler):
+    def __init__(self, dispatch: _Dispatch) -> None:
+        super().__init__()
+        self.dispatch = dispatch
+
+    def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: dict[str, Any]) -> str:
+        goes_on = self.dispatch.coordinator.book(
+            self.dispatch.numbers[trial.trial_id], parse_report(result["report"])
+        )
+        if not goes_on:
+            del self.dispatch.numbers[trial.trial_id]
+        return self.CONTINUE if goes_on else self.STOP
+
+
+class _Watcher(tune.Callback):
+    def __init__(self, dispatch: _Dispatch) -> None:
+        self.dispatch = dispatch
+
+    def on_step_begin(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
+        if iteration == 0 and threading.current_thread() is threading.main_thread():
+            signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGTERM))  # Tune has just taken it over
+        self.dispatch.check_stop()
+        for trial in trials:  # `on_trial_error` misses an actor that dies while it is being reused
+            if trial.status == TuneTrial.ERROR and trial.trial_id in self.dispatch.numbers:
+                cause = getattr(trial.get_pickled_error(), "cause", None)
+                self.dispatch.coordinator.lose(self.dispatch.numbers.pop(trial.trial_id), cause)
+
+
+def run_tune(
+    coordinator: Coordinator, share: Size, capacity: Callable[[], int], should_stop: Callable[[], bool]
+) -> None:
+    """Returns when the study is done, or `should_stop` says so."""
+    dispatch = _Dispatch(coordinator, share, capacity, should_stop)
+    logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
+    with warnings.catch_warnings(action="ignore"), suppress(_Stopped):
+        tune.Tuner(
+            tune.with_resources(JobRunner, {"cpu": share.cpus, "gpu": share.gpus}),
+            tune_config=tune.TuneConfig(
+                search_alg=_Searcher(dispatch),
+                scheduler=_Scheduler(dispatch),
+                num_samples=-1,
+                reuse_actors=True,
+                trial_dirname_creator=lambda trial: trial.trial_id,
+            ),
+            run_config=tune.RunConfig(
+                name="tune",
+                storage_path=str(coordinator.record.folder.absolute() / ".scratch"),
+                callbacks=[_Watcher(dispatch)],
+                checkpoint_config=tune.CheckpointConfig(checkpoint_at_end=False),
+                verbose=0,
+            ),
+        ).fit()

@@ -1,0 +1,212 @@
+"""Carrying out one job. A worker keeps its data and backbones between jobs."""
+
+import os
+import socket
+import sys
+import time
+import traceback
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import fmean
+
+import numpy as np
+import psutil
+import torch
+
+from cdcls import __version__, hardware
+from cdcls.canonical import digest, token_form
+from cdcls.data import Dataset, DataSpec, evaluation_pixels, open_dataset
+from cdcls.errors import InputError
+from cdcls.fewshot import Evaluator, Pool, accuracy, split_target
+from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation
+from cdcls.settings import AdaptSettings, Part, TrialSettings
+from cdcls.training import Source, Trainer, import_term, restore_model
+from search.record import DataFacts, Point, Result, is_study, read_head
+from search.record.arrays import outcome_key, write_arrays
+from search.record.folder import backbone_path
+from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
+
+
+class Worker:
+    """Building one checks that this machine has the study's folder, data and weights, and the same cdcls."""
+
+    def __init__(self, folder: Path, launch: str) -> None:
+        self.folder, self.launch, self.head = folder, launch, read_head(folder)
+        head, study = self.head, self.head.study
+        if head.launches[-1].id != launch:
+            raise InputError(f"{folder} is not the driver's folder, but a copy. Put --out on shared storage.")
+        if (wanted := head.launches[-1].versions["cdcls"]) != __version__:
+            raise InputError(
+                f"cdcls is {__version__} here, and {wanted} on the driver. Install the same version."
+            )
+        for path in (backbone_path(folder, name) for name in head.backbones.values()):
+            if not path.is_file():
+                raise InputError(f"{path} is missing. Put --out on storage that every node shares.")
+        use_imports(study.imports)
+        self.source = (
+            study.source and head.source and _same_dataset(study.source, head.source, as_source=True)
+        )
+        self.targets = {
+            name: split_target(_same_dataset(spec, head.targets[name]), spec.role, study.evaluation)
+            for name, spec in study.targets.items()
+        }
+        per_class = max(study.search.rung_images, study.evaluation.images_per_class)
+        thinned = not study.evaluation.disjoint_groups  # a subset might not have enough groups
+        self.rung_pools = {
+            name: pool.thinned(per_class, study.evaluation.seed) if thinned else pool
+            for name, pool in self.pools("select").items()
+        }
+        self._backbone: tuple[str, Backbone] | None = None
+        self._evaluator: tuple[str, Evaluator] | None = None
+        self._in_training = False
+
+    def pools(self, part: Part) -> dict[str, Pool]:
+        return {name: target.pools[part] for name, target in self.targets.items() if part in target.pools}
+
+    def run(self, job: Job) -> Iterator[AnyReport]:
+        """Nothing is computed until the next report is asked for, so the driver books each one first.
+
+        A fault of the trial becomes a report. A fault of the machine is raised, and the trial is retried.
+        """
+        if job.threads:
+            torch.set_num_threads(job.threads)
+        device = hardware.pick_device(None if job.gpu else "cpu")
+        if device.type == "cuda":
+            torch.cuda.reset_peak_memory_stats(device)
+        reports = self._reports(job, device)
+        while True:
+            started = time.monotonic()
+            try:
+                report = next(reports)
+            except StopIteration:
+                return
+            except (OSError, InputError):
+                raise
+            except Exception as error:
+                report = Failed(reason=_reason(error), in_training=self._in_training)
+            report.seconds, report.node = time.monotonic() - started, socket.gethostname()
+            report.hardware = hardware.describe(device)
+            report.peak_memory = (
+                torch.cuda.max_memory_allocated(device)
+                if device.type == "cuda"
+                else psutil.Process().memory_info().rss
+            )
+            yield report
+
+    def _reports(self, job: Job, device: torch.device) -> Iterator[AnyReport]:
+        settings, training, epochs = job.settings, job.training, job.settings.train.epochs
+        weights = self.folder / training.weights if training.weights else None
+        if training.epoch < epochs:
+            self._evaluator, self._in_training = None, True
+            trainer = Trainer(self.backbone(settings), settings, self._source(settings), device, job.clusters)
+            if weights and training.optimizer:
+                trainer.resume(training.epoch, weights, self.folder / training.optimizer)
+            while trainer.epoch < epochs:
+                if trainer.epoch in job.score_at:
+                    self._in_training = False
+                    yield self._score(trainer.model, settings)
+                self._in_training = True
+                yield (trained := self._train_epoch(trainer, job))
+            weights = self.folder / trained.weights
+            del trainer  # and the optimiser's memory with it
+
+        self._in_training = False
+        pools = self.pools(job.part)
+        # Trials that differ in adapt.* alone share the features.
+        key = digest([training.key, token_form(settings), settings.train.precision])
+        if self._evaluator is None or self._evaluator[0] != key:
+            model, _ = restore_model(self.backbone(settings), settings, weights)
+            self._evaluator = key, _evaluator(model.to(device), settings)
+        yield self._evaluate(self._evaluator[1], pools, job) if pools else Evaluated(result=None)
+
+    def backbone(self, settings: TrialSettings) -> Backbone:
+        name = self.head.backbone(settings)
+        if self._backbone is None or self._backbone[0] != name:
+            self._backbone = name, Backbone.open(backbone_path(self.folder, name))
+        return self._backbone[1]
+
+    def _source(self, settings: TrialSettings) -> Source:
+        assert self.source
+        pools, styles = self.pools("select"), settings.train.styles
+        lenders = [pools[name] for name in (sorted(pools) if styles == "targets" else styles)]
+        size = settings.backbone.image_size
+        return Source(self.source, [(evaluation_pixels(pool.dataset, size), pool.rows) for pool in lenders])
+
+    def _train_epoch(self, trainer: Trainer, job: Job) -> Trained:
+        losses = trainer.run_epoch()
+        weights = f"{job.attempt}/weights-{trainer.epoch}.safetensors"
+        trainer.save_weights(self.folder / weights)
+        optimizer = None
+        if trainer.epoch < job.settings.train.epochs:
+            optimizer = f"{job.attempt}/optimizer-{trainer.epoch}.safetensors"
+            trainer.save_optimizer(self.folder / optimizer)
+        point = Point(losses=losses, time=time.time())
+        return Trained(
+            epoch=trainer.epoch,
+            point=point,
+            weights=weights,
+            optimizer=optimizer,
+            images=trainer.epoch_images,
+        )
+
+    def _score(self, model: ClsViT, settings: TrialSettings) -> Scored:
+        evaluator = _evaluator(model, settings)
+        outcomes = self._outcomes(evaluator, self.rung_pools, settings.adapt)
+        return Scored(score=fmean(map(accuracy, outcomes.values())), images=evaluator.images)
+
+    def _evaluate(self, evaluator: Evaluator, pools: dict[str, Pool], job: Job) -> Evaluated:
+        before = evaluator.images
+        outcomes = self._outcomes(evaluator, pools, job.settings.adapt)
+        file = f"{job.attempt}/outcomes-{job.part}.npz"
+        write_arrays(
+            self.folder / file, {outcome_key(self.targets, *cell): each for cell, each in outcomes.items()}
+        )
+        shots = self.head.study.evaluation.shots
+        accuracies = {name: {shot: accuracy(outcomes[name, shot]) for shot in shots} for name in pools}
+        result = Result(accuracies=accuracies, outcomes=file, time=time.time())
+        return Evaluated(result=result, images=evaluator.images - before)
+
+    def _outcomes(
+        self, evaluator: Evaluator, pools: dict[str, Pool], adapt: AdaptSettings
+    ) -> dict[tuple[str, int], np.ndarray]:
+        return {
+            (name, shot): outcomes
+            for name, pool in pools.items()
+            for shot, outcomes in evaluator.outcomes(pool, self.head.study.evaluation, adapt).items()
+        }
+
+
+def use_imports(folders: tuple[str, ...]) -> None:
+    sys.path += [folder for folder in folders if folder not in sys.path]
+
+
+def _same_dataset(spec: DataSpec, facts: DataFacts, *, as_source: bool = False) -> Dataset:
+    dataset = open_dataset(spec, as_source=as_source)
+    if dataset.fingerprint != facts.fingerprint:
+        raise InputError(
+            f"{spec.path} has other images than the study started with. Give every node the same data."
+        )
+    return dataset
+
+
+def _evaluator(model: ClsViT, settings: TrialSettings) -> Evaluator:
+    return Evaluator(Encoder(for_evaluation(model, settings), settings.train.precision))
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, FloatingPointError):
+        return str(error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"{type(error).__name__}: {str(error)[:500]} ({Path(frame.filename).name}, line {frame.lineno})"
+
+
+def check_machine(folder: str, launch: str, *, gpu: bool) -> str | None:
+    """Raises if trials cannot run here. Returns a remark if they can, but not as intended."""
+    if not is_study(Path(folder)) or not os.access(folder, os.W_OK):
+        raise InputError(f"{folder} is missing or read-only. Put --out on storage that every node shares.")
+    study = Worker(Path(folder), launch).head.study
+    for name, term in study.trial.losses.items():
+        import_term(name, term)
+    if gpu and hardware.pick_device().type == "cpu":
+        return "Ray counts GPUs here, but PyTorch finds none. Its trials will run on the CPU."
+    return None

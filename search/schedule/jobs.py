@@ -1,0 +1,58 @@
+"""What the driver sends a worker, and what comes back."""
+
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from cdcls.settings import Part, TrialSettings
+from search.record import Point, Result, Training
+
+
+class Job(BaseModel):
+    folder: str  # the study's
+    launch: str
+    trial: int
+    attempt: str  # the only folder that the worker writes to
+    settings: TrialSettings
+    clusters: list[int] | None
+    training: Training  # as far as it has come
+    score_at: list[int]  # epochs
+    part: Part
+    gpu: bool = False
+    threads: int | None = None
+
+
+class Report(BaseModel):
+    seconds: float = 0
+    images: int = 0
+    peak_memory: int = 0
+    node: str = ""
+    hardware: str = ""
+
+
+class Trained(Report):
+    kind: Literal["trained"] = "trained"
+    epoch: int
+    point: Point
+    weights: str
+    optimizer: str | None
+
+
+class Scored(Report):
+    kind: Literal["scored"] = "scored"
+    score: float
+
+
+class Evaluated(Report):
+    kind: Literal["evaluated"] = "evaluated"
+    result: Result | None  # None where the study has no such images
+
+
+class Failed(Report):
+    kind: Literal["failed"] = "failed"
+    reason: str
+    in_training: bool
+
+
+AnyReport = Annotated[Trained | Scored | Evaluated | Failed, Field(discriminator="kind")]
+parse_report = TypeAdapter[AnyReport](AnyReport).validate_json

@@ -1,0 +1,130 @@
+"""Optuna's next suggestion. Its study is rebuilt from the record each time, so a resume changes nothing."""
+
+import json
+import warnings
+from collections.abc import Iterator
+from itertools import islice, product
+from typing import Any
+
+import numpy as np
+import optuna
+from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.trial import FrozenTrial, TrialState
+
+from cdcls.errors import InputError
+from cdcls.settings import TrialSettings
+from search.record import Record, Trial
+from search.schedule.design import identity
+from search.schedule.ranking import of_kind
+from search.study import Axis, Range
+from search.study.space import contains, every_value, size
+
+_GUIDED_TRIES, _RANDOM_TRIES, _LARGEST_WALK = 10, 200, 200_000
+_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+
+optuna.logging.set_verbosity(optuna.logging.ERROR)
+
+
+class Sampler:
+    def __init__(self, record: Record) -> None:
+        self.record, self.space = record, record.head.study.space
+        self.distributions = {name: _distribution(axis) for name, axis in self.space.items()}
+        self._ended: dict[int, FrozenTrial] = {}
+        self._walk = self._grid()
+
+    def suggest(self) -> TrialSettings | None:
+        """Settings that no trial has had in effect, or None if the space holds no more."""
+        head = self.record.head
+        tried = {trial.identity: trial for trial in self.record.trials}
+        if head.study.search.sampler != "grid" and self.space:
+            with warnings.catch_warnings(action="ignore"):
+                study = self.optuna_study()
+                for attempt in range(_GUIDED_TRIES + _RANDOM_TRIES):
+                    if attempt == _GUIDED_TRIES:
+                        study.sampler = optuna.samplers.RandomSampler(self._seed())
+                    asked = study.ask(self.distributions)
+                    settings = self._settings(
+                        {name: self._decoded(name, value) for name, value in asked.params.items()}
+                    )
+                    twin = settings and tried.get(identity(head, settings))
+                    if settings and not twin:
+                        return settings
+                    if twin and twin.state == "complete":  # a repeat is answered from the record
+                        study.tell(asked, twin.score)
+                    else:
+                        study.tell(asked, state=TrialState.FAIL)
+        return next((settings for settings in self._walk if identity(head, settings) not in tried), None)
+
+    def optuna_study(self) -> optuna.Study:
+        study = optuna.create_study(direction="maximize", sampler=self._sampler())
+        trials = [self._frozen(trial) for trial in of_kind(self.record, "search")]
+        if self.record.head.study.search.sampler == "gp":
+            # It ignores pruned trials, and would go back to them for ever. They count as the worst so far.
+            worst = min((trial.value for trial in trials if trial.value is not None), default=0.0)
+            trials = [
+                optuna.create_trial(params=trial.params, distributions=trial.distributions, value=worst)
+                if trial.state == TrialState.PRUNED
+                else trial
+                for trial in trials
+            ]
+        study.add_trials(trials)
+        return study
+
+    def _seed(self) -> int:
+        entropy = [self.record.head.study.search.seed, len(of_kind(self.record, "search"))]
+        return int(np.random.SeedSequence(entropy).generate_state(1)[0])
+
+    def _sampler(self) -> optuna.samplers.BaseSampler:
+        match self.record.head.study.search.sampler:
+            case "tpe":
+                return optuna.samplers.TPESampler(seed=self._seed(), multivariate=True, constant_liar=True)
+            case "gp":
+                return optuna.samplers.GPSampler(seed=self._seed())
+            case _:
+                return optuna.samplers.RandomSampler(self._seed())
+
+    def _frozen(self, trial: Trial) -> FrozenTrial:
+        if trial.number in self._ended:
+            return self._ended[trial.number]
+        values = trial.settings.dotted()  # also has the axes that were added after this trial
+        inside = {name: values[name] for name, axis in self.space.items() if contains(axis, values.get(name))}
+        scores = {epoch: point.score for epoch, point in enumerate(trial.curve, 1) if point.score is not None}
+        frozen = optuna.create_trial(
+            state=_STATES.get(trial.state, TrialState.RUNNING),
+            value=trial.score if trial.state == "complete" else None,
+            params={
+                name: value if isinstance(self.space[name], Range) else json.dumps(value)
+                for name, value in inside.items()
+            },
+            distributions={name: self.distributions[name] for name in inside},
+            intermediate_values=scores if trial.state == "pruned" else {},
+        )
+        if not trial.unfinished:
+            self._ended[trial.number] = frozen
+        return frozen
+
+    def _decoded(self, name: str, value: Any) -> Any:
+        return value if isinstance(self.space[name], Range) else json.loads(value)
+
+    def _grid(self) -> Iterator[TrialSettings]:
+        """Every point of a finite space: the grid sampler, and the proof that nothing is left for the others."""
+        if size(self.space) < float("inf"):
+            axes = (every_value(axis)[:_LARGEST_WALK] for axis in self.space.values())
+            for values in islice(product(*axes), _LARGEST_WALK):
+                if settings := self._settings(dict(zip(self.space, values, strict=True))):
+                    yield settings
+
+    def _settings(self, params: dict[str, Any]) -> TrialSettings | None:
+        """None for values that are valid one by one but not together."""
+        try:
+            return self.record.head.study.trial.replace(params)
+        except InputError:
+            return None
+
+
+def _distribution(axis: Axis) -> BaseDistribution:
+    if not isinstance(axis, Range):
+        return CategoricalDistribution([json.dumps(choice) for choice in axis])  # a choice may be a list
+    if isinstance(axis.low, int):
+        return IntDistribution(axis.low, int(axis.high), log=axis.log)
+    return FloatDistribution(axis.low, axis.high, log=axis.log)

@@ -1,0 +1,59 @@
+"""From a study's name and its overrides to a `Study`."""
+
+import json
+from collections.abc import Iterable
+from functools import reduce
+from pathlib import Path
+
+from cdcls.errors import InputError
+from cdcls.schema import flatten, nest
+from cdcls.settings import TrialSettings
+from search.study.layers import Layer, apply_override, is_declared, merge, read_layers
+from search.study.schema import Study
+
+
+def load_study(name: str, overrides: Iterable[str] = (), basis: Study | None = None) -> Study:
+    """`name` is a file, a shipped study, or a study's folder. `basis` lends its data and fixed settings."""
+    if (Path(name) / "study.json").is_file():
+        from search.record import read_head
+
+        return override(read_head(Path(name)).study, overrides, name)
+    *inherited, own = read_layers(name, Path.cwd())
+    _refuse_fixed_axes(own, name)
+    if basis:
+        inherited.append(_lent(basis))
+        own = {key: value for key, value in own.items() if key not in ("source", "model", "targets")}
+    return _build(reduce(merge, [*inherited, own], {}), overrides, name)
+
+
+def override(study: Study, overrides: Iterable[str], origin: str) -> Study:
+    return _build(json.loads(study.model_dump_json()), overrides, origin)
+
+
+def _build(tree: Layer, overrides: Iterable[str], origin: str) -> Study:
+    tree = reduce(apply_override, overrides, tree)
+    space, trial = tree.get("space"), tree.get("trial", {})
+    if isinstance(space, dict) and isinstance(trial, dict):
+        # Where the backbone is searched, the controls take its first choice and not one that nobody named.
+        first = {
+            name: axis[0]
+            for name, axis in space.items()
+            if name.startswith("backbone.") and isinstance(axis, list) and axis
+        }
+        tree["trial"] = nest(first | flatten(trial))
+    return Study.parse(tree, origin)
+
+
+def _lent(basis: Study) -> Layer:
+    keys = {"source", "model", "targets", "trial", "evaluation", "resources", "imports"}
+    return basis.model_dump(mode="json", include=keys)
+
+
+def _refuse_fixed_axes(layer: Layer, origin: str) -> None:
+    if isinstance(layer.get("trial"), dict) and isinstance(layer.get("space"), dict):
+        defaults = TrialSettings().dotted()
+        for name, value in flatten(layer["trial"]).items():
+            if name in layer["space"] and not is_declared(name) and value != defaults.get(name):
+                raise InputError(
+                    f"{origin}: {name} is both fixed at {value!r} and searched. Remove one of the two."
+                )

@@ -1,0 +1,169 @@
+"""The keys of a study file. The docstrings are the source of docs/settings.md."""
+
+import math
+import re
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from pydantic import Field, ValidationInfo, field_validator, model_validator
+
+from cdcls.data import DataSpec
+from cdcls.errors import suggest
+from cdcls.schema import Settings
+from cdcls.settings import EvaluationSettings, Role, Seed, TrialSettings
+from search.study.space import Axis, read_axis, size
+
+Arm: TypeAlias = dict[str, Any]  # dotted settings, and optionally `against`: the arm to compare with
+
+
+class TargetSpec(DataSpec):
+    role: Role = "split"
+    """`split`: half of each class selects and the other half tests. `select` or `test`: all images do that.
+    `both`: all do both, which is the authors' protocol and flatters the winner."""
+
+
+class SearchSettings(Settings):
+    trials: int = Field(50, ge=0, le=100_000)
+    """How many configurations to try, apart from controls and confirmations. Raise it to extend a search."""
+    sampler: Literal["tpe", "gp", "random", "grid"] = "tpe"
+    """How Optuna chooses them. `grid` needs lists and integer ranges."""
+    early_stopping: Literal["asha", "none"] = "asha"
+    """`asha` stops a trial that is not among the best at a rung."""
+    first_rung: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
+    """The first epoch at which a trial can be stopped; `auto` is a 27th of `train.epochs`, rounded up."""
+    reduction: int = Field(3, ge=2)
+    """Each rung is this many times as late as the last, and about one in so many trials passes it."""
+    rung_images: int = Field(100, ge=2)
+    """Rungs are scored on a fixed subset of at most so many selection images per class."""
+    score_every: int = Field(0, ge=0)
+    """Also score every training after each so many epochs, for its curve alone. 0 does not."""
+    seed: Seed = 0
+    """The sampler's seed."""
+    time: Annotated[float, Field(gt=0)] | None = None
+    """Stop each launch after so long: seconds, `90m`, `1d12h` or `HH:MM:SS`. The same command goes on."""
+
+    @field_validator("time", mode="before")
+    @classmethod
+    def _read_duration(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value):
+            value = "{}d{}h{}m{}s".format(*clock.groups("0"))
+        part = r"(\d+(?:\.\d+)?) ?(?:([dhms])[a-z]*|$) ?"
+        if not re.fullmatch(f"({part})+", value):
+            raise ValueError(f"{value!r} is no duration. Write seconds, 90m, 1d12h or HH:MM:SS.")
+        seconds = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
+        return sum(float(number) * seconds[unit] for number, unit in re.findall(part, value))
+
+
+class ConfirmSettings(Settings):
+    finalists: int = Field(2, ge=0)
+    """How many of the best trials are trained again, with the controls. 0 tests the best trial as it is."""
+    seeds: int = Field(3, ge=1, le=100)
+    """Fresh seeds for each of them."""
+
+
+class Resources(Settings):
+    gpus: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
+    """Per trial; a fraction shares a GPU. `auto` is 1 if the cluster has any, and else 0."""
+    cpus: Annotated[float, Field(gt=0)] | Literal["auto"] = "auto"
+    """Per trial. `auto` divides a node's cores among its GPUs' trials, or without GPUs takes half, up to 8."""
+    max_concurrent: Annotated[int, Field(ge=1)] | None = None
+    """The most trials at a time. The default is as many as fit."""
+    autoscale: bool | Literal["auto"] = "auto"
+    """Wait for nodes that the cluster does not have yet. `auto` detects clusters started by `ray up`."""
+
+    @field_validator("gpus")
+    @classmethod
+    def _check_gpus(cls, gpus: float | str) -> float | str:
+        if isinstance(gpus, float) and (gpus > 1 or 0 < gpus < 0.01):
+            raise ValueError(
+                f"{gpus:g} is not a share of one GPU, and a trial uses only one. Give 0, or 0.01 to 1."
+            )
+        return gpus
+
+
+class Study(Settings):
+    description: str = ""
+    """One line, shown by `cdcls spaces` and in MLflow."""
+    source: DataSpec | None = None
+    """The dataset to train on."""
+    model: str | None = None
+    """In place of a source: an export or a backbone, of which only `adapt.*` is searched."""
+    targets: dict[str, TargetSpec] = Field(min_length=1)
+    """Name → the dataset to evaluate on."""
+    trial: TrialSettings = TrialSettings()
+    """Settings that are fixed for every trial."""
+    evaluation: EvaluationSettings = EvaluationSettings()
+    space: dict[str, Axis] = {}
+    """Dotted setting → a list of choices, or `{low, high, log}`."""
+    search: SearchSettings = SearchSettings()
+    confirm: ConfirmSettings = ConfirmSettings()
+    arms: dict[str, Arm] = {}
+    """For an ablation: name → dotted settings. Each is compared with the first, or with its `against`."""
+    seeds: int = Field(3, ge=1, le=100)
+    """How many seeds each arm is trained with, counted up from `train.seed`."""
+    published: dict[str, dict[int, float]] = {}
+    """Arm → shot → the paper's mean accuracy, to be shown beside ours."""
+    resources: Resources = Resources()
+    imports: tuple[str, ...] = ()
+    """Folders in which to look for the modules of `losses`. The default is the study file's."""
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _read_space(cls, space: Any, info: ValidationInfo) -> Any:
+        if "trial" not in info.data:
+            return {}
+        if not isinstance(space, dict):
+            return space
+        return {name: read_axis(name, given, info.data["trial"]) for name, given in space.items()}
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.source is None) == (self.model is None):
+            raise ValueError("give either `source` (a dataset to train on) or `model` (a trained one).")
+        if self.arms and self.space:
+            raise ValueError("a study has `space` (a search) or `arms` (an ablation). Remove one of them.")
+        for name, arm in self.arms.items():
+            self.arm_settings(name)
+            if "against" in arm and str(arm["against"]) not in self.arms.keys() - {name}:
+                raise ValueError(
+                    f"arms.{name}.against: no other arm is {arm['against']!r}. {suggest(str(arm['against']), self.arms)}"
+                )
+        varied = [*self.space, *(key for arm in self.arms.values() for key in arm if key != "against")]
+        if self.model and (odd := [name for name in varied if not name.startswith("adapt.")]):
+            raise ValueError(
+                f"{odd[0]} cannot vary, because a study with `model` trains nothing. Vary adapt.* only."
+            )
+        if "train.epochs" in self.space and self.search.early_stopping != "none":
+            raise ValueError(
+                "rungs cannot compare trials whose train.epochs differ. Set search.early_stopping: none."
+            )
+        if self.search.sampler == "grid" and math.isinf(size(self.space)):
+            raise ValueError(
+                "the grid sampler cannot walk a continuous range. Give each such axis as a list."
+            )
+        return self
+
+    def arm_values(self, name: str) -> dict[str, Any]:
+        return {key: value for key, value in self.arms[name].items() if key != "against"}
+
+    def arm_settings(self, name: str) -> TrialSettings:
+        return self.trial.replace(self.arm_values(name), f"arms.{name}")
+
+    def pairs(self) -> list[tuple[str, str]]:
+        """Each arm but the first, with the arm that it is compared with."""
+        reference, *others = self.arms
+        return [(name, str(self.arms[name].get("against", reference))) for name in others]
+
+    def rungs(self) -> list[int]:
+        """The epochs at which a search trial can be stopped. One in the last third would save too little."""
+        search, epochs = self.search, self.trial.train.epochs
+        rung = math.ceil(epochs / 27) if search.first_rung == "auto" else search.first_rung
+        rungs = []
+        while search.early_stopping == "asha" and 0 < rung < epochs and (not rungs or 3 * rung <= 2 * epochs):
+            rungs.append(rung)
+            rung *= search.reduction
+        return rungs
+
+    def updated(self, **changes: Any) -> Self:
+        return self.parse(self.model_dump(mode="json") | changes)

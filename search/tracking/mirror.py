@@ -1,0 +1,179 @@
+"""Making MLflow's runs match the record. Any call may be cut short and made again: no run is doubled."""
+
+import json
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from cdcls.canonical import digest
+from cdcls.errors import InputError
+from search.record import Head, Record, Trial
+from search.schedule import ranking
+from search.tracking.content import STATUS, STUDY_TAG, TRIAL_TAG, RunContent, study_content, trial_content
+from search.tracking.store import Store
+
+_REVISION, _EXPORTED = "cdcls.revision", "cdcls.exported"
+
+
+def experiment_name(head: Head) -> str:
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or f"cdcls {head.name}"
+
+
+class Mirror:
+    def __init__(self, store: Store, record: Record) -> None:
+        self.store, self.head, self.client = store, record.head, store.client()
+        self.experiment = self._experiment()
+        self._runs: dict[str, tuple[str, dict[str, str]]] = {}  # trial number or "study" → run id, tags
+        self._sent: dict[str, set[Any]] = {}
+        self._find_runs()
+        self.write_study(record)
+
+    @property
+    def parent(self) -> str:
+        return self._runs["study"][0]
+
+    def write_study(self, record: Record) -> None:
+        self.head = record.head
+        self._write("study", study_content(record), {})
+        if self._runs["study"][1].get("cdcls.inputs") is None:
+            self._log_datasets(self.parent)
+            self._tag_parent("cdcls.inputs", "logged")
+
+    def write_trial(self, trial: Trial) -> None:
+        identity = {TRIAL_TAG: str(trial.number), "mlflow.parentRunId": self.parent}
+        self._write(str(trial.number), trial_content(trial, self.head), identity)
+
+    def write_artifacts(self, record: Record) -> None:
+        """The report, and the best trial's settings and export. The weights are sent once per winner."""
+        if (report := record.folder / "report.html").exists():
+            self.client.log_artifact(self.parent, str(report))
+        best = ranking.best_trial(record)
+        for key, (run, tags) in self._runs.items():
+            wanted = "true" if best and key == str(best.number) else None
+            if tags.get("best") != wanted:
+                self.client.set_tag(run, "best", wanted) if wanted else self.client.delete_tag(run, "best")
+                tags["best"] = wanted  # type: ignore[assignment]
+        revision = digest([best and best.number, best and sorted(best.results), len(record.head.verdicts)])
+        if best is None or self._runs["study"][1].get(_EXPORTED) == revision:
+            return
+        from search.exporting import export_of, study_of_trial, write_export
+
+        with tempfile.TemporaryDirectory(prefix=".export-", suffix=".partial", dir=record.folder) as scratch:
+            study = study_of_trial(record, best).model_dump(
+                mode="json",
+                include={"source", "model", "targets", "trial", "evaluation", "imports"},
+                exclude_none=True,
+            )
+            Path(scratch, "best.yaml").write_text(
+                yaml.safe_dump(study, sort_keys=False, allow_unicode=True), "utf-8"
+            )
+            write_export(export_of(record, best), Path(scratch, "export"))
+            self.client.log_artifacts(self.parent, scratch)
+        self._tag_parent(_EXPORTED, revision)
+
+    def register(self, name: str, export: Path, number: int) -> str:
+        """Add an export to the model registry, from a copy of its own that no later winner overwrites."""
+        from mlflow.exceptions import MlflowException
+
+        run = self._runs[str(number)][0]
+        try:
+            if name not in (model.name for model in self.client.search_registered_models(max_results=1000)):
+                self.client.create_registered_model(name)
+            self.client.log_artifacts(run, str(export), "export")
+            return self.client.create_model_version(
+                name, f"{self.client.get_run(run).info.artifact_uri}/export", run
+            ).version
+        except MlflowException as error:
+            raise InputError(
+                f"The model cannot be registered as {name!r}: {self.store.redacted(error)}"
+            ) from None
+
+    def _experiment(self) -> str:
+        name = experiment_name(self.head)
+        found = self.client.get_experiment_by_name(name)
+        if found and found.lifecycle_stage != "active":
+            self.client.restore_experiment(found.experiment_id)
+        kind = {"mlflow.experimentKind": "custom_model_development"}  # else the UI opens on its GenAI view
+        return (
+            found.experiment_id
+            if found
+            else self.client.create_experiment(name, self.store.artifact_location, kind)
+        )
+
+    def _find_runs(self) -> None:
+        if not self.head.id.isalnum():
+            raise InputError(f"The study's id {self.head.id!r} was not written by cdcls. Restore study.json.")
+        token = None
+        while True:
+            query = f"tags.`{STUDY_TAG}` = '{self.head.id}'"
+            page = self.client.search_runs([self.experiment], query, max_results=200, page_token=token)
+            for run in page:
+                key = run.data.tags.get(TRIAL_TAG, "study")
+                if self._runs.setdefault(key, (run.info.run_id, run.data.tags))[0] != run.info.run_id:
+                    self.client.delete_run(run.info.run_id)  # a slow server made it after we had given up
+            if not (token := page.token):
+                return
+
+    def _write(self, key: str, content: RunContent, identity: dict[str, str]) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        revision = digest(content)
+        if key not in self._runs:
+            tags = identity | {STUDY_TAG: self.head.id}
+            run = self.client.create_run(self.experiment, int(1000 * content.started), tags, content.name)
+            self._runs[key] = run.info.run_id, tags
+        run_id, tags = self._runs[key]
+        if tags.get(_REVISION) == revision:
+            return
+        sent = self._sent.setdefault(key, set())
+        self.client.log_batch(
+            run_id,
+            [Metric(*metric) for metric in content.metrics if metric not in sent],
+            [Param(*param) for param in content.params.items() if param not in sent],
+            [RunTag(*tag) for tag in content.tags.items() if tags.get(tag[0]) != tag[1]],
+        )
+        sent.update(content.metrics, content.params.items())
+        if "error" in tags and "error" not in content.tags:
+            self.client.delete_tag(run_id, "error")
+            del tags["error"]
+        status = STATUS[content.state]
+        if status not in ("RUNNING", "SCHEDULED"):
+            self.client.set_terminated(run_id, status, content.ended and int(1000 * content.ended))
+            self.client.set_tag(run_id, _REVISION, revision)  # last, so that it vouches for the rest
+        elif tags.get("state") != content.state:
+            self.client.update_run(run_id, status)
+            if _REVISION in tags:
+                self.client.set_tag(run_id, _REVISION, "")
+        tags.update(content.tags | {_REVISION: revision})
+
+    def _tag_parent(self, key: str, value: str) -> None:
+        self.client.set_tag(self.parent, key, value)
+        self._runs["study"][1][key] = value
+
+    def _log_datasets(self, run: str) -> None:
+        """Names, counts and fingerprints. No image goes to MLflow."""
+        from mlflow.entities import Dataset, DatasetInput, InputTag
+
+        study, source = self.head.study, self.head.source
+        used = [
+            (name, study.targets[name].path, facts, f"target ({study.targets[name].role})")
+            for name, facts in self.head.targets.items()
+        ]
+        used += [("source", study.source.path, source, "training")] if study.source and source else []
+        inputs = [
+            DatasetInput(
+                Dataset(
+                    name,
+                    facts.fingerprint,
+                    "local",
+                    json.dumps({"uri": path}),
+                    profile=json.dumps({"num_rows": facts.images, "classes": len(facts.classes)}),
+                ),
+                [InputTag("mlflow.data.context", context)],
+            )
+            for name, path, facts, context in used
+        ]
+        self.client.log_inputs(run, inputs)
