@@ -36,5 +36,5 @@ def compare(image_size, episodes, grid):
 head = {"method": "finetune", "cls": "fix"}
 compare(112, 2000, [{}, *(head | {"lr": lr, "steps": n} for lr, n in product((0.01, 0.1, 1), (10, 30, 100)))])
 token = {"method": "finetune", "cls": "train", "lr": 0.1}
-grid = [(0, 10), (1e-4, 10), (1e-3, 10), (1e-2, 10), (1e-4, 30), (1e-3, 30)]
+grid = [(0, 10), (1e-4, 10), (1e-3, 10), (1e-2, 10), (1e-3, 30)]
 compare(56, 30, [token | {"cls_lr": lr, "steps": steps} for lr, steps in grid])

@@ -1,0 +1,79 @@
+# A Ray cluster on AWS: a small CPU head, and spot GPU workers that come and go with the search.
+# Fill in the three REPLACE_ values, run `make wheel`, then `ray up cluster.yaml`. See docs/clusters.md.
+cluster_name: cdcls
+max_workers: 8
+idle_timeout_minutes: 5
+
+provider:
+  type: aws
+  region: us-west-2
+  cache_stopped_nodes: false
+  security_group:
+    GroupName: cdcls
+    # Without a rule of our own, Ray opens SSH to the world. Nodes may always reach each other.
+    IpPermissions:
+      - IpProtocol: tcp
+        FromPort: 22
+        ToPort: 22
+        IpRanges:
+          - CidrIp: REPLACE_WITH_YOUR_ADDRESS/32
+
+auth:
+  ssh_user: ubuntu
+
+# PyTorch's wheels bring their own CUDA libraries, so the CPU image serves GPU nodes too.
+docker:
+  image: rayproject/ray:2.61.0-py311
+  container_name: cdcls
+  run_options:
+    - --volume /mnt/shared:/mnt/shared
+    - --env NVIDIA_VISIBLE_DEVICES=all
+    - --env NVIDIA_DRIVER_CAPABILITIES=compute,utility
+    - --env CDCLS_DATA=/mnt/shared/data
+    - --env RAY_USAGE_STATS_ENABLED=0
+
+head_node_type: head
+available_node_types:
+  head:
+    max_workers: 0
+    resources: {CPU: 0}  # it runs the driver, and no trials
+    node_config:
+      InstanceType: m6i.xlarge
+      ImageId: &image REPLACE_WITH_AMI  # Ubuntu, with Docker and an NVIDIA driver for CUDA 13
+      BlockDeviceMappings: &disk
+        - DeviceName: /dev/sda1
+          Ebs: {VolumeSize: 200, VolumeType: gp3}
+  gpu:
+    min_workers: 0
+    max_workers: 8
+    resources: {CPU: 8, GPU: 1}
+    node_config:
+      InstanceType: g5.2xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
+      InstanceMarketOptions: {MarketType: spot}
+
+file_mounts:
+  ~/cdcls/dist: ./dist
+  ~/cdcls/constraints.txt: ./constraints.txt
+
+# The data and the study's folder live on an EFS volume whose mount targets admit the group `cdcls`.
+initialization_commands:
+  - sudo apt-get update -q && sudo apt-get install -qy nfs-common
+  - sudo mkdir -p /mnt/shared
+  - mountpoint -q /mnt/shared || sudo mount -t nfs4 -o nfsvers=4.1,hard,noresvport REPLACE_WITH_EFS_DNS_NAME:/ /mnt/shared
+  - sudo chown 1000 /mnt/shared
+
+# Every command is given, because the defaults install a nightly Ray and open its dashboard to all interfaces.
+setup_commands:
+  - pip install --constraint ~/cdcls/constraints.txt ~/cdcls/dist/cdcls-*.whl
+head_setup_commands:
+  - pip install boto3==1.43.11
+worker_setup_commands: []
+
+head_start_ray_commands:
+  - ray stop
+  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+worker_start_ray_commands:
+  - ray stop
+  - ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -1,0 +1,189 @@
+import argparse
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from cdcls import InputError
+from cdcls.model import ClsViT, load_backbone, load_model
+from cdcls.settings import BackboneSettings
+from tests.toys import cli, timm_vit, write_backbone
+
+IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+
+
+def features(model, images=IMAGES, **options):
+    return load_model(model, **options).model(images.shape[-1])(images)
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "vit_tiny_patch16_224",
+        "vit_small_patch14_reg4_dinov2",
+        "vit_giant_patch14_dinov2",
+        "deit3_small_patch16_224",
+        "vit_base_patch32_clip_quickgelu_224",
+    ],
+)
+def test_block_one_with_the_pretrained_token_is_stock_timm(tmp_path, name):
+    width = {"embed_dim": 48}
+    torch.testing.assert_close(
+        features(write_backbone(tmp_path / "vit", name, **width)), timm_vit(name, **width)[0](IMAGES)
+    )
+
+
+@pytest.mark.parametrize("block", [2, 3])
+def test_earlier_blocks_see_no_cls_token(toys, block):
+    vit = timm_vit()[0]
+    x = vit.blocks[: block - 1](vit.patch_embed(IMAGES) + vit.pos_embed[:, 1:])
+    x = torch.cat([(vit.cls_token + vit.pos_embed[:, :1]).expand(3, -1, -1), x], dim=1)
+    expected = vit.norm(vit.blocks[block - 1 :](x))[:, 0]
+    torch.testing.assert_close(ClsViT(load_model(toys.backbone).backbone, 16, block)(IMAGES), expected)
+
+
+@pytest.mark.parametrize(
+    ("family", "options", "size"),
+    [
+        ("ViT", {"intermediate_size": 40}, 16),
+        ("Dinov2", {}, 16),
+        ("Dinov2", {}, 24),
+        ("Dinov2", {"use_swiglu_ffn": True}, 16),
+        ("Dinov2WithRegisters", {}, 16),
+    ],
+)
+def test_transformers_models_give_transformers_features(tmp_path, family, options, size):
+    import transformers
+
+    shape = {
+        "hidden_size": 16,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 2,
+        "image_size": 16,
+        "patch_size": 4,
+    }
+    torch.manual_seed(0)
+    theirs = getattr(transformers, f"{family}Model")(
+        getattr(transformers, f"{family}Config")(**shape, **options)
+    ).eval()
+    for parameter in theirs.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    theirs.save_pretrained(tmp_path)
+    images = torch.randn(2, 3, size, size)
+    torch.testing.assert_close(
+        features(tmp_path, images), theirs(images).last_hidden_state[:, 0], atol=2e-5, rtol=0
+    )
+
+
+def test_the_published_dinov2_gives_transformers_features():
+    from transformers import Dinov2Model
+
+    images = torch.randn(2, 3, 112, 112)
+    try:
+        ours = features("facebook/dinov2-small", images)
+    except InputError:
+        pytest.skip("the model hub is out of reach")
+    theirs = Dinov2Model.from_pretrained("facebook/dinov2-small", local_files_only=True)(images).pooler_output
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def prefixed(prefix, state):
+    return {prefix + key: value for key, value in state.items()}
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda state: state,
+        lambda state: {
+            "state_dict": prefixed(
+                "module.", state | {"head.weight": torch.ones(2), "masked_embed": torch.ones(1)}
+            )
+        },
+        lambda state: {
+            "student": prefixed("module.backbone.", state) | {"module.head.mlp.0.weight": torch.ones(2)}
+        },
+        lambda state: {
+            "student": {key: value + 1 for key, value in state.items()},
+            "teacher": prefixed("backbone.", state),
+            "args": argparse.Namespace(arch="vit_small"),
+            "epoch": 800,
+        },
+    ],
+)
+def test_checkpoints_load_however_they_are_wrapped(tmp_path, wrap):
+    vit = timm_vit(embed_dim=192, num_heads=3, depth=1)[0]
+    torch.save(wrap(vit.state_dict()), tmp_path / "weights.pth")
+    torch.testing.assert_close(features(tmp_path / "weights.pth"), vit(IMAGES))
+    as_weights = load_backbone(BackboneSettings(weights=str(tmp_path / "weights.pth")))
+    assert as_weights.digest == load_model(tmp_path / "weights.pth").backbone.digest
+
+
+def test_vit_b_is_recognised_by_its_shapes(tmp_path):
+    vit = timm_vit("vit_base_patch16_224", embed_dim=768, num_heads=12, depth=1)[0]
+    save_file(vit.state_dict(), tmp_path / "b.safetensors")
+    torch.testing.assert_close(features(tmp_path / "b.safetensors"), vit(IMAGES), atol=1e-4, rtol=0)
+
+
+def test_the_authors_checkpoint_gets_a_seeded_token_and_a_notice(tmp_path, toys):
+    state = timm_vit(embed_dim=384, num_heads=6, depth=1)[0].state_dict() | {
+        "domain_token": torch.ones(1, 64, 384)
+    }
+    del state["cls_token"]
+    path = tmp_path / "best_model.tar"
+    torch.save(
+        {"epoch": 3, "state": prefixed("feature.", state) | {"classifier.weight": torch.ones(64, 384)}}, path
+    )
+    assert torch.equal(features(path, seed=1), features(path, seed=1))
+    assert not torch.equal(features(path, seed=1), features(path, seed=2))
+    assert (
+        "does not store its CLS token"
+        in cli("evaluate", path, "--data", toys.near, "--queries", 3, "--episodes", 5).err
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda state: state.pop("blocks.1.mlp.fc1.bias"), "missing: blocks.1.mlp.fc1.bias"),
+        (lambda state: state.update(stray=torch.ones(1)), "unexpected: stray"),
+        (lambda state: state.update({"norm.bias": torch.ones(3)}), "wrong shape: norm.bias"),
+        (lambda state: state["norm.bias"].fill_(torch.nan), "not finite: norm.bias"),
+        (lambda state: state.pop("cls_token"), "has no CLS token"),
+    ],
+)
+def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, change, message):
+    folder = write_backbone(tmp_path / "vit")
+    state = {key: value.clone() for key, value in load_file(folder / "model.safetensors").items()}
+    change(state)
+    save_file(state, folder / "model.safetensors")
+    with pytest.raises(InputError, match=message):
+        load_model(folder)
+
+
+def test_a_pickle_that_would_run_code_does_not(tmp_path):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    torch.save({"state_dict": Payload()}, tmp_path / "evil.pth")
+    with pytest.raises(InputError, match=r"evil\.pth"):
+        load_model(tmp_path / "evil.pth")
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("resnet18", "resnet18 has no CLS token"),
+        ("vit_base_patch16_siglip_224", "siglip_224 has no CLS token"),
+        ("vit_smal_patch16_224.dino", "Did you mean 'vit_small_patch16_224.dino'"),
+        ("./nowhere.pth", "does not exist"),
+        ("nobody/no-such-model", "backbone.weights"),
+    ],
+)
+def test_unusable_names_are_explained(monkeypatch, name, message):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=message):
+        load_model(name)

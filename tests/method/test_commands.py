@@ -1,0 +1,127 @@
+import csv
+import shutil
+
+import numpy as np
+import pytest
+from sklearn.metrics import balanced_accuracy_score, confusion_matrix
+from sklearn.neighbors import NearestCentroid
+
+import cdcls
+from tests.toys import cli, python_without, sample
+
+
+@pytest.fixture
+def support(toys, tmp_path):
+    """Uneven shots, and a label that a spreadsheet would run."""
+    for label, (name, shots) in enumerate(
+        [("class0", 2), ("class1", 6), ("class2", 3), ("class3", 3), ("=1+1", 4)]
+    ):
+        (tmp_path / "support" / name).mkdir(parents=True)
+        for file in sorted((toys.near / f"class{label}").iterdir())[:shots]:
+            shutil.copy(file, tmp_path / "support" / name)
+    return tmp_path / "support"
+
+
+def nearest_centroid(backbone, support, paths):
+    encoder, examples = cdcls.load(backbone), sorted(support.glob("*/*"))
+    return (
+        NearestCentroid()
+        .fit(encoder.embed(examples), [path.parent.name for path in examples])
+        .predict(encoder.embed(paths))
+    )
+
+
+def test_predict_prints_a_row_per_image(toys, support):
+    rows = list(
+        csv.DictReader(
+            cli(
+                "predict", toys.backbone, "--support", support, toys.near, "--precision", "fp32"
+            ).out.splitlines()
+        )
+    )
+    paths = sorted(toys.near.glob("*/*"))
+    assert [row["path"] for row in rows] == list(map(str, paths))
+    assert [row["label"] for row in rows] == [
+        name.replace("=", "'=") for name in nearest_centroid(toys.backbone, support, paths)
+    ]
+    assert all(0.2 <= float(row["score"]) <= 1 for row in rows)
+    assert (
+        "nowhere.png: the file is missing"
+        in cli("predict", toys.backbone, "--support", support, "nowhere.png", status=2).err
+    )
+
+
+def test_a_fixed_support_set_is_scored_as_scikit_learn_would(toys, support):
+    evaluate = ["evaluate", toys.backbone, "--support", support, "--data", toys.near, "--precision", "fp32"]
+    assert "no example of: 'class4'" in cli(*evaluate, status=2).err
+    (support / "=1+1").rename(support / "class4")
+    ended, paths = cli(*evaluate, "--json"), sorted(toys.near.glob("*/*"))
+    truth, predicted = [path.parent.name for path in paths], nearest_centroid(toys.backbone, support, paths)
+    assert ended.json()["confusion"] == confusion_matrix(truth, predicted).tolist()
+    assert ended.json()["balanced_accuracy"] == pytest.approx(100 * balanced_accuracy_score(truth, predicted))
+    assert ended.json()["shared_images"] == 18 and "both the support and the test set" in ended.err
+    assert "recall" in cli(*evaluate).out
+
+
+def test_several_datasets_and_shots_make_one_table(toys):
+    options = ["evaluate", toys.backbone, "--way", 3, "--queries", 3, "--episodes", 30]
+    together = [*options, "--data", toys.near, "--data", toys.far, "--shot", 1, "--shot", 3]
+    alone = [
+        cli(*options, "--data", data, "--shot", shot, "--json").json()["accuracy"]
+        for data in (toys.near, toys.far)
+        for shot in (1, 3)
+    ]
+    assert [cell["accuracy"] for cell in cli(*together, "--json").json()["results"]] == alone
+    header, first, *_ = cli(*together).out.splitlines()
+    assert header.split() == ["3-way", "near", "far", "Average"] and first.endswith(
+        f"{np.mean(alone[::2]):.2f}"
+    )
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--image-size", 18], "Use 16 or 20"),
+        (["--way", 9], "Use --way 5"),
+        (["--way", 1], "way is 1"),
+        (["--shot", "many"], "'many'"),
+        (["--part", "test"], "not one of this model's own targets"),
+        (["--device", "tpu"], "'tpu' is not available"),
+    ],
+)
+def test_bad_options_are_named(toys, options, message):
+    assert (
+        message in cli("evaluate", toys.backbone, "--data", toys.near, "--queries", 3, *options, status=2).err
+    )
+
+
+def test_help_and_status_load_neither_torch_nor_ray(searched):
+    for arguments, expected in ((["--help"], "evaluate"), (["status", str(searched.folder)], "Leaderboard")):
+        code = f"sys.argv[1:] = {arguments}; from search.cli import main; main()"
+        assert expected in python_without(["torch", "ray", "mlflow", "optuna"], code)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("EuroSAT", [62.21, 82.63]), ("CropDiseases", [74.80, 89.57])]
+)
+def test_dinov2_gives_the_reference_figures(name, expected):
+    """The figures were computed with Transformers' Dinov2Model and torchvision's transforms."""
+    data = sample(name)
+    try:
+        cdcls.load("facebook/dinov2-small")
+    except cdcls.InputError:
+        pytest.skip("the model hub is out of reach")
+    result = cli(
+        "evaluate",
+        "facebook/dinov2-small",
+        "--data",
+        data,
+        "--image-size",
+        112,
+        "--episodes",
+        20_000,
+        "--precision",
+        "fp32",
+        "--json",
+    )
+    assert [cell["accuracy"] for cell in result.json()["results"]] == pytest.approx(expected, abs=0.4)

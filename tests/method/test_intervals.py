@@ -1,0 +1,56 @@
+import numpy as np
+import pytest
+from scipy import stats
+
+from cdcls.fewshot import Cell, paired_interval
+from cdcls.fewshot.episodes import sample_episodes
+
+
+def random_cell(seed=0, seeds=3):
+    rng, labels = np.random.default_rng(seed), np.arange(72) // 12
+    groups, episodes = rng.integers(0, 30, 72), sample_episodes(labels, 3, 2, 4, 80, seed)
+    reference, arm = (rng.random((seeds, 80, 3, 4)) < rng.random(72)[episodes.query] for _ in range(2))
+    return Cell(episodes, labels, groups, reference, arm)
+
+
+def test_the_interval_equals_its_formulas_written_as_loops():
+    cell = random_cell()
+    (support, query), labels, groups = (
+        cell.episodes,
+        cell.labels,
+        np.unique(cell.groups, return_inverse=True)[1],
+    )
+    x = cell.arm.mean(0) - cell.reference.mean(0)
+    d = x.mean((1, 2))
+    present = np.array([[c in labels[episode] for c in range(6)] for episode in support], float)
+    r = d - present @ np.linalg.pinv(present) @ d
+    p = np.array([np.bincount(groups[labels == c], minlength=groups.max() + 1) / 12 for c in range(6)])
+    h = (p**2).sum(1)
+    f = (12 - 1) / ((12 - 2) * np.sqrt(1 - h))
+    a = np.zeros((80, groups.max() + 1))
+    for e, w in np.ndindex(80, 3):
+        c = labels[support[e, w, 0]]
+        for image in support[e, w]:
+            a[e, groups[image]] += f[c] * r[e]
+        for image, outcome in zip(query[e, w], x[e, w], strict=True):
+            a[e, groups[image]] += f[c] * (outcome - x[e, w].mean()) / (3 * (4 - 1))
+        a[e] -= f[c] * 2 * r[e] * p[c]
+    raw = (a.sum(0) ** 2).sum() / 80**2
+    v0 = max(0, raw - (a**2).sum() / 80**2) + d.var(ddof=1) / 80
+    nu0 = max(4, min(a.shape[1] - 1, (1 / h - 1).sum()) * (v0 / raw) ** 2)
+    v = np.array([side.mean((1, 2, 3)).var(ddof=1) / 3 for side in (cell.reference, cell.arm)])
+    half = stats.t.ppf(0.975, (v0 + v.sum()) ** 2 / (v0**2 / nu0 + (v**2).sum() / 2)) * np.sqrt(v0 + v.sum())
+    assert paired_interval([[cell]])[:3] == pytest.approx(100 * (d.mean() + np.array([0, -half, half])))
+
+
+def test_identical_arms_differ_by_exactly_nothing():
+    cell = random_cell(seeds=1)
+    cell.arm = cell.reference
+    interval = paired_interval([[cell]])
+    assert interval[:3] == (0, 0, 0) and interval.verdict == "no detectable difference"
+
+
+def test_a_class_that_is_one_group_gives_a_finite_interval():
+    cell = random_cell()
+    cell.groups = cell.labels
+    assert np.isfinite(paired_interval([[cell]])).all()

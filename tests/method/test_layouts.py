@@ -1,0 +1,290 @@
+import csv
+import gzip
+import json
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import numpy as np
+import openpyxl
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from PIL import Image
+
+from cdcls import InputError
+from cdcls.data import DataSpec, open_dataset
+from cdcls.data.tables import CHEST_FINDINGS
+from cdcls.fewshot import split_target
+from cdcls.settings import EvaluationSettings
+from tests.toys import cli, sample, write_dataset
+
+
+def opened(path, **options):
+    return open_dataset(DataSpec(path=str(path), **options))
+
+
+def write_csv(path, rows):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("w", newline="") as file:
+        csv.writer(file).writerows(rows)
+
+
+def save_as(form, source, root):
+    files = sorted(source.glob("*/*.png"))
+    names = sorted({file.parent.name for file in files})
+    labels = [names.index(file.parent.name) for file in files]
+    rows = list(zip(files, labels, strict=True))[::-1]  # the order of rows must not matter
+    arrays = np.stack([np.array(Image.open(file)) for file in files])
+
+    def flat(*folders):
+        for index, file in enumerate(files):
+            (folder := root / folders[index % len(folders)]).mkdir(parents=True, exist_ok=True)
+            shutil.copy(file, folder)
+
+    root.mkdir()
+    if form == "wrapped":
+        shutil.copytree(source, root / "EuroSAT" / "2750")
+    elif form == "splits":
+        shutil.copytree(source, root / "dataset" / "train")
+        write_dataset(root / "dataset" / "test", classes=2)
+    elif form == "littered":
+        shutil.copytree(source, root, dirs_exist_ok=True)
+        for litter in (
+            ".DS_Store",
+            "class0/._c0_000.png",
+            "class0/Thumbs.db",
+            "__MACOSX/class0/a.png",
+            ".ipynb_checkpoints/a.png",
+            "class1/.ipynb_checkpoints/a.png",
+            "README.txt",
+        ):
+            (root / litter).parent.mkdir(parents=True, exist_ok=True)
+            (root / litter).write_text("litter")
+        (root / "class2" / "loop").symlink_to(root / "class2")
+    elif form == "file list":
+        shutil.copytree(source, root / "images")
+        paths = [f"D:\\elsewhere\\{file.parent.name}\\{file.name}" for file, _ in rows]
+        (root / "novel.json").write_text(
+            json.dumps(
+                {
+                    "label_names": names,
+                    "image_names": paths,
+                    "image_labels": [80 + 2 * label for _, label in rows],
+                }
+            )
+        )
+    elif form == "miniImageNet":
+        flat("images")
+        write_csv(
+            root / "train.csv", [("filename", "label"), *((file.name, names[label]) for file, label in rows)]
+        )
+        write_csv(root / "val.csv", [("filename", "label"), ("absent.jpg", "other")])
+    elif form == "class_dict pickle":
+        classes = {name: [row for row, label in enumerate(labels) if names[label] == name] for name in names}
+        (root / "mini-imagenet-cache-train.pkl").write_bytes(
+            pickle.dumps({"image_data": arrays, "class_dict": classes}, 2)
+        )
+    elif form == "labels pickle":
+        (root / "train.pickle").write_bytes(
+            pickle.dumps({b"data": arrays, b"labels": list(np.array(labels))}, 5)
+        )
+    elif form == "parquet":
+        (root / "data").mkdir()
+        described = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}
+        for shard in range(2):
+            table = pa.Table.from_pylist(
+                [
+                    {"image": {"bytes": file.read_bytes(), "path": file.name}, "label": label}
+                    for file, label in rows[shard::2]
+                ]
+            )
+            pq.write_table(
+                table.replace_schema_metadata(described),
+                root / "data" / f"train-0000{shard}-of-00002.parquet",
+            )
+    elif form == "ISIC":
+        flat("Input")
+        write_csv(
+            root / "GroundTruth" / "truth.csv",
+            [("image", *names), *((file.stem, *np.eye(5)[label]) for file, label in rows)],
+        )
+    elif form == "HAM10000":
+        flat("part_1", "part_2")
+        write_csv(
+            root / "HAM10000_metadata.csv",
+            [
+                ("lesion_id", "image_id", "dx"),
+                *((f"L{file.stem}", file.stem, names[label]) for file, label in rows),
+            ],
+        )
+    elif form == "ChestX":
+        flat("images_001/images", "images_002/images")
+        findings = [(file.name, CHEST_FINDINGS[label], file.stem) for file, label in rows]
+        write_csv(
+            root / "Data_Entry_2017.csv",
+            [
+                ("Image Index", "Finding Labels", "Patient ID"),
+                *findings,
+                ("x.png", "Mass|Nodule", 1),
+                ("y.png", "No Finding", 2),
+            ],
+        )
+        write_csv(root / "BBox_List_2017.csv", [("Image Index", "Finding Label"), (files[0].name, "Mass")])
+    elif form == "xlsx":
+        flat("photos")
+        book = openpyxl.Workbook()
+        for row in [
+            ("Inspection",),
+            (),
+            ("File name", "Class"),
+            *((file.stem, label) for file, label in rows),
+        ]:
+            book.active.append(row)
+        book.save(root / "labels.xlsx")
+    return root
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        "wrapped",
+        "splits",
+        "littered",
+        "file list",
+        "miniImageNet",
+        "class_dict pickle",
+        "labels pickle",
+        "parquet",
+        "ISIC",
+        "HAM10000",
+        "ChestX",
+        "xlsx",
+    ],
+)
+def test_every_form_gives_the_same_accuracy(toys, tmp_path, form):
+    plain, other = (
+        cli("evaluate", toys.backbone, "--data", path, "--queries", 5, "--episodes", 50, "--json").json()
+        for path in (toys.near, save_as(form, toys.near, tmp_path / "data"))
+    )
+    assert 25 < plain["accuracy"] < 99
+    assert [other[key] for key in ("accuracy", "images", "classes")] == [plain["accuracy"], 70, 5]
+
+
+def test_a_split_can_be_named(toys, tmp_path):
+    root = save_as("splits", toys.near, tmp_path / "data")
+    assert len(opened(root, split="test").classes) == 2
+    with pytest.raises(InputError, match="no 'val' split, but test, train"):
+        opened(root, split="val")
+
+
+def test_a_class_may_be_called_train(tmp_path):
+    root = write_dataset(tmp_path / "vehicles", classes=2)
+    (root / "class0").rename(root / "train")
+    assert opened(root).classes == ["class1", "train"]
+
+
+def test_a_folder_of_datasets_is_not_taken_for_classes(toys):
+    with pytest.raises(InputError, match="may be datasets or classes"):
+        opened(toys.near.parent)
+
+
+@pytest.mark.parametrize("kind", ["call", "objects"])
+def test_a_pickle_can_hold_only_plain_data(tmp_path, kind):
+    class Payload:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "ran"),)
+
+    data = Payload() if kind == "call" else np.array([{}], dtype=object)
+    (tmp_path / "data.pkl").write_bytes(pickle.dumps({"data": data, "labels": [0]}))
+    with pytest.raises(InputError, match="only arrays and plain containers"):
+        opened(tmp_path / "data.pkl")
+    assert not (tmp_path / "ran").exists()
+
+
+def test_groups_and_identical_files_stay_on_one_side(tmp_path):
+    root = write_dataset(tmp_path / "data", classes=2, per_class=40)
+    for index in range(8):
+        shutil.copy(root / f"class0/c0_{index:03}.png", root / f"class0/c0_{39 - index:03}.png")
+    files = sorted(root.glob("*/*.png"))
+    write_csv(
+        root / "labels.csv",
+        [
+            ("path", "label", "patient"),
+            *((file.relative_to(root), file.parent.name, row % 50) for row, file in enumerate(files)),
+        ],
+    )
+    dataset = opened(root)
+    for seed in range(5):
+        pools = split_target(dataset, "split", EvaluationSettings(way=2, shots=1, queries=2, seed=seed)).pools
+        for keys in (dataset.groups, dataset.digests):
+            assert not {keys[row] for row in pools["select"].rows} & {keys[row] for row in pools["test"].rows}
+
+
+def test_small_classes_are_named_with_what_would_fit_and_can_be_skipped(toys, tmp_path):
+    root = write_dataset(tmp_path / "data", classes=3, per_class=10)
+    for file in sorted(root.glob("class1/*"))[4:]:
+        file.unlink()
+    evaluate = [
+        "evaluate",
+        toys.backbone,
+        "--data",
+        root,
+        "--way",
+        2,
+        "--shot",
+        2,
+        "--queries",
+        5,
+        "--episodes",
+        5,
+        "--json",
+    ]
+    message = cli(*evaluate, status=2).err
+    assert "class1 (4)" in message and "way 2, shot 2, queries 2" in message
+    assert cli(*evaluate, "--skip-small-classes").json()["classes"] == 2
+
+
+@pytest.mark.parametrize(
+    ("name", "column", "suffix", "images", "groups"),
+    [
+        ("ISIC2018_Task3_Training_GroundTruth.csv", "image", ".jpg", 10_015, None),
+        ("HAM10000_metadata.csv", "image_id", ".jpg", 10_015, 7_470),
+        ("Data_Entry_2017_v2020.csv", "Image Index", "", 25_848, ...),
+        ("miniImageNet_train.csv", "filename", "", 38_400, None),
+        ("miniImageNet_novel.json", None, "", 12_000, None),
+    ],
+)
+def test_the_full_label_files_give_the_published_counts(tmp_path, name, column, suffix, images, groups):
+    text = gzip.decompress(sample(f"labels/{name}.gz").read_bytes()).decode()
+    (tmp_path / name).write_text(text)
+    listed = (
+        [row[column] + suffix for row in csv.DictReader(text.splitlines())]
+        if column
+        else json.loads(text)["image_names"]
+    )
+    (tmp_path / "images").mkdir()
+    for path in listed:
+        (tmp_path / "images" / Path(path).name).write_bytes(b"P5 1 1 255 \x80")
+    summary = cli("data", "check", tmp_path, "--json").json()
+    assert summary["images"] == images and summary["benchmark"].startswith("Matches")
+    assert groups is ... or summary["groups"] == groups
+
+
+@pytest.mark.parametrize(
+    ("name", "images", "problem"),
+    [
+        ("caltech", 2560, None),
+        ("EuroSAT", 2000, None),
+        ("CropDiseases", 1500, None),
+        ("skin28", 700, None),
+        ("ISIC", 143, "DF (5)"),
+        ("ChestX", 163, "Effusion (12)"),
+    ],
+)
+def test_the_samples_pass_or_are_told_why_not(tmp_path, name, images, problem):
+    summary = cli("data", "check", sample(name), "--json", "--contact-sheet", tmp_path / "sheet.png").json()
+    assert summary["images"] == images
+    assert problem in summary["problems"][0] if problem else not summary["problems"]
+    assert Image.open(tmp_path / "sheet.png").height > 96 * len(summary["classes"])

@@ -1,0 +1,134 @@
+import csv
+import io
+from pathlib import Path
+
+import openpyxl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cdcls import InputError
+from cdcls.data import DataSpec
+from cdcls.data.layouts import list_images
+
+FILES = ["a/1.jpg", "a/2.jpg", "b/1.jpg", "b/é 3.png"]
+
+
+@pytest.fixture(scope="module")
+def root(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("tables")
+    for name in [*FILES, "c/2.jpg"]:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).touch()
+    return folder
+
+
+def read(root, content, name="labels.csv", **options):
+    (root / name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    listing = list_images(DataSpec(path=str(root / name), **options), as_source=False)
+    return [
+        (Path(entry.path).relative_to(root).as_posix(), entry.label, entry.group) for entry in listing.entries
+    ], listing.problems
+
+
+@given(
+    labels=st.lists(
+        st.sampled_from(["NA", "None", "007", "7", "1.0", "a, b", "a;b", 'say "x"', "Größe", "=1+1", "nan"]),
+        min_size=4,
+        max_size=4,
+    ),
+    encoding=st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "cp1252"]),
+    delimiter=st.sampled_from(",;\t"),
+    ending=st.sampled_from(["\n", "\r\n", "\r"]),
+    header=st.sampled_from(
+        [("path", "label", "group"), ("File Name", "CLASS", "Patient ID"), ("image_path", "Diagnosis", "lot")]
+    ),
+    order=st.permutations(range(3)),
+    title=st.sampled_from([[], [["Labels, as of May"], []], [["sep=;"]], [["Export", "", ""]]]),
+    pad=st.sampled_from(["", " ", "\u00a0"]),
+    respell=st.sampled_from(
+        [
+            str,
+            str.upper,
+            lambda p: p.replace("/", "\\"),
+            lambda p: p[:-4],
+            lambda p: f"/home/other/{p}",
+            lambda p: f"./{p}",
+        ]
+    ),
+    gaps=st.sampled_from([[], [[]], [["", "", ""]]]),
+)
+def test_a_table_reads_the_same_however_it_was_saved(
+    root, labels, encoding, delimiter, ending, header, order, title, pad, respell, gaps
+):
+    text = io.StringIO()
+    writer = csv.writer(text, delimiter=delimiter, lineterminator=ending)
+    writer.writerows(title)
+    for row in [header, *((respell(path), label, "01") for path, label in zip(FILES, labels, strict=True))]:
+        writer.writerows([[pad + row[column] + pad for column in order], *gaps])
+    assert read(root, text.getvalue().encode(encoding)) == (
+        [(path, label, "01") for path, label in zip(FILES, labels, strict=True)],
+        [],
+    )
+
+
+@given(
+    st.binary(max_size=200)
+    | st.text('ab/1.jpg,;"\n\0', max_size=60).map(lambda text: f"path,label\n{text}".encode())
+)
+def test_any_bytes_give_images_or_a_message(root, content):
+    try:
+        assert read(root, content)[0]
+    except InputError as error:
+        assert "labels.csv" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("path,label,class\na/1.jpg,x,y", "'label', 'class' could each hold the label"),
+        ("a/1.jpg,x\na/2.jpg,y", "no header"),
+        ("path,label\n1.jpg,x", "could be any of"),
+        ("path,label\na/1.jpg,x\na/1.jpg,y", "line 2 and line 3"),
+        ("path,label\na/1.jpg,x,y", "line 2 has 3 cells"),
+        ('path,label\na/1.jpg,"x\na/2.jpg,y\n', "unclosed quote"),
+        ("path,label\nz.jpg,x", "none is in"),
+    ],
+)
+def test_an_ambiguous_table_is_told_the_cause(root, content, message):
+    with pytest.raises(InputError, match=message):
+        read(root, content)
+
+
+def test_a_missing_file_is_not_replaced_by_its_namesake(root):
+    entries, problems = read(root, "path,label\na/1.jpg,x\nb/2.jpg,y\nb/1.jpg,")
+    assert entries == [("a/1.jpg", "x", None)]
+    assert "line 3: b/2.jpg is missing" in problems[0] and "line 4: b/1.jpg has no label" in problems[1]
+
+
+def test_columns_encodings_and_splits_can_be_named(root):
+    content = "Bild;Befund;label;Los;split\na/1.jpg;да;x;7;train\na/2.jpg;нет;x;8;test".encode("cp1251")
+    options = {
+        "path_column": "bild",
+        "label_column": "Befund",
+        "group_column": "Los",
+        "encoding": "cp1251",
+        "split": "test",
+    }
+    assert read(root, content, **options)[0] == [("a/2.jpg", "нет", "8")]
+
+
+def test_a_workbooks_numbers_read_as_they_are_shown(root):
+    book, raw = openpyxl.Workbook(), io.BytesIO()
+    book.active.append(["Notes"])
+    sheet = book.create_sheet("labels")
+    for row in [("path", "label"), ("a/1.jpg", 7), ("a/2.jpg", 7.0), ("b/1.jpg", "NA")]:
+        sheet.append(row)
+    sheet["B2"].number_format = "000"
+    book.save(raw)
+    assert [label for _, label, _ in read(root, raw.getvalue(), "labels.xlsx")[0]] == ["007", "7", "NA"]
+
+
+def test_too_many_rows_are_refused(root):
+    with pytest.raises(InputError, match="more than 2,000,000 rows"):
+        read(root, "path,label\n" + "a,b\n" * 2_001_000)

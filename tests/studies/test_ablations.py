@@ -1,0 +1,233 @@
+import numpy as np
+import pytest
+import torch
+
+import search
+from search.explain import explaining_study
+from search.exporting import export_of
+from search.report import tables
+from search.schedule import ranking
+from search.study import load_study, shipped_studies
+from tests.toys import ROOT, run_here, write_backbone, write_study
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return write_backbone(tmp_path_factory.mktemp("deep") / "vit", depth=12)
+
+
+@pytest.fixture
+def ablate(searched, tmp_path):
+    """A shipped ablation on the toy search's data, as `--from` gives it: arm → its first trial and its export."""
+
+    def run(name, *overrides):
+        toy = [
+            "seeds=1",
+            "trial.train.epochs=1",
+            "trial.adapt.steps=2",
+            "trial.adapt.cls_lr=0.1",
+            "trial.train.shot=2",
+            "trial.train.queries=2",
+            "evaluation.queries=1",
+        ]
+        record = run_here(load_study(name, [*toy, *overrides], searched.head.study), tmp_path / "out")
+        trials = {arm: runs[0] for arm, runs in ranking.arms(record).items()}
+        assert all(trial.state == "complete" and "test" in trial.results for trial in trials.values())
+        assert len({trial.identity for trial in trials.values()}) == len(trials)
+        assert len(search.status(record.folder)["comparisons"]) == 3 * (len(trials) - 1)
+        assert tables.published(record).rows and "Comparable only" in tables.published(record).note
+        return record, trials, {arm: export_of(record, trial) for arm, trial in trials.items()}
+
+    return run
+
+
+def token(export):
+    return export.backbone.tensors["cls_token"].flatten()
+
+
+def same_blocks(one, other):
+    return torch.equal(*(export.backbone.tensors["blocks.0.mlp.fc1.weight"] for export in (one, other)))
+
+
+def test_every_shipped_ablation_has_a_test_here():
+    ablations = [name for name in shipped_studies() if load_study(name).arms]
+    assert len(ablations) == 10 and all(f"test_{name.replace('-', '_')}" in globals() for name in ablations)
+
+
+def test_components(ablate, toys):
+    from cdcls.model import load_model, random_tokens
+
+    _, trials, exports = ablate("components")
+    pretrained, drawn = token(load_model(toys.backbone)), random_tokens(1, 16, 0.02, 0, "cls")[0]
+    assert torch.equal(token(exports["paper"]), drawn) and torch.equal(
+        token(exports["pretrained CLS"]), pretrained
+    )
+    assert 0 < (token(exports["baseline"]) - pretrained).abs().max() < 0.01
+    assert 0 < (token(exports["trained CLS"]) - drawn).abs().max() < 0.01
+    assert [len(exports[arm].extras["domain_tokens"]) for arm in ("baseline", "no domains", "paper")] == [
+        0,
+        0,
+        6,
+    ]
+    start = random_tokens(6, 16, 0.009, 0, "domains")
+    assert torch.equal(exports["untrained tokens"].extras["domain_tokens"], start)
+    assert not torch.equal(exports["paper"].extras["domain_tokens"], start)
+    losses = trials["no orthogonality"].curve[0].losses
+    assert losses["total"] == pytest.approx(losses["cross_entropy"])
+    assert "token_of_class" not in exports["random assignment"].extras
+    assert not any(same_blocks(exports["paper"], export) for arm, export in exports.items() if arm != "paper")
+
+
+def test_not_loading(ablate):
+    record, trials, exports = ablate("not-loading")
+    assert len(record.trainings) == 2
+    for kept, replaced in [
+        ("baseline", "not loaded"),
+        ("head", "head not loaded"),
+        ("head and CLS", "head and CLS not loaded"),
+    ]:
+        assert same_blocks(exports[kept], exports[replaced]) and not torch.equal(
+            token(exports[kept]), token(exports[replaced])
+        )
+    assert [trials[arm].settings.adapt.trains_tokens for arm in ("head", "head and CLS")] == [False, True]
+
+
+def test_benchmark(ablate):
+    record, trials, _ = ablate("benchmark")
+    assert len(record.trainings) == 1 and all(
+        trial.settings.adapt.method == arm for arm, trial in trials.items()
+    )
+    assert [
+        len(np.load(record.file(trial.results["test"].outcomes))["target0_shot1"])
+        for trial in trials.values()
+    ] == [60, 4, 4]
+
+
+def test_finetuning(ablate):
+    record, trials, _ = ablate("finetuning")
+    assert len(record.trainings) == 1 and all(
+        trial.settings.adapt.cls == arm for arm, trial in trials.items()
+    )
+
+
+def test_block_position(ablate, deep):
+    record, _, exports = ablate("block-position", f"trial.backbone.name={deep}")
+    assert len(record.trainings) == 24 and all(
+        export.block == int(arm.split()[-1]) for arm, export in exports.items()
+    )
+    assert same_blocks(exports["kept 7"], exports["random 7"]) and not same_blocks(
+        exports["kept 7"], exports["kept 8"]
+    )
+
+
+def test_cluster_count(ablate):
+    record, _, exports = ablate("cluster-count", "seeds=2")
+    assert [len(export.extras["token_of_class"].unique()) for export in exports.values()] == [6, 1, 2, 4]
+    baselines = [record.trials[trial.clusters_from] for trial in ranking.arms(record)["2 domains"]]
+    assert [(trial.settings.domains.count, trial.settings.train.seed) for trial in baselines] == [
+        (0, 0),
+        (0, 1),
+    ]
+
+
+def test_backbones(ablate, tmp_path, monkeypatch):
+    monkeypatch.setenv("CDCLS_IBOT", str(write_backbone(tmp_path / "ibot", seed=1)))
+    monkeypatch.setenv("CDCLS_VIT_B", str(write_backbone(tmp_path / "base", embed_dim=32)))
+    record, _, exports = ablate("backbones")
+    assert [export.extras["domain_tokens"].shape for export in exports.values()] == [
+        (0, 16),
+        (6, 16),
+        (0, 32),
+        (6, 32),
+    ]
+    assert record.head.verdicts[0].pairs[-1] == ("ViT-B paper", "ViT-B baseline")
+
+
+def test_protonet(ablate):
+    exports = ablate("protonet")[2]
+    assert torch.equal(*(export.extras["classifier"] for export in exports.values()))  # no head was trained
+    assert not same_blocks(*exports.values())
+
+
+def test_redraw(ablate):
+    exports = ablate("redraw")[2]
+    assert torch.equal(*map(token, exports.values())) and not same_blocks(*exports.values())
+
+
+def test_styles(ablate):
+    exports = ablate("styles")[2]
+    assert [len(export.extras["domain_tokens"]) for export in exports.values()] == [0, 18, 6, 3]
+
+
+@pytest.mark.parametrize("name", ["paper", "wide", "demo", "quick"])
+def test_shipped_searches_run_at_toy_size(toys, deep, tmp_path, name):
+    data = [
+        f"source={toys.source}",
+        f"targets={{near: {toys.near}}}",
+        f"trial.backbone.name={deep}",
+        "trial.backbone.image_size=8",
+    ]
+    record = run_here(
+        name,
+        tmp_path / "out",
+        *data,
+        "trial.train.epochs=1",
+        "evaluation.queries=2",
+        "evaluation.episodes=20",
+        "search.trials=3",
+        "confirm.seeds=1",
+    )
+    assert [trial.state for trial in ranking.of_kind(record, "search")] == ["complete"] * 3
+    assert record.head.verdicts[0].comparisons
+
+
+def test_intervals_are_corrected_for_the_number_of_comparisons(toys, tmp_path):
+    study = write_study(tmp_path / "s.yaml", toys, arms={"a": {}, "b": {"cls.block": 2}}, seeds=2)
+    alone = run_here(study, tmp_path / "out").head.verdicts[-1].comparisons[0]
+    among_two = run_here(study, tmp_path / "out", "arms.c.cls.block=3").head.verdicts[-1].comparisons[0]
+    assert (alone.level, among_two.level) == (0.95, 0.975)
+    assert among_two.difference == alone.difference and among_two.high > alone.high
+
+
+def test_a_winner_is_explained_by_putting_each_setting_back(toys, tmp_path):
+    space = {"cls.block": [1], "cls.init": ["pretrained"], "adapt.normalize": ["center"]}
+    record = run_here(write_study(tmp_path / "s.yaml", toys, space=space), tmp_path / "search")
+    record.head.verdicts, record.trials = (
+        [],
+        [trial for trial in record.trials if trial.kind == "search"],
+    )  # make it the winner
+    explained = run_here(explaining_study(record), tmp_path / "out", "seeds=1")
+    arms = {
+        name: (runs[0].settings.cls.init, runs[0].settings.adapt.normalize)
+        for name, runs in ranking.arms(explained).items()
+    }
+    assert arms == {
+        "winner": ("pretrained", "center"),
+        "cls.init = random": ("random", "center"),
+        "adapt.normalize = none": ("pretrained", "none"),
+    }
+
+
+def test_the_example_loss_term_is_searched_and_left_out_of_the_controls(toys, tmp_path):
+    data = [
+        f"source={toys.source}",
+        f"targets={{near: {toys.near}}}",
+        f"trial.backbone.name={toys.backbone}",
+        "trial.backbone.image_size=8",
+    ]
+    record = run_here(
+        ROOT / "examples/centre_loss.yaml",
+        tmp_path / "out",
+        *data,
+        "evaluation.queries=2",
+        "search.trials=2",
+        "confirm.finalists=0",
+        "space.losses.centre.options.margin={low: 0, high: 0.001}",
+    )
+    assert "own/centre" not in record.trials[1].curve[0].losses
+    for trial in ranking.of_kind(record, "search"):
+        losses, weight = trial.curve[0].losses, trial.params["losses.centre.weight"]
+        assert losses["own/centre"] > 0
+        assert losses["total"] == pytest.approx(
+            losses["cross_entropy"] + 100 * losses["orthogonality"] + weight * losses["own/centre"]
+        )

@@ -1,0 +1,115 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+import cdcls
+import search
+from cdcls.model import load_model, write_timm
+from search.schedule import ranking
+from tests.toys import cli, python_without, write_backbone
+
+NO_SEARCH = ["ray", "optuna", "mlflow", "search"]
+
+
+def test_an_export_reproduces_its_scores_where_ray_is_not_installed(toys, searched, tmp_path):
+    search.export(searched.folder, tmp_path / "model")
+    shutil.copytree(toys.far, tmp_path / "moved")
+    best, evaluate = (
+        ranking.best_trial(searched),
+        ["evaluate", tmp_path / "model", "--data", toys.near, "--data", tmp_path / "moved", "--json"],
+    )
+    code = f"sys.argv[1:] = {[*map(str, evaluate), '--part', 'select']}; import cdcls.__main__"
+    assert json.loads(python_without(NO_SEARCH, code))["accuracy"] == pytest.approx(best.score, abs=1e-9)
+    by_default = cli(*evaluate).json()
+    assert (by_default["part"], by_default["accuracy"]) == ("test", pytest.approx(best.results["test"].score))
+    assert "helped to choose this model" in cli(*evaluate, "--part", "all").err
+    assert cli("evaluate", tmp_path / "model", "--data", toys.source, "--json").json()["part"] == "all"
+    assert (
+        f"{best.results['test'].accuracies['near'][1]:.2f}" in (tmp_path / "model" / "README.md").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("format_name", "blocked", "code"),
+    [
+        (
+            "timm",
+            "cdcls",
+            "import timm, torch; features = timm.create_model(f'local-dir:{folder}', pretrained=True).eval()(torch.tensor(images)).detach()",
+        ),
+        (
+            "onnx",
+            "cdcls",
+            "import onnxruntime; (features,) = onnxruntime.InferenceSession(f'{folder}/model.onnx').run(None, {'images': images})",
+        ),
+        ("mlflow", "search", "import mlflow; features = mlflow.pyfunc.load_model(folder).predict(paths)"),
+    ],
+    ids=["timm", "onnx", "mlflow"],
+)
+def test_every_format_gives_the_same_features(toys, searched, tmp_path, format_name, blocked, code):
+    late = next(
+        trial for trial in searched.trials if searched.weights_of(trial) and trial.settings.cls.block > 1
+    )
+    search.export(searched.folder, tmp_path / "own", trial=1 if format_name == "timm" else late.number)
+    cli("export", tmp_path / "own", "--out", tmp_path / "other", "--format", format_name)
+    encoder, paths = (
+        cdcls.load(tmp_path / "own", device="cpu"),
+        [str(path) for path in sorted(toys.near.glob("*/*"))[:5]],
+    )
+    np.save(
+        tmp_path / "images.npy", encoder.module.prepare(np.stack(list(encoder.views(paths)))).contiguous()
+    )
+    inputs = f"import numpy; folder, paths, images = '{tmp_path}/other', {paths}, numpy.load('{tmp_path}/images.npy')"
+    features = json.loads(
+        python_without(["ray", blocked], f"{inputs}\n{code}\nprint(features.tolist())").splitlines()[-1]
+    )
+    np.testing.assert_allclose(features, encoder.embed(paths), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("name", "eps"),
+    [
+        ("vit_tiny_patch16_224", 1e-12),
+        ("vit_giant_patch14_reg4_dinov2", 1e-6),
+        ("vit_base_patch32_clip_quickgelu_224", 1e-2),
+    ],
+)
+def test_stock_timm_loads_every_kind_of_backbone(tmp_path, name, eps):
+    import timm
+
+    export = load_model(write_backbone(tmp_path / "vit", name, embed_dim=48))
+    export.backbone.architecture = export.backbone.architecture.replace({"norm_eps": eps})
+    write_timm(export, tmp_path / "timm")
+    images, stock = (
+        torch.randn(2, 3, 16, 16),
+        timm.create_model(f"local-dir:{tmp_path}/timm", pretrained=True).eval(),
+    )
+    torch.testing.assert_close(stock(images), export.model()(images), atol=1e-4, rtol=0)
+
+
+def test_what_cannot_be_exported_says_why_and_leaves_nothing(searched, tmp_path):
+    late = next(
+        trial for trial in searched.trials if searched.weights_of(trial) and trial.settings.cls.block > 1
+    )
+    export = ["export", searched.folder, "--out", tmp_path / "model"]
+    assert "joins at block" in cli(*export, "--trial", late.number, "--format", "timm", status=2).err
+    assert "has no trial 99" in cli(*export, "--trial", 99, status=2).err
+    assert not list(tmp_path.iterdir())
+    assert "not an empty folder" in cli("export", searched.folder, "--out", searched.folder, status=2).err
+
+
+def test_a_trial_without_weights_can_be_trained_again_as_the_message_says(searched, tmp_path):
+    pruned = next(trial for trial in searched.trials if trial.state == "pruned" and trial.clusters)
+    advice = cli(
+        "export", searched.folder, "--out", tmp_path / "model", "--trial", pruned.number, status=2
+    ).err.splitlines()[-1]
+    status = cli(*advice.split()[1:-1], tmp_path / "again", "--json").json()
+    again = search.record.Record.open(tmp_path / "again").trials[status["best"]]
+    assert (again.state, again.training) == ("complete", pruned.training)
+    assert again.curve[0].losses == pytest.approx(pruned.curve[0].losses, rel=1e-4)
+    assert cli("export", tmp_path / "again", "--out", tmp_path / "model").out.strip() == str(
+        tmp_path / "model"
+    )

@@ -1,0 +1,27 @@
+import pytest
+
+from cdcls.cores import usable_cores
+from search.runner.resources import Size, choose_share, slots
+from search.study import Resources
+
+
+@pytest.mark.parametrize(
+    ("resources", "nodes", "share", "at_a_time"),
+    [
+        ({}, [(2, 0)], (1, 0), 2),
+        ({}, [(64, 0)], (8, 0), 8),
+        ({}, [(4, 0), (64, 8)], (8, 1), 8),
+        ({"gpus": 0.4}, [(16, 2)], (4, 0.4), 4),
+        ({"gpus": 0.25}, [(2, 1)], (0.5, 0.25), 4),
+        ({"gpus": 0, "cpus": 3}, [(8, 1), (2, 0)], (3, 0), 2),
+    ],
+)
+def test_shares(resources, nodes, share, at_a_time):
+    sizes = [Size(*node) for node in nodes]
+    assert choose_share(Resources(**resources), sizes) == share
+    assert sum(slots(size, Size(*share)) for size in sizes) == at_a_time
+
+
+def test_slurms_allocation_limits_the_cores(monkeypatch):
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
+    assert usable_cores() == 1

@@ -1,0 +1,189 @@
+"""The command as users run it, on a local Ray."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+
+import numpy as np
+import psutil
+import pytest
+from safetensors.numpy import load_file
+
+import search
+from search.record import Record, is_study
+from tests.toys import COMMAND, cli, command, faulty, mlflow_runs, run_here, wait_for, write_study
+
+TWO_AT_A_TIME = {"resources.cpus": 1, "resources.max_concurrent": 2}
+
+
+def test_a_search_logs_the_truth_and_stays_on_loopback(toys, tmp_path):
+    """Every process is traced, in a network namespace of its own where the system allows one."""
+    if not shutil.which("strace"):
+        pytest.skip("needs strace")
+    sealed = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
+    sealed = sealed if subprocess.run([*sealed, "true"], capture_output=True).returncode == 0 else []
+    traced = [
+        "strace",
+        "-f",
+        "--seccomp-bpf",
+        "-qq",
+        "-yy",
+        "-e",
+        "trace=bind,listen,connect,sendmmsg",
+        "-o",
+        tmp_path / "trace",
+    ]
+    study, out = (
+        write_study(tmp_path / "study.yaml", toys, TWO_AT_A_TIME | {"search.trials": 8}),
+        tmp_path / "out 100%",
+    )
+    ended = command("search", study, "--out", out, "--json", prefix=[*sealed, *traced])
+
+    trace = (tmp_path / "trace").read_text()
+    listening = re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?(.*?)\]?:\d+\]>", trace)
+    contacted = re.findall(r'(?:connect|sendmmsg)\(.*(?:inet_addr\(|inet_pton\(AF_INET6, )"(.*?)"', trace)
+    assert len(listening) > 3 and len(contacted) > 3
+    assert {*listening, *contacted} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
+
+    status = json.loads(ended.stdout)
+    assert status["state"] == "finished" and "left]" in ended.stderr and "cdcls export" in ended.stderr
+    client, parent, runs = mlflow_runs(out)
+    assert len(runs) == len(status["trials"]) == 11
+    for trial, run in zip(status["trials"], runs, strict=True):
+        assert run.info.status == {"complete": "FINISHED", "pruned": "KILLED"}[trial["state"]]
+        assert (run.data.tags["state"], run.data.tags["mlflow.parentRunId"]) == (
+            trial["state"],
+            parent.info.run_id,
+        )
+        assert run.data.metrics["score"] == pytest.approx(trial["score"])
+        assert [point.step for point in client.get_metric_history(run.info.run_id, "loss/total")] == [
+            *range(1, trial["epochs"] + 1)
+        ]
+    assert runs[1].data.params["lr.domains"] == "1e-05" and "select/near/2-shot" in runs[1].data.metrics
+    assert parent.data.tags["best.trial"] == str(status["best"]) and len(parent.inputs.dataset_inputs) == 3
+    assert {file.path for file in client.list_artifacts(parent.info.run_id)} == {
+        "best.yaml",
+        "export",
+        "report.html",
+    }
+    assert not list(out.rglob("*.pkl"))
+
+
+def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_path):
+    gate, out = tmp_path / "gate", tmp_path / "out"
+    changes = (
+        TWO_AT_A_TIME
+        | faulty("hold", gate)
+        | {"search.trials": 2, "search.sampler": "grid", "search.early_stopping": "none"}
+    )
+    study = write_study(tmp_path / "study.yaml", toys, changes, space={"cls.block": [2, 3]})
+
+    def held(launches):
+        record = Record.open(out) if is_study(out) else None
+        running = (
+            record
+            and len(record.head.launches) == launches
+            and [(trial.state, len(trial.curve)) for trial in record.trials[3:]]
+        )
+        return running == [("running", 1)] * 2
+
+    for launch, stop in enumerate([signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL], start=1):
+        with subprocess.Popen([*COMMAND, "search", study, "--out", out], stderr=subprocess.DEVNULL) as driver:
+            try:
+                wait_for(lambda launch=launch: held(launch))
+                assert search.status(out)["state"] == "running"
+                if stop == signal.SIGINT:
+                    assert (
+                        f"in use by process {driver.pid}" in cli("search", study, "--out", out, status=2).err
+                    )
+                family = psutil.Process(driver.pid).children(recursive=True)
+            finally:
+                driver.send_signal(stop)
+            assert driver.wait(120) == (-9 if stop == signal.SIGKILL else 130)
+        wait_for(
+            lambda family=family: (
+                not any(process.is_running() and process.status() != "zombie" for process in family)
+            )
+        )
+        status = search.status(out)
+        assert (
+            status["state"] == "interrupted"
+            and [trial["state"] for trial in status["trials"][3:]] == ["interrupted"] * 2
+        )
+
+    gate.touch()
+    command("search", study, "--out", out)
+    broken, unbroken = Record.open(out), run_here(study, tmp_path / "unbroken")
+    for ours, theirs in zip(broken.trials[3:], unbroken.trials[3:], strict=True):
+        np.testing.assert_equal(load_file(broken.weights_of(ours)), load_file(unbroken.weights_of(theirs)))
+    assert sum(trial.images for trial in broken.trials[3:]) == sum(
+        trial.images for trial in unbroken.trials[3:]
+    )
+    assert [run.info.status for run in mlflow_runs(out)[2]] == ["FINISHED"] * 5
+
+
+def test_a_killed_worker_is_replaced_and_a_failure_is_shown(toys, tmp_path):
+    changes = (
+        faulty("none", tmp_path / "died")
+        | TWO_AT_A_TIME
+        | {"search.early_stopping": "none", "search.sampler": "grid"}
+    )
+    study = write_study(
+        tmp_path / "study.yaml", toys, changes, space={"losses.test.options.fault": ["die once", "nan"]}
+    )
+    ended = command("search", study, "--out", tmp_path / "out", "--json")
+    revived, failed = json.loads(ended.stdout)["trials"][3:]
+    assert "goes on from epoch 1" in ended.stderr and (revived["state"], revived["epochs"]) == ("complete", 3)
+    run = mlflow_runs(tmp_path / "out")[2][4]
+    assert (failed["state"], run.info.status) == ("failed", "FAILED") and "NaN" in run.data.tags["error"]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [("full", "The disk is full"), ("until mended", "not mended yet")]
+)
+def test_a_study_that_cannot_go_on_stops_and_resumes_once_mended(toys, tmp_path, fault, message):
+    changes = (
+        faulty(fault, tmp_path / "mended") | TWO_AT_A_TIME | {"search.trials": 12, "trial.train.epochs": 1}
+    )
+    search_command = [
+        "search",
+        write_study(tmp_path / "study.yaml", toys, changes),
+        "--out",
+        tmp_path / "out",
+    ]
+    assert message in command(*search_command, status=1).stderr
+    assert search.status(tmp_path / "out")["state"] == ("interrupted" if fault == "full" else "failed")
+    (tmp_path / "mended").touch()
+    command(*search_command)
+    assert [trial["state"] for trial in search.status(tmp_path / "out")["trials"]] == ["complete"] * 15
+
+
+def test_the_time_budget_stops_cleanly(toys, tmp_path):
+    study = write_study(
+        tmp_path / "study.yaml",
+        toys,
+        faulty("hold", tmp_path / "never") | {"search.time": "20s", "search.early_stopping": "none"},
+    )
+    ended = command("search", study, "--out", tmp_path / "out", "--json")
+    assert "Stopped at search.time" in ended.stderr and json.loads(ended.stdout)["state"] == "interrupted"
+    assert "RUNNING" not in {run.info.status for run in mlflow_runs(tmp_path / "out")[2]}
+
+
+def test_an_ablation_runs_on_the_same_machinery(searched, tmp_path):
+    ended = command(
+        "ablate",
+        "redraw",
+        "--from",
+        searched.folder,
+        "--out",
+        tmp_path / "out",
+        "--set",
+        "evaluation.queries=1",
+        "--set",
+        "seeds=2",
+    )
+    assert "Beside the paper" in ended.stdout and "redrawn against frozen" in ended.stdout
+    assert [run.data.tags["kind"] for run in mlflow_runs(tmp_path / "out")[2]] == ["arm"] * 4
+    cli("export", tmp_path / "out", "--out", tmp_path / "model")

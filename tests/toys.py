@@ -1,0 +1,200 @@
+"""Tiny backbones, datasets and studies, and ways to run them."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import redirect_stderr, redirect_stdout
+from io import StringIO
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+from urllib.parse import quote
+
+import numpy as np
+import pytest
+import timm
+import torch
+import yaml
+from PIL import Image
+from safetensors.torch import save_file
+
+from cdcls.schema import flatten, nest
+from search.cli import main
+from search.opening import open_record, refuse_incomparable
+from search.plan import make_plan
+from search.record import Record, is_study
+from search.runner.worker import Worker
+from search.schedule.coordinator import Coordinator
+from search.study import load_study
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "search"]
+FOUR_AXES = {
+    "domains.orth_weight": {"low": 0.1, "high": 1000, "log": True},
+    "domains.count": [1, 2, 4, "classes"],
+    "domains.lr_scale": {"low": 1e-6, "high": 1, "log": True},
+    "cls.block": {"low": 1, "high": 3},
+}
+
+
+def sample(name):
+    """A path among the real sample datasets, which are not part of the repository."""
+    path = Path(os.environ.get("CDCLS_SAMPLES", ROOT / "data" / "samples")) / name
+    if not path.exists():
+        pytest.skip(f"needs the sample {name} under $CDCLS_SAMPLES")
+    return path
+
+
+def timm_vit(name="vit_tiny_patch16_224", seed=0, **changes):
+    arguments = {
+        "img_size": 16,
+        "patch_size": 4,
+        "embed_dim": 16,
+        "depth": 3,
+        "num_heads": 2,
+        "num_classes": 0,
+    } | changes
+    torch.manual_seed(seed)
+    vit = timm.create_model(name, **arguments).eval()
+    for parameter in vit.parameters():  # zero biases and unit gains would hide a tensor in the wrong place
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    return vit, {"architecture": name, "model_args": arguments}
+
+
+def write_backbone(folder, name="vit_tiny_patch16_224", **changes):
+    vit, config = timm_vit(name, **changes)
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    save_file(vit.state_dict(), folder / "model.safetensors")
+    return folder
+
+
+def write_dataset(folder, classes=5, per_class=12, seed=0, side=20):
+    """Each class is a blocky pattern under enough noise that episodes are neither trivial nor hopeless."""
+    rng = np.random.default_rng(seed)
+    for label in range(classes):
+        pattern = np.kron(rng.normal(128, 55, (2, 2, 3)), np.ones((side // 2, side // 2, 1)))
+        (folder / f"class{label}").mkdir(parents=True)
+        for index in range(per_class):
+            pixels = pattern + rng.normal(0, 12, 3) + rng.normal(0, 25, pattern.shape)
+            Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
+                folder / f"class{label}" / f"c{label}_{index:03}.png"
+            )
+    return folder
+
+
+def write_study(path, toys, changes=None, **whole):
+    """`changes` are dotted; `whole` replace top-level keys."""
+    study = {
+        "source": str(toys.source),
+        "targets": {"near": str(toys.near), "far": str(toys.far)},
+        "trial": {
+            "backbone": {"name": str(toys.backbone), "image_size": 16},
+            "train": {"epochs": 3, "batch_size": 16, "backbone_lr_scale": 1, "precision": "fp32"},
+        },
+        "evaluation": {"way": 3, "shots": [1, 2], "queries": 3, "episodes": 60, "finetune_episodes": 4},
+        "search": {"trials": 6},
+        "confirm": {"finalists": 0},
+        "resources": {"gpus": 0},
+    }
+    study = nest(flatten(study) | (changes or {})) | ({} if "arms" in whole else {"space": FOUR_AXES}) | whole
+    path.write_text(
+        yaml.safe_dump({key: value for key, value in study.items() if value is not None}, sort_keys=False)
+    )
+    return path
+
+
+def faulty(fault, marker="none"):
+    return {
+        "trial.losses.test": {
+            "function": "tests.terms:faulty",
+            "options": {"fault": fault, "marker": str(marker)},
+        },
+        "imports": [str(ROOT)],
+    }
+
+
+def launch_here(study, out, *overrides):
+    study = load_study(str(study), overrides) if isinstance(study, str | Path) else study
+    previous = Record.open(out, driving=True) if is_study(out) else None
+    plan = make_plan(study, "ablation" if study.arms else "search", out, previous)
+    refuse_incomparable(plan, previous)
+    coordinator = Coordinator(open_record(plan, out, previous))
+    return coordinator, Worker(out, coordinator.head.launches[-1].id)
+
+
+def run_here(study, out, *overrides, reports=None):
+    """The real schedule and worker, one trial at a time without Ray. It stops dead after so many `reports`."""
+    coordinator, worker = launch_here(study, out, *overrides)
+    booked = 0
+    while job := coordinator.next_job():
+        for report in worker.run(job):
+            if booked == reports:
+                return Record.open(out)
+            booked += 1
+            if not coordinator.book(job.trial, report):
+                break
+    assert coordinator.done
+    coordinator.head.state = "finished"
+    coordinator.record.save_head()
+    return Record.open(out)
+
+
+def cli(*arguments, status=0):
+    """Run a command in this process."""
+    out, err = StringIO(), StringIO()
+    with (
+        patch.object(sys, "argv", ["cdcls", *map(str, arguments)]),
+        redirect_stdout(out),
+        redirect_stderr(err),
+    ):
+        with pytest.raises(SystemExit) as ending:
+            main()
+    assert ending.value.code == status, err.getvalue()
+    return SimpleNamespace(out=out.getvalue(), err=err.getvalue(), json=lambda: json.loads(out.getvalue()))
+
+
+def command(*arguments, status=0, prefix=(), **environment):
+    """Run a command in a new process."""
+    ended = subprocess.run(
+        [*prefix, *COMMAND, *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=400,
+    )
+    assert ended.returncode == status, ended.stderr
+    assert "Traceback" not in ended.stderr
+    return ended
+
+
+def python_without(blocked, code):
+    """Run code in a process that cannot import the blocked packages."""
+    guard = f"import sys; sys.modules.update(dict.fromkeys({list(blocked)!r}))\n"
+    ended = subprocess.run([sys.executable, "-c", guard + code], capture_output=True, text=True, timeout=300)
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout
+
+
+def wait_for(condition, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.1)
+    return result
+
+
+def mlflow_runs(folder=None, uri=None):
+    """The parent run, and the trials' runs in order."""
+    from mlflow import MlflowClient
+
+    client = MlflowClient(uri or f"sqlite:///{quote(str(folder))}/mlflow/mlflow.db")
+    runs = client.search_runs([experiment.experiment_id for experiment in client.search_experiments()])
+    (parent,) = [run for run in runs if "trial" not in run.data.tags]
+    return (
+        client,
+        parent,
+        sorted((run for run in runs if run is not parent), key=lambda run: int(run.data.tags["trial"])),
+    )
