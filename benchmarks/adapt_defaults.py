@@ -27,14 +27,11 @@ def compare(image_size, episodes, grid):
     print(f"{image_size} px, {episodes} episodes: mean accuracy, then per dataset and shot")
     for settings in grid:
         adapt = AdaptSettings(**settings)
-        cells = [
-            accuracy(each) for pool in pools for each in evaluator.outcomes(pool, evaluation, adapt).values()
-        ]
+        cells = [accuracy(each) for pool in pools for each in evaluator.outcomes(pool, evaluation, adapt).values()]
         print(f"{np.mean(cells):.2f}", np.round(cells, 2), settings, flush=True)
 
 
 head = {"method": "finetune", "cls": "fix"}
 compare(112, 2000, [{}, *(head | {"lr": lr, "steps": n} for lr, n in product((0.01, 0.1, 1), (10, 30, 100)))])
 token = {"method": "finetune", "cls": "train", "lr": 0.1}
-grid = [(0, 10), (1e-4, 10), (1e-3, 10), (1e-2, 10), (1e-3, 30)]
-compare(56, 30, [token | {"cls_lr": lr, "steps": steps} for lr, steps in grid])
+compare(56, 30, [token | {"cls_lr": lr, "steps": 10} for lr in (0, 1e-4, 1e-3, 1e-2)])

@@ -13,8 +13,6 @@ def usable_cores() -> int:
         limits.append(int(os.environ.get("SLURM_CPUS_PER_TASK") or os.environ["SLURM_CPUS_ON_NODE"]))
     for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):  # cgroups 2, and 1
         with suppress(OSError, ValueError):  # no such file, or "max"
-            quota, period = map(
-                int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
-            )
+            quota, period = map(int, " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split())
             limits += [math.ceil(quota / period)] * (quota > 0)
     return max(1, min(limits))

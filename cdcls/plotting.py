@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 
 import matplotlib
+from matplotlib.rcsetup import cycler
 
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#8a8f98"
 
 _STYLE: Any = {
-    "axes.prop_cycle": matplotlib.cycler(color=[BLUE, ORANGE, GREEN, RED, "#cc79a7", "#56b4e9"]),
+    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, "#cc79a7", "#56b4e9"]),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10,

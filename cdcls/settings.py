@@ -41,9 +41,7 @@ class ClsSettings(Settings):
     @model_validator(mode="after")
     def _check_redraw(self) -> Self:
         if self.redraw and self.train:
-            raise ValueError(
-                "a token that is redrawn at every step cannot learn. Set redraw or train to false."
-            )
+            raise ValueError("a token that is redrawn at every step cannot learn. Set redraw or train to false.")
         return self
 
 
@@ -108,9 +106,9 @@ class AdaptSettings(Settings):
     """`center` L2-normalises features, subtracts the support mean, and normalises again."""
     cls: Literal["train", "fix", "decouple"] = "train"
     """What finetuning does to the CLS token. `decouple` freezes it and trains a token per support class."""
-    steps: int = Field(20, ge=0)
+    steps: int = Field(10, ge=0)
     """Finetuning steps, each on the whole support set."""
-    lr: float = Field(0.03, ge=0)
+    lr: float = Field(0.1, ge=0)
     """The classifier's learning rate. SGD with momentum 0.9."""
     cls_lr: float = Field(1e-4, ge=0)
     """The learning rate of the CLS token, or of the class tokens under `decouple`. Adam."""
@@ -143,9 +141,7 @@ class TrialSettings(Settings):
     @model_validator(mode="after")
     def _check_styles(self) -> Self:
         if self.domains.count and self.domains.assign.startswith("style") and not self.train.styles:
-            raise ValueError(
-                f"domains.assign: {self.domains.assign} needs styles. Set train.styles: targets."
-            )
+            raise ValueError(f"domains.assign: {self.domains.assign} needs styles. Set train.styles: targets.")
         return self
 
     def learning_rates(self) -> dict[str, float]:

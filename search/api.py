@@ -12,9 +12,7 @@ class StudyFailed(RuntimeError):
     """The study could not go on. Its folder holds what was finished, and running it again resumes."""
 
 
-def run(
-    study: PathLike, out: PathLike, *, overrides: Iterable[str] = (), address: str | None = None
-) -> dict[str, Any]:
+def run(study: PathLike, out: PathLike, *, overrides: Iterable[str] = (), address: str | None = None) -> dict[str, Any]:
     """Run, resume or extend a search or an ablation, and return its `status`. Overrides are `KEY=VALUE`."""
     from search.driver import drive
     from search.study import load_study

@@ -73,16 +73,10 @@ def _seconds(step: Callable[[], object]) -> float:
 
 def _disk(plan: Plan, stages: dict[str, Work], at_a_time: int) -> dict[str, int]:
     study, size = plan.head.study, plan.head.study.trial.backbone.image_size
-    weights = max(
-        sum(tensor.nbytes for tensor in backbone.tensors.values()) for backbone in plan.backbones.values()
-    )
+    weights = max(sum(tensor.nbytes for tensor in backbone.tensors.values()) for backbone in plan.backbones.values())
     leaders = max(study.confirm.finalists, 3)
-    kept = sum(
-        min(work.trainings, leaders) if name == "search" else work.trainings for name, work in stages.items()
-    )
-    running = (
-        6 * at_a_time if kept else 0
-    )  # weights and Adam's two moments, of the last epoch and of the next
+    kept = sum(min(work.trainings, leaders) if name == "search" else work.trainings for name, work in stages.items())
+    running = 6 * at_a_time if kept else 0  # weights and Adam's two moments, of the last epoch and of the next
     pixels = sum(len(target.dataset) * size**2 for target in plan.targets.values())
     pixels += len(plan.source) * training_side(plan.source, size) ** 2 if plan.source else 0
     return {"study": round(weights * (len(plan.backbones) + kept + running + 1)), "cache": 3 * pixels}

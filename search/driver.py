@@ -62,9 +62,7 @@ def drive(study: Study, folder: Path, *, address: str | None = None, single: boo
                 _run_on_ray(coordinator, cluster, share, stop)
 
 
-def dry_run(
-    study: Study, folder: Path, *, address: str | None = None, single: bool = False
-) -> dict[str, object]:
+def dry_run(study: Study, folder: Path, *, address: str | None = None, single: bool = False) -> dict[str, object]:
     """Make every check of `drive`, and describe the work and its cost. Nothing is written to `folder`."""
     check_out_folder(folder)
     previous = Record.open(folder) if is_study(folder) else None
@@ -75,9 +73,7 @@ def dry_run(
             _resolve_precision(plan, previous, cluster, share)
             refuse_incomparable(plan, previous)
         at_a_time = (
-            1
-            if single
-            else min(sum(slots(node, share) for node in nodes), study.resources.max_concurrent or math.inf)
+            1 if single else min(sum(slots(node, share) for node in nodes), study.resources.max_concurrent or math.inf)
         )
     return describe_plan(plan, previous, share, max(1, int(at_a_time)))
 

@@ -20,9 +20,7 @@ def explaining_study(record: Record) -> Study:
         winner.settings.dotted(),
         reference.get("paper", reference.get("prototypes", study.trial)).dotted(),
     )
-    paper |= {f"losses.{name}.weight": 0.0 for name in winner.settings.losses} | {
-        "train.seed": own["train.seed"]
-    }
+    paper |= {f"losses.{name}.weight": 0.0 for name in winner.settings.losses} | {"train.seed": own["train.seed"]}
     fixed = study.trial.dotted()
     values: dict[str, Any] = {
         name: value for name, value in own.items() if value != fixed.get(name) and name != "train.seed"

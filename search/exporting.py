@@ -42,9 +42,7 @@ def chosen_trial(record: Record, number: int | None) -> Trial:
         raise InputError(f"{record.folder} has no trial {number}. `cdcls status {record.folder}` lists them.")
     trial = ranking.best_trial(record) if number is None else record.trials[number]
     if trial is None:
-        raise InputError(
-            f"{record.folder} has no best trial yet. Let one complete, or name one with --trial."
-        )
+        raise InputError(f"{record.folder} has no best trial yet. Let one complete, or name one with --trial.")
     return trial
 
 
@@ -52,9 +50,7 @@ def export_of(record: Record, trial: Trial) -> Export:
     head, settings, weights = record.head, trial.settings, record.weights_of(trial)
     if trial.state != "complete" or (settings.train.epochs and weights is None):
         reason = (
-            "is not among the best, so its weights were not kept"
-            if trial.state == "complete"
-            else f"is {trial.state}"
+            "is not among the best, so its weights were not kept" if trial.state == "complete" else f"is {trial.state}"
         )
         raise InputError(
             f"Trial {trial.number} {reason}. To train it again, run:\n"

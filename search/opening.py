@@ -24,9 +24,7 @@ def check_out_folder(folder: Path) -> None:
     if is_study(folder) or not folder.exists():
         return
     # A driver that was killed before its first write leaves the lock, and perhaps a draft.
-    if not folder.is_dir() or any(
-        path.name != LOCK_NAME and path.suffix != ".partial" for path in folder.iterdir()
-    ):
+    if not folder.is_dir() or any(path.name != LOCK_NAME and path.suffix != ".partial" for path in folder.iterdir()):
         raise InputError(f"--out {folder} exists and is not a study. Choose a new or an empty folder.")
 
 
@@ -71,7 +69,7 @@ def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
             "units": dataset.units,
             "digests": np.array(dataset.digests, "S"),
         }
-        write_arrays(target_path(folder, record.head, name), described | rows)  # type: ignore[operator]
+        write_arrays(target_path(folder, record.head, name), described | rows)
     for trial in record.trials:
         if trial.state == "interrupted":  # on disk it may still say running
             record.save_trial(trial)

@@ -38,10 +38,9 @@ class Plan:
 
 
 def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | None) -> Plan:
-    source = study.source and open_dataset(study.source, as_source=True)
+    source = open_dataset(study.source, as_source=True) if study.source else None
     targets = {
-        name: split_target(open_dataset(spec), spec.role, study.evaluation)
-        for name, spec in study.targets.items()
+        name: split_target(open_dataset(spec), spec.role, study.evaluation) for name, spec in study.targets.items()
     }
     _check_targets(study, kind, targets)
 
@@ -83,11 +82,7 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
 def _check_targets(study: Study, kind: StudyKind, targets: dict[str, Target]) -> None:
     needed = "test" if kind == "ablation" else "select"
     if not _digests(targets, needed):
-        job = (
-            "An ablation reports on test images"
-            if kind == "ablation"
-            else "A trial is scored on selection images"
-        )
+        job = "An ablation reports on test images" if kind == "ablation" else "A trial is scored on selection images"
         raise InputError(f"targets: {job}, and no target has any. Give one the role split or {needed}.")
     if study.evaluation.disjoint_groups:  # whether the groups leave enough queries shows only in drawing
         for (name, target), shot in product(targets.items(), study.evaluation.shots):
@@ -156,9 +151,7 @@ def _fit_cluster_counts(study: Study, classes: int) -> Study:
         space["domains.count"] = list(dict.fromkeys(kept))
     reference = next(iter(study.arms), None)
     arms = {
-        name: arm
-        for name, arm in study.arms.items()
-        if name == reference or not too_many(arm.get("domains.count"))
+        name: arm for name, arm in study.arms.items() if name == reference or not too_many(arm.get("domains.count"))
     }
     if dropped := dropped + [name for name in study.arms if name not in arms]:
         log.warning("Dropped the cluster counts above the source's %d classes: %s.", classes, some(dropped))
@@ -168,17 +161,13 @@ def _fit_cluster_counts(study: Study, classes: int) -> Study:
 def _share_episodes(study: Study) -> Study:
     """Trials are ranked against each other, so all have to meet the same episodes."""
     axes = {
-        name.removeprefix("adapt."): extremes(axis)
-        for name, axis in study.space.items()
-        if name.startswith("adapt.")
+        name.removeprefix("adapt."): extremes(axis) for name, axis in study.space.items() if name.startswith("adapt.")
     }
     corners = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
     adapts = (AdaptSettings.parse(study.trial.adapt.model_dump() | corner) for corner in corners)
     episodes = min(study.evaluation.episodes_for(adapt) for adapt in adapts)
     if episodes < study.evaluation.episodes:
-        log.warning(
-            "Trials may train a token, so all are scored on evaluation.finetune_episodes: %d.", episodes
-        )
+        log.warning("Trials may train a token, so all are scored on evaluation.finetune_episodes: %d.", episodes)
     return study.updated(evaluation=study.evaluation.replace({"episodes": episodes}))
 
 
@@ -209,9 +198,7 @@ def _check_settings(
         return
     train, count, classes = settings.train, settings.domains.count, len(source.classes)
     if count != "classes" and count > classes:
-        raise InputError(
-            f"domains.count is {count}, but the source has {classes} classes. Use 0 to {classes}."
-        )
+        raise InputError(f"domains.count is {count}, but the source has {classes} classes. Use 0 to {classes}.")
     smallest = min(source.class_counts().values())
     if train.objective == "protonet" and (classes < train.way or smallest < train.shot + train.queries):
         raise InputError(
@@ -220,13 +207,9 @@ def _check_settings(
         )
     lenders = [name for name, target in targets.items() if "select" in target.pools]
     if train.styles and not lenders:
-        raise InputError(
-            "train.styles come from selection images, and no target has any. Give one the role split."
-        )
+        raise InputError("train.styles come from selection images, and no target has any. Give one the role split.")
     for name in set(() if train.styles == "targets" else train.styles) - set(lenders):
-        raise InputError(
-            f"train.styles: {name!r} is not a target with selection images. {suggest(name, lenders)}"
-        )
+        raise InputError(f"train.styles: {name!r} is not a target with selection images. {suggest(name, lenders)}")
     for name, term in settings.losses.items():
         import_term(name, term)
 

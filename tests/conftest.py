@@ -53,7 +53,5 @@ def toys(tmp_path_factory):
 def searched(toys, tmp_path_factory):
     """A finished and confirmed search. Tests must not change it."""
     root = tmp_path_factory.mktemp("searched")
-    study = write_study(
-        root / "study.yaml", toys, {"search.trials": 14, "confirm.finalists": 2, "confirm.seeds": 2}
-    )
+    study = write_study(root / "study.yaml", toys, {"search.trials": 14, "confirm.finalists": 2, "confirm.seeds": 2})
     return run_here(study, root / "out")

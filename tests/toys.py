@@ -100,9 +100,7 @@ def write_study(path, toys, changes=None, **whole):
         "resources": {"gpus": 0},
     }
     study = nest(flatten(study) | (changes or {})) | ({} if "arms" in whole else {"space": FOUR_AXES}) | whole
-    path.write_text(
-        yaml.safe_dump({key: value for key, value in study.items() if value is not None}, sort_keys=False)
-    )
+    path.write_text(yaml.safe_dump({key: value for key, value in study.items() if value is not None}, sort_keys=False))
     return path
 
 
@@ -149,9 +147,9 @@ def cli(*arguments, status=0):
         patch.object(sys, "argv", ["cdcls", *map(str, arguments)]),
         redirect_stdout(out),
         redirect_stderr(err),
+        pytest.raises(SystemExit) as ending,
     ):
-        with pytest.raises(SystemExit) as ending:
-            main()
+        main()
     assert ending.value.code == status, err.getvalue()
     return SimpleNamespace(out=out.getvalue(), err=err.getvalue(), json=lambda: json.loads(out.getvalue()))
 

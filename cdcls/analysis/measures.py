@@ -14,9 +14,7 @@ def channel_cka(first: Tensor, second: Tensor) -> float:
 
     Each sample enters through its (channels, channels) Gram matrix, so the order of its images is irrelevant.
     """
-    centred = (
-        sample.cpu().double() - sample.cpu().double().mean(1, keepdim=True) for sample in (first, second)
-    )
+    centred = (sample.cpu().double() - sample.cpu().double().mean(1, keepdim=True) for sample in (first, second))
     one, other = (sample.T @ sample for sample in centred)
     return float((one * other).sum() / (one.norm() * other.norm()))
 
@@ -31,7 +29,5 @@ def low_pass(images: Tensor, radius: float) -> Tensor:
 @torch.no_grad()
 def similarity_maps(model: ClsViT, images: Tensor, tokens: Tensor) -> Tensor:
     """(B, rows, columns): the cosine of `tokens`, (D,) or (B, D), with each patch's embedding at the input."""
-    cosines = F.cosine_similarity(
-        model.vit.patch_embed(images), tokens.to(images.device)[..., None, :], dim=-1
-    )
+    cosines = F.cosine_similarity(model.vit.patch_embed(images), tokens.to(images.device)[..., None, :], dim=-1)
     return cosines.unflatten(1, (math.isqrt(cosines.shape[1]), -1)).cpu()

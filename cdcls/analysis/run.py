@@ -61,24 +61,19 @@ def domain_similarity(subjects: list[Subject], samples: list[Sample], seed: int)
     for position, subject in enumerate(subjects):
         first, *others = (torch.from_numpy(subject.encoder.embed(sample.paths)) for sample in samples)
         values = [channel_cka(first, other) for other in others]
-        rows += [
-            [subject.name, source.name, target.name, value]
-            for target, value in zip(targets, values, strict=True)
-        ]
-        axes.bar_label(axes.bar(np.arange(len(targets)) + position * width, values, width), fmt="%.3f")
+        rows += [[subject.name, source.name, target.name, value] for target, value in zip(targets, values, strict=True)]
+        axes.bar_label(
+            axes.bar(np.arange(len(targets)) + position * width, values, width, label=subject.name), fmt="%.3f"
+        )
     axes.set_xticks(np.arange(len(targets)) + 0.4 - width / 2, [target.name for target in targets])
     axes.set(ylabel=f"CKA with {source.name}", title=f"Domain similarity ({len(source.paths)} images each)")
-    figure.legend(
-        axes.containers, [subject.name for subject in subjects], loc="outside lower center", ncols=3
-    )
+    figure.legend(loc="outside lower center", ncols=3)
     return Result(figure, ["model", "source", "target", "cka"], rows)
 
 
 def token_maps(subjects: list[Subject], samples: list[Sample], seed: int) -> Result:
     """A column per image, and a row per model and token. Only the source's images have a domain token."""
-    shown = [
-        (sample, index) for sample in samples for index in range(min(MAPS_PER_DATASET, len(sample.paths)))
-    ]
+    shown = [(sample, index) for sample in samples for index in range(min(MAPS_PER_DATASET, len(sample.paths)))]
     maps: dict[tuple[str, str], dict[int, Tensor]] = {}
     rows = []
     for subject in subjects:
@@ -86,12 +81,8 @@ def token_maps(subjects: list[Subject], samples: list[Sample], seed: int) -> Res
         for column, (sample, index) in enumerate(shown):
             image = model.prepare(subject.pixels(sample, MAPS_PER_DATASET)[index : index + 1])
             domain = subject.domain_token(sample.classes[index]) if sample is samples[0] else None
-            for kind, token in (
-                subject.tokens(seed) | ({} if domain is None else {"domain": domain})
-            ).items():
-                grid = maps.setdefault((subject.name, kind), {})[column] = similarity_maps(
-                    model, image, token
-                )[0]
+            for kind, token in (subject.tokens(seed) | ({} if domain is None else {"domain": domain})).items():
+                grid = maps.setdefault((subject.name, kind), {})[column] = similarity_maps(model, image, token)[0]
                 rows += [
                     [subject.name, kind, sample.name, sample.paths[index], *place, float(value)]
                     for place, value in np.ndenumerate(grid.numpy())
@@ -144,9 +135,7 @@ def _sweep(subject: Subject, sample: Sample, seed: int) -> dict[str, Tensor]:
     for pixels in np.array_split(subject.pixels(sample), 1 + len(sample.paths) // 32):
         filtered = [low_pass(model.prepare(pixels), radius) for radius in RADII]
         for kind, token in tokens.items():
-            maps[kind].append(
-                torch.stack([similarity_maps(model, images, token).flatten(1) for images in filtered])
-            )
+            maps[kind].append(torch.stack([similarity_maps(model, images, token).flatten(1) for images in filtered]))
     curves = {}
     for kind, batches in maps.items():
         cosines = torch.cat(batches, dim=1)  # (radii, images, patches)

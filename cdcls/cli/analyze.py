@@ -12,15 +12,11 @@ from cdcls.errors import InputError, suggest
 
 def analyze(
     context: Context,
-    models: Annotated[
-        list[str], Argument(metavar="MODEL...", help="Exports, checkpoint files or backbones' names.")
-    ],
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Exports, checkpoint files or backbones' names.")],
     source: Annotated[str, Option(help="The source dataset.")],
     out: Annotated[Path, Option(help="The folder for the figures and their CSV files.")],
     data: Annotated[list[str] | None, Option(help="A target dataset. Repeat it for several.")] = None,
-    only: Annotated[
-        list[str] | None, Option(help="similarity, maps or frequency. Default: all three.")
-    ] = None,
+    only: Annotated[list[str] | None, Option(help="similarity, maps or frequency. Default: all three.")] = None,
     sample: Annotated[int, Option(min=2, help="Images per dataset.")] = 256,
     seed: Annotated[int, Option(min=0, help="Of the samples and the random token.")] = 0,
     backbone: o.BackboneName = None,
@@ -43,7 +39,6 @@ def analyze(
         for name, path in zip(short_names(paths), paths, strict=True)
     }
     subjects = [
-        Subject(name, *o.load_encoder(context, model))
-        for name, model in zip(short_names(models), models, strict=True)
+        Subject(name, *o.load_encoder(context, model)) for name, model in zip(short_names(models), models, strict=True)
     ]
     print(*run_analyses(names, subjects, datasets, sample, seed, out), sep="\n")

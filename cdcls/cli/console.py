@@ -34,9 +34,7 @@ def new_app(description: str) -> typer.Typer:
 
     @app.callback()
     def options(
-        version: Annotated[
-            bool, typer.Option("--version", callback=show_version, help="Print the version.")
-        ] = False,
+        version: Annotated[bool, typer.Option("--version", callback=show_version, help="Print the version.")] = False,
     ) -> None: ...
 
     return app
@@ -45,9 +43,7 @@ def new_app(description: str) -> typer.Typer:
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Note: " if record.levelno >= logging.WARNING else ""
-        print(
-            printable(prefix + record.getMessage()), file=sys.stderr, flush=True
-        )  # a live display swaps stderr
+        print(printable(prefix + record.getMessage()), file=sys.stderr, flush=True)  # a live display swaps stderr
 
 
 def run(app: typer.Typer) -> None:
@@ -71,9 +67,7 @@ def run(app: typer.Typer) -> None:
                 f"The disk is full ({error}). Nothing finished is lost: free some space and run this again.",
                 FAILED,
             )
-        wrong_path = isinstance(
-            error, PermissionError | NotADirectoryError | FileExistsError | IsADirectoryError
-        )
+        wrong_path = isinstance(error, PermissionError | NotADirectoryError | FileExistsError | IsADirectoryError)
         fail(
             f"{error}. Choose another path." if wrong_path else str(error),
             BAD_INPUT if wrong_path else FAILED,

@@ -57,8 +57,7 @@ def check(
 def _as_text(summary: dict[str, Any]) -> str:
     grouped = summary["groups"] is not None
     rows = [
-        [name, count] + [summary["groups_per_class"].get(name)] * grouped
-        for name, count in summary["classes"].items()
+        [name, count] + [summary["groups_per_class"].get(name)] * grouped for name, count in summary["classes"].items()
     ]
     totals = [counted(summary["images"], "image"), counted(len(rows), "class")]
     lines = [

@@ -15,25 +15,17 @@ def evaluate(
     context: Context,
     model: o.Model,
     data: Annotated[list[str], Option(help="A labelled dataset. Repeat it for several.")],
-    support: Annotated[
-        str | None, Option(help="Fit on these images and test on --data, without episodes.")
-    ] = None,
+    support: Annotated[str | None, Option(help="Fit on these images and test on --data, without episodes.")] = None,
     part: Annotated[
         Literal["select", "test", "all"] | None,
         Option(help="Which images of an export's own target. Default: test there, and all elsewhere."),
     ] = None,
     way: Annotated[int | None, Option(help="Classes per episode. Default: the export's, or 5.")] = None,
-    shot: Annotated[
-        list[str] | None, Option(help="Repeat it for several. Default: the export's, or 1 and 5.")
-    ] = None,
+    shot: Annotated[list[str] | None, Option(help="Repeat it for several. Default: the export's, or 1 and 5.")] = None,
     queries: Annotated[int | None, Option(help="Per class. Default: the export's, or 15.")] = None,
-    episodes: Annotated[
-        int | None, Option(help="Default: the export's, or 2000 (100 if a token is trained).")
-    ] = None,
+    episodes: Annotated[int | None, Option(help="Default: the export's, or 2000 (100 if a token is trained).")] = None,
     seed: Annotated[int | None, Option(min=0, help="Of the episodes. Default: the export's, or 0.")] = None,
-    disjoint_groups: Annotated[
-        bool | None, Option(help="Keep a group out of both support and queries.")
-    ] = None,
+    disjoint_groups: Annotated[bool | None, Option(help="Keep a group out of both support and queries.")] = None,
     method: o.MethodChoice = None,
     normalize: o.Normalize = None,
     cls: o.Cls = None,
@@ -61,9 +53,7 @@ def evaluate(
     if shot:
         changes["shots"] = [value for values in shot for value in values.split(",")]
     if support and (len(data) > 1 or changes.keys() - {"seed"}):
-        raise InputError(
-            "--support draws no episodes. Give one --data, and no --way, --shot, --queries or --episodes."
-        )
+        raise InputError("--support draws no episodes. Give one --data, and no --way, --shot, --queries or --episodes.")
     if episodes is not None:
         changes["finetune_episodes"] = episodes
     datasets = dict(zip(short_names(data), (o.read_dataset(context, path) for path in data), strict=True))
@@ -99,9 +89,7 @@ def short_names(paths: list[str]) -> list[str]:
     names = [Path(path).name or path for path in paths]
     if len(set(names)) == len(names):
         return names
-    return [
-        path if paths.count(path) == 1 else f"{path} ({number})" for number, path in enumerate(paths, start=1)
-    ]
+    return [path if paths.count(path) == 1 else f"{path} ({number})" for number, path in enumerate(paths, start=1)]
 
 
 def _episodes_text(result: dict[str, Any]) -> str:
@@ -116,9 +104,7 @@ def _episodes_text(result: dict[str, Any]) -> str:
     ]
     header = [f"{result['way']}-way", *(cell["data"] for cell in columns)] + ["Average"] * (len(columns) > 1)
     lines = [text_table(header, rows), ""]
-    lines += [
-        f"{c['data']}: part {c['part']}, {c['images']:,} images of {c['classes']} classes." for c in columns
-    ]
+    lines += [f"{c['data']}: part {c['part']}, {c['images']:,} images of {c['classes']} classes." for c in columns]
     lines.append(
         f"Mean accuracy {result['accuracy']:.2f}%: {result['method']}, {result['episodes']:,} episodes, "
         f"{result['queries']} queries, {result['image_size']} px, {result['precision']}.\n"
@@ -134,9 +120,7 @@ def _fixed_text(result: dict[str, Any]) -> str:
             f"{result['recall'][label]:.1f}" if label in result["recall"] else "",
             *counts,
         ]
-        for number, (label, counts) in enumerate(
-            zip(result["labels"], result["confusion"], strict=True), start=1
-        )
+        for number, (label, counts) in enumerate(zip(result["labels"], result["confusion"], strict=True), start=1)
     ]
     header = ["true \\ predicted", "recall", *(f"({number + 1})" for number in range(len(rows)))]
     return (

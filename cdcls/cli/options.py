@@ -16,22 +16,14 @@ log = logging.getLogger(__name__)
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 Model = Annotated[str, Argument(help="An export, a checkpoint file, or a backbone's name.")]
-BackboneName = Annotated[
-    str | None, Option(help="The architecture of a checkpoint file, if its shapes do not tell.")
-]
-ImageSize = Annotated[
-    int | None, Option(min=1, max=2048, help="Input size in pixels. Default: the export's, or 224.")
-]
-PrecisionChoice = Annotated[
-    Precision | None, Option(help="Default: the export's if this device has it, or auto.")
-]
+BackboneName = Annotated[str | None, Option(help="The architecture of a checkpoint file, if its shapes do not tell.")]
+ImageSize = Annotated[int | None, Option(min=1, max=2048, help="Input size in pixels. Default: the export's, or 224.")]
+PrecisionChoice = Annotated[Precision | None, Option(help="Default: the export's if this device has it, or auto.")]
 Device = Annotated[str | None, Option(help="cuda, cuda:N, mps or cpu. Default: the fastest.")]
 
 MethodChoice = Annotated[Method | None, Option(help="Default: the export's, or prototypes.")]
 Normalize = Annotated[Literal["none", "center"] | None, Option(help="adapt.normalize")]
-Cls = Annotated[
-    Literal["train", "fix", "decouple"] | None, Option(help="What finetuning does to the CLS token.")
-]
+Cls = Annotated[Literal["train", "fix", "decouple"] | None, Option(help="What finetuning does to the CLS token.")]
 Steps = Annotated[int | None, Option(help="Finetuning steps.")]
 Lr = Annotated[float | None, Option(help="The classifier's learning rate.")]
 ClsLr = Annotated[float | None, Option(help="The token's learning rate.")]
@@ -45,9 +37,7 @@ GroupColumn = Annotated[str | None, Option(help="A table's column of groups, or 
 Sheet = Annotated[str | None, Option(help="A workbook's sheet.")]
 Encoding = Annotated[str | None, Option(help="A table's encoding, if not Unicode or Windows-1252.")]
 SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Leave out missing and damaged images.")]
-SkipSmall = Annotated[
-    bool, Option("--skip-small-classes", help="Leave out classes too small for the episodes.")
-]
+SkipSmall = Annotated[bool, Option("--skip-small-classes", help="Leave out classes too small for the episodes.")]
 
 
 def given(context: Context, names: Any) -> dict[str, Any]:

@@ -46,10 +46,7 @@ def predict(
 
     _, encoder = o.load_encoder(context, model)
     scores = fit_support(encoder, examples).predict_proba(paths)
-    rows = [
-        (path, examples.classes[row.argmax()], f"{row.max():.4f}")
-        for path, row in zip(paths, scores, strict=True)
-    ]
+    rows = [(path, examples.classes[row.argmax()], f"{row.max():.4f}") for path, row in zip(paths, scores, strict=True)]
     print(csv_table(["path", "label", "score"], rows), end="")
 
 

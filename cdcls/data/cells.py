@@ -34,9 +34,7 @@ def read_label_bytes(path: Path) -> bytes:
     except (OSError, EOFError, zlib.error) as error:
         raise InputError(f"{path} cannot be read ({error}). Copy or download it again.") from None
     if len(raw) > MAX_BYTES:
-        raise InputError(
-            f"{path} is larger than {MAX_BYTES >> 20} MiB. Keep only the columns that are needed."
-        )
+        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB. Keep only the columns that are needed.")
     return raw
 
 
@@ -70,9 +68,7 @@ def _visible_sheets(path: Path) -> list[Any]:
         unpacked = sum(member.file_size for member in zipfile.ZipFile(raw).infolist())
         book = None if unpacked > MAX_BYTES else openpyxl.load_workbook(raw, read_only=True, data_only=True)
     except Exception as error:  # a damaged workbook raises whatever its zip or XML parser does
-        raise InputError(
-            f"{path} is not a readable workbook ({error}). Save it again as xlsx or CSV."
-        ) from None
+        raise InputError(f"{path} is not a readable workbook ({error}). Save it again as xlsx or CSV.") from None
     if book is None:
         raise InputError(f"{path} unpacks to more than {MAX_BYTES >> 20} MiB. Save the labels as CSV.")
     return [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]

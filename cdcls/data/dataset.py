@@ -128,9 +128,7 @@ def _sorted_classes(names: set[str]) -> list[str]:
 def _case_notes(classes: list[str]) -> list[str]:
     spellings = Counter(name.casefold() for name in classes)
     twins = [repr(name) for name in classes if spellings[name.casefold()] > 1]
-    return (
-        [f"These labels differ only in case, and count as separate classes: {some(twins)}."] if twins else []
-    )
+    return [f"These labels differ only in case, and count as separate classes: {some(twins)}."] if twins else []
 
 
 def _depth_notes(scans: Iterable[Scan]) -> list[str]:

@@ -63,9 +63,7 @@ def _read_folder(folder: Path, spec: DataSpec, as_source: bool) -> Listing:
         return _read_folder(subfolders[0], spec, as_source)
     else:
         found = "images, but not in two or more class folders" if has_images(folder) else "no images"
-        raise InputError(
-            f"{folder} has {found}. Give it a subfolder per class, or a table of paths and labels."
-        )
+        raise InputError(f"{folder} has {found}. Give it a subfolder per class, or a table of paths and labels.")
     listing.notes += notes
     return listing
 
@@ -129,9 +127,7 @@ def _choose_split(
 def _check_class_folders(folder: Path, classes: list[Path], spec: DataSpec) -> None:
     names = some(path.name for path in classes)
     if spec.split:
-        raise InputError(
-            f"{folder} has no {spec.split!r} split, only the folders {names}. Leave the split out."
-        )
+        raise InputError(f"{folder} has no {spec.split!r} split, only the folders {names}. Leave the split out.")
     if all(path.name.lower() in _SPLIT_OF for path in classes):
         raise InputError(f"{folder}: {names} hold images without labels. Add class folders or a table.")
     if not any(map(has_own_images, classes)) and any(len(children(path)[0]) > 1 for path in classes):
@@ -143,9 +139,7 @@ def _check_class_folders(folder: Path, classes: list[Path], spec: DataSpec) -> N
 
 def _only(folder: Path, paths: list[Path]) -> Path:
     if len(paths) > 1:
-        raise InputError(
-            f"{folder}: {some(path.name for path in paths)} could each be meant. Give one's path."
-        )
+        raise InputError(f"{folder}: {some(path.name for path in paths)} could each be meant. Give one's path.")
     return paths[0]
 
 

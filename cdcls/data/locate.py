@@ -22,9 +22,7 @@ class Listed(NamedTuple):
 
 def locate(rows: list[Listed], file: Path, spec: DataSpec, layout: str, *, search_parent: bool) -> Listing:
     if not rows:
-        raise InputError(
-            f"{file} lists no labelled images{f' of the split {spec.split!r}' if spec.split else ''}."
-        )
+        raise InputError(f"{file} lists no labelled images{f' of the split {spec.split!r}' if spec.split else ''}.")
     root = _image_root(file, spec, search_parent)
     index = _Index(root)
     listing = Listing(layout, [])
@@ -68,9 +66,7 @@ def _image_root(file: Path, spec: DataSpec, search_parent: bool) -> Path:
     if spec.images:
         root = Path(os.path.abspath(os.path.expanduser(spec.images)))
         if not root.is_dir():
-            raise InputError(
-                f"images: {spec.images} is not a folder. Give the folder of {file.name}'s images."
-            )
+            raise InputError(f"images: {spec.images} is not a folder. Give the folder of {file.name}'s images.")
         return root
     # Benchmarks keep their labels in a folder beside the images. Elsewhere, the parent could be all of /home.
     owns_parent = search_parent or Path(spec.path).expanduser().is_dir()

@@ -30,14 +30,10 @@ def read_pickle(file: Path) -> Listing:
 def read_parquet(files: list[Path], spec: DataSpec) -> Listing:
     columns = [spec.path_column, spec.label_column, spec.group_column]
     layout = f"parquet {some(files, 1)}"
-    return _unpack(
-        layout, files, columns, lambda: (row for file in files for row in _parquet_images(file, spec))
-    )
+    return _unpack(layout, files, columns, lambda: (row for file in files for row in _parquet_images(file, spec)))
 
 
-def _unpack(
-    layout: str, files: list[Path], options: object, images: Callable[[], Iterator[_Packed]]
-) -> Listing:
+def _unpack(layout: str, files: list[Path], options: object, images: Callable[[], Iterator[_Packed]]) -> Listing:
     def build(folder: Path) -> None:
         folder.mkdir()
         rows = []
@@ -93,9 +89,7 @@ def _bytes(raw: bytes | str) -> bytes:
     return raw.encode("latin-1") if isinstance(raw, str) else raw
 
 
-def _from_buffer(
-    raw: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Any, axes: Any = None
-) -> np.ndarray:
+def _from_buffer(raw: bytes, dtype: np.dtype, shape: tuple[int, ...], order: Any, axes: Any = None) -> np.ndarray:
     flat = np.frombuffer(raw, dtype)
     return flat.reshape(shape, order=order) if axes is None else flat.reshape(shape).transpose(axes)
 
@@ -128,9 +122,7 @@ def _pickled_images(file: Path) -> Iterator[_Packed]:
     if images.ndim == 4 and images.shape[1] == 3 and images.shape[3] != 3:
         images = images.transpose(0, 2, 3, 1)
     if images.dtype != np.uint8 or images.ndim < 3 or images.shape[3:] not in ((), (3,)):
-        raise InputError(
-            f"{file} holds {images.dtype} of shape {images.shape}. Save uint8 (N, height, width, 3)."
-        )
+        raise InputError(f"{file} holds {images.dtype} of shape {images.shape}. Save uint8 (N, height, width, 3).")
     if not all(0 <= row < len(images) for row in labels):
         raise InputError(f"{file} has labels for more than its {len(images):,} images. Write it again.")
     for row, image in enumerate(images):
@@ -155,13 +147,9 @@ def _parquet_images(file: Path, spec: DataSpec) -> Iterator[_Packed]:
         for batch in table.iter_batches(64, columns=list(columns.values())):
             for row in batch.to_pylist():
                 image, label, group = (row.get(columns.get(role)) for role in ("path", "label", "group"))
-                raw, name = (
-                    (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
-                )
+                raw, name = (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
                 if not isinstance(raw, bytes):
-                    raise InputError(
-                        f"{file}: {columns['path']!r} holds no image bytes. List paths in a CSV."
-                    )
+                    raise InputError(f"{file}: {columns['path']!r} holds no image bytes. List paths in a CSV.")
                 if names and isinstance(label, int):
                     label = names[label] if 0 <= label < len(names) else None
                 label, group = (None if value is None else str(value) for value in (label, group))

@@ -30,9 +30,7 @@ def usable_classes(
     dataset: Dataset, parts: list[np.ndarray], evaluation: EvaluationSettings, *, halved: bool = False
 ) -> np.ndarray:
     """A mask of the classes that can fill an episode in every part. Others are an error, unless skipped."""
-    counts = np.min(
-        [np.bincount(dataset.labels[rows], minlength=len(dataset.classes)) for rows in parts], axis=0
-    )
+    counts = np.min([np.bincount(dataset.labels[rows], minlength=len(dataset.classes)) for rows in parts], axis=0)
     usable = counts >= evaluation.images_per_class
     too_small = ~usable if halved else ~usable & (counts > 0)  # a stored part may lack a class altogether
     if usable.sum() >= evaluation.way and (dataset.spec.skip_small_classes or not too_small.any()):
@@ -48,13 +46,10 @@ def usable_classes(
     remedies = [fitting_episodes(counts[usable | too_small], evaluation)]
     if usable.sum() >= 2:
         way_too = f", with way {usable.sum()}" if usable.sum() < evaluation.way else ""
-        remedies.append(
-            f"Leave them out with --skip-small-classes (in a study, `skip_small_classes: true`){way_too}."
-        )
+        remedies.append(f"Leave them out with --skip-small-classes (in a study, `skip_small_classes: true`){way_too}.")
     raise InputError(
         f"{dataset.spec.path}: {max(evaluation.shots)} shots and {evaluation.queries} queries need "
-        f"{counted(evaluation.images_per_class, 'image')} per class{where}. Too small: {small}. "
-        + " ".join(remedies)
+        f"{counted(evaluation.images_per_class, 'image')} per class{where}. Too small: {small}. " + " ".join(remedies)
     )
 
 

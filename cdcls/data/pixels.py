@@ -38,9 +38,7 @@ def _pixels(dataset: Dataset, side: int, view: Callable[[Image.Image, int], np.n
     def build(draft: Path) -> None:
         if len(dataset) > 5000:
             log.info("Caching %s images of %s", f"{len(dataset):,}", dataset.spec.path)
-        with draft.open(
-            "wb"
-        ) as file:  # written, not mapped: memory stays flat, and a full disk is an OSError
+        with draft.open("wb") as file:  # written, not mapped: memory stays flat, and a full disk is an OSError
             file.writelines(in_threads(lambda path: view(read_image(path), side).tobytes(), dataset.paths))
 
     name = f"pixels/{digest([_DECODING_VERSION, view.__name__, dataset.digests])}-{side}.u8"

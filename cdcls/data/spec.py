@@ -46,9 +46,7 @@ class DataSpec(Settings):
         try:
             b"a".decode(name or "utf-8", errors="replace")
         except LookupError:
-            raise ValueError(
-                f"{name!r} is no text encoding. Use a name such as cp1251 or shift_jis."
-            ) from None
+            raise ValueError(f"{name!r} is no text encoding. Use a name such as cp1251 or shift_jis.") from None
         return name and codecs.lookup(name).name
 
 

@@ -20,9 +20,7 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
     duplicates = [rows for rows in copies.values() if len(rows) > 1]
     if mixed := [rows for rows in duplicates if len(set(dataset.labels[rows])) > 1]:
         examples = some((dataset.paths[row] for row in mixed[0]), 3)
-        notes.append(
-            f"Identical files have different labels in {counted(len(mixed), 'set')}, such as {examples}."
-        )
+        notes.append(f"Identical files have different labels in {counted(len(mixed), 'set')}, such as {examples}.")
 
     episodes = dict.fromkeys(["all", "split"], "No episode fits.")
     if len(counts) < 2:

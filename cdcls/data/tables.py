@@ -55,9 +55,7 @@ def open_table(file: Path, spec: DataSpec) -> Table:
         ways = {spec.sheet: ways[spec.sheet]}
     tables = {way: table for way, rows in ways.items() if (table := _find_header(file, rows, spec))}
     if workbook and len(tables) > 1:
-        raise InputError(
-            f"{file} has labels on the sheets {some(tables)}. Name one with --sheet or `sheet:`."
-        )
+        raise InputError(f"{file} has labels on the sheets {some(tables)}. Name one with --sheet or `sheet:`.")
     if tables:
         return next(iter(tables.values()))
     top = [row for rows in ways.values() for _, row in islice(rows(), 5)]
@@ -138,9 +136,7 @@ def _flags(row: list[str], header: list[str], columns: dict[str, int]) -> dict[s
         for i, (name, cell) in enumerate(zip(header, row, strict=False))
         if name and i not in columns.values()
     }
-    return {
-        name: cell[0] == "1" if re.fullmatch(r"[01]([.,]0*)?", cell) else None for name, cell in cells.items()
-    }
+    return {name: cell[0] == "1" if re.fullmatch(r"[01]([.,]0*)?", cell) else None for name, cell in cells.items()}
 
 
 def _read_rows(table: Table, spec: DataSpec) -> tuple[list[Listed], list[str]]:

@@ -25,9 +25,7 @@ class Adapted:
 
     @classmethod
     def to_features(cls, support: Tensor, targets: Tensor, adapt: AdaptSettings) -> Self:
-        return cls(
-            adapt, support, targets, fit_head(support, targets, adapt) if adapt.method == "finetune" else None
-        )
+        return cls(adapt, support, targets, fit_head(support, targets, adapt) if adapt.method == "finetune" else None)
 
     @classmethod
     def to_pixels(cls, encoder: Encoder, pixels: np.ndarray, targets: Tensor, adapt: AdaptSettings) -> Self:

@@ -20,17 +20,13 @@ log = logging.getLogger(__name__)
 PartChoice = Literal["select", "test", "all"]
 
 
-def choose_rows(
-    dataset: Dataset, splits: dict[str, Any], part: PartChoice | None
-) -> tuple[np.ndarray, PartChoice]:
+def choose_rows(dataset: Dataset, splits: dict[str, Any], part: PartChoice | None) -> tuple[np.ndarray, PartChoice]:
     """The images to evaluate on. `splits` are an export's, and know its targets' images by their content."""
     own = [split for split in splits.values() if split["fingerprint"] == dataset.fingerprint]
     stored = {name: split[name] for split in own for name in ("select", "test") if name in split}
     part = part or ("test" if "test" in stored else "all")
     if part != "all" and part not in stored:
-        reason = (
-            f"has no {part} images in this model's study" if own else "is not one of this model's own targets"
-        )
+        reason = f"has no {part} images in this model's study" if own else "is not one of this model's own targets"
         raise InputError(f"--part {part}: {dataset.spec.path} {reason}. Use --part all.")
     rows = np.arange(len(dataset)) if part == "all" else np.array(stored[part]["rows"])
     selected = {digest for split in splits.values() for digest in split.get("select", {}).get("digests", ())}
@@ -46,9 +42,7 @@ def choose_rows(
 def episode_pool(dataset: Dataset, rows: np.ndarray, evaluation: EvaluationSettings) -> Pool:
     usable = usable_classes(dataset, [rows], evaluation)
     if not usable.all():
-        log.warning(
-            "%s: left out the classes %s.", dataset.spec.path, some(np.array(dataset.classes)[~usable])
-        )
+        log.warning("%s: left out the classes %s.", dataset.spec.path, some(np.array(dataset.classes)[~usable]))
     return Pool(dataset, rows[usable[dataset.labels[rows]]])
 
 
@@ -72,8 +66,8 @@ def evaluate_episodes(
     return {
         "accuracy": float(np.mean([accuracy(graded) for graded in outcomes])),
         "ci95": episode_interval(*outcomes),
-        "images": sum(result["images"] for result in once_each),  # type: ignore[misc]
-        "classes": sum(result["classes"] for result in once_each),  # type: ignore[misc]
+        "images": sum(result["images"] for result in once_each),
+        "classes": sum(result["classes"] for result in once_each),
         "part": parts.pop() if len(parts) == 1 else "mixed",
         "way": evaluation.way,
         "queries": evaluation.queries,

@@ -46,7 +46,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         given = {name: getattr(self, name) for name in AdaptSettings.model_fields}
         adapt = encoder.adapt.replace({name: value for name, value in given.items() if value is not None})
         classes, indices = np.unique(list(labels), return_inverse=True)
-        rows = list(encoder.views(support)) if adapt.trains_tokens else encoder.embed(support)
+        rows = np.array(list(encoder.views(support))) if adapt.trains_tokens else encoder.embed(support)
         if len(rows) != len(indices) or len(classes) < 2:
             raise InputError(
                 f"Got {len(rows)} images and {len(indices)} labels of {len(classes)} classes. "
@@ -55,7 +55,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         device = encoder.module.device
         targets = torch.eye(len(classes))[indices].to(device)
         if adapt.trains_tokens:
-            self.adapted_ = Adapted.to_pixels(encoder, np.stack(rows), targets, adapt)
+            self.adapted_ = Adapted.to_pixels(encoder, rows, targets, adapt)
             assert self.adapted_.tokens is not None
             encoder = replace(encoder, module=copy.deepcopy(encoder.module))
             encoder.module.token.data.copy_(self.adapted_.tokens)

@@ -35,9 +35,7 @@ def sample_episodes(
         per_class = shot + queries
         noise = rng.random((count, way, 2 + 2 * per_class))
         classes = _without_replacement(np.array(len(sizes)), noise[..., 0], noise[..., 1])
-        picks = _without_replacement(
-            sizes[classes], noise[..., 2 : 2 + per_class], noise[..., 2 + per_class :]
-        )
+        picks = _without_replacement(sizes[classes], noise[..., 2 : 2 + per_class], noise[..., 2 + per_class :])
         images = order[starts[classes][..., None] + picks]
     return Episodes(images[..., :shot], images[..., shot:])
 
@@ -61,9 +59,7 @@ def _disjoint_episode(
         support = np.stack([rng.choice(images, shot, replace=False) for images in classes])
         free = [images[~np.isin(groups[images], groups[support])] for images in classes]
         if all(len(images) >= queries for images in free):
-            return np.hstack(
-                [support, np.stack([rng.choice(images, queries, replace=False) for images in free])]
-            )
+            return np.hstack([support, np.stack([rng.choice(images, queries, replace=False) for images in free])])
     raise InputError(
         f"With disjoint_groups, {shot} support images leave fewer than {queries} queries from other groups. "
         "Use fewer shots or queries, or switch disjoint_groups off."

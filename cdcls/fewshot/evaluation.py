@@ -23,9 +23,7 @@ class Evaluator:
         self.images = 0  # that have passed through the backbone
         self._features: dict[Pool, Tensor] = {}
 
-    def outcomes(
-        self, pool: Pool, evaluation: EvaluationSettings, adapt: AdaptSettings
-    ) -> dict[int, np.ndarray]:
+    def outcomes(self, pool: Pool, evaluation: EvaluationSettings, adapt: AdaptSettings) -> dict[int, np.ndarray]:
         """Per shot, whether each query was labelled rightly: (episodes, way, queries)."""
         count = evaluation.episodes_for(adapt)
         episodes = {shot: pool.episodes(evaluation, shot).first(count) for shot in evaluation.shots}
@@ -66,9 +64,7 @@ def feature_outcomes(features: Tensor, episodes: Episodes, adapt: AdaptSettings)
     budget = 2**21 if features.device.type == "cpu" else 2**26  # on a CPU, a batch should stay in the cache
 
     def gathered(rows: np.ndarray) -> Tensor:
-        return features.index_select(0, torch.from_numpy(rows.ravel()).to(features.device)).view(
-            *rows.shape, -1
-        )
+        return features.index_select(0, torch.from_numpy(rows.ravel()).to(features.device)).view(*rows.shape, -1)
 
     answers = [
         Adapted.to_features(gathered(support), targets, adapt).logits(gathered(query)).argmax(-1)

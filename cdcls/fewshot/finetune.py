@@ -37,26 +37,18 @@ def fit_head(support: Tensor, targets: Tensor, adapt: AdaptSettings) -> Tensor:
     """
     x = head_input(support, support, adapt)
     wanted = targets.T
-    mix = (
-        wanted
-        / wanted.sum(1, keepdim=True)
-        / class_means(x, targets).norm(dim=-1, keepdim=True).clamp_min(1e-12)
-    )
+    mix = wanted / wanted.sum(1, keepdim=True) / class_means(x, targets).norm(dim=-1, keepdim=True).clamp_min(1e-12)
     gram = x @ x.mT if x.shape[1] <= x.shape[2] else None  # for a large support it would be the larger matrix
     velocity = torch.zeros_like(mix)
     for _ in range(adapt.steps):
         cosines = mix @ x @ x.mT if gram is None else mix @ gram  # (E, W, S)
-        velocity.mul_(MOMENTUM).add_(
-            (SHARPNESS * cosines).softmax(1) - wanted, alpha=SHARPNESS / len(targets)
-        )
+        velocity.mul_(MOMENTUM).add_((SHARPNESS * cosines).softmax(1) - wanted, alpha=SHARPNESS / len(targets))
         mix.sub_(velocity, alpha=adapt.lr)
     return mix @ x
 
 
 @torch.enable_grad()
-def fit_tokens(
-    encoder: Encoder, images: Tensor, targets: Tensor, adapt: AdaptSettings
-) -> tuple[Tensor, Tensor]:
+def fit_tokens(encoder: Encoder, images: Tensor, targets: Tensor, adapt: AdaptSettings) -> tuple[Tensor, Tensor]:
     """The classifiers (E, W, D) and CLS tokens (E, D) for the support images (E · S, 3, size, size)."""
     model, (shots, way) = encoder.module, targets.shape
     episodes, cls_token = len(images) // shots, model.token.detach()[0, 0]
@@ -64,11 +56,7 @@ def fit_tokens(
         sequences = torch.cat([model.before_join(chunk) for chunk in images.split(encoder.batch_size)])
 
     decouple = adapt.cls == "decouple"
-    start = (
-        random_tokens(way, len(cls_token), DomainSettings().init_std, 0, "decouple")
-        if decouple
-        else cls_token
-    )
+    start = random_tokens(way, len(cls_token), DomainSettings().init_std, 0, "decouple") if decouple else cls_token
     learned = start.to(cls_token).repeat(episodes, 1, 1).requires_grad_()  # (E, W or 1, D)
 
     def support_features() -> Tensor:
@@ -78,11 +66,7 @@ def fit_tokens(
         return features.view(episodes, shots, -1)
 
     support = support_features()
-    head = (
-        F.normalize(class_means(head_input(support, support, adapt), targets), dim=-1)
-        .detach()
-        .requires_grad_()
-    )
+    head = F.normalize(class_means(head_input(support, support, adapt), targets), dim=-1).detach().requires_grad_()
     optimizers = [torch.optim.SGD([head], adapt.lr, MOMENTUM), torch.optim.Adam([learned], adapt.cls_lr)]
     for step in range(adapt.steps):
         support = support_features() if step else support

@@ -35,9 +35,7 @@ class Pool:
                 evaluation.seed,
             )
             groups = self.units if evaluation.disjoint_groups else None
-            self._episodes[evaluation, shot] = sample_episodes(
-                self.labels, way, shot, queries, count, seed, groups
-            )
+            self._episodes[evaluation, shot] = sample_episodes(self.labels, way, shot, queries, count, seed, groups)
         return self._episodes[evaluation, shot]
 
     def thinned(self, per_class: int, seed: int) -> "Pool":

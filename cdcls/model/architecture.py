@@ -52,7 +52,7 @@ class Architecture(Settings):
             arguments["mlp_layer"] = partial(GluMlp, gate_last=False)
         with torch.device("meta"):
             norm = partial(LayerNorm, eps=self.norm_eps)
-            return VisionTransformer(**arguments, norm_layer=norm, weight_init="skip")  # type: ignore[arg-type]
+            return VisionTransformer(**arguments, norm_layer=norm, weight_init="skip")
 
     @classmethod
     def of_timm(cls, name: str, **arguments: Any) -> Self:
@@ -60,9 +60,7 @@ class Architecture(Settings):
             with torch.device("meta"):
                 vit: Any = timm.create_model(name, **arguments)
         except (RuntimeError, TypeError) as error:
-            raise InputError(
-                f"timm cannot build {name!r}: {error}. See timm.list_pretrained('vit*')."
-            ) from None
+            raise InputError(f"timm cannot build {name!r}: {error}. See timm.list_pretrained('vit*').") from None
         if getattr(vit, "cls_token", None) is None:
             raise InputError(f"{name} has no CLS token, which CD-CLS needs. Choose a ViT that has one.")
         if type(vit) is not VisionTransformer or not hasattr(vit.patch_embed.proj, "kernel_size"):

@@ -27,9 +27,7 @@ class Backbone:
     def checked(cls, architecture: Architecture, tensors: dict[str, Tensor], origin: str) -> Self:
         """Refuses a missing, unexpected, misshapen or non-finite tensor."""
         if "cls_token" not in tensors:
-            raise InputError(
-                f"{origin} has no CLS token (cls_token), which CD-CLS needs. Choose a ViT with one."
-            )
+            raise InputError(f"{origin} has no CLS token (cls_token), which CD-CLS needs. Choose a ViT with one.")
         if "pos_embed" not in tensors:
             raise InputError(f"{origin} has no tensor pos_embed. Choose a ViT with learned positions.")
         positions = _with_prefix_slots(tensors["pos_embed"], architecture.registers, origin)
@@ -104,6 +102,4 @@ def _with_prefix_slots(positions: Tensor, registers: int, origin: str) -> Tensor
         if patches > 0 and math.isqrt(patches) ** 2 == patches:
             zeros = positions.new_zeros(1, 1 + registers - present, positions.shape[2])
             return torch.cat([positions[:, :present], zeros, positions[:, present:]], dim=1)
-    raise InputError(
-        f"{origin}: pos_embed {tuple(positions.shape)} is not a square grid. Choose a plain ViT."
-    )
+    raise InputError(f"{origin}: pos_embed {tuple(positions.shape)} is not a square grid. Choose a plain ViT.")

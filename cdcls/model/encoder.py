@@ -54,9 +54,7 @@ class Encoder:
         return hardware.autocast(self.module.device, self.precision)
 
     @torch.no_grad()
-    def features(
-        self, pixels: Pixels, rows: np.ndarray | None = None, tokens: Tensor | None = None
-    ) -> Tensor:
+    def features(self, pixels: Pixels, rows: np.ndarray | None = None, tokens: Tensor | None = None) -> Tensor:
         """(N, D) on the device for some rows of `pixels`, each with its own CLS token if `tokens` is given."""
         rows = np.arange(len(pixels)) if rows is None else rows
         features = torch.empty(len(rows), self.module.architecture.width, device=self.module.device)
@@ -70,9 +68,7 @@ class Encoder:
         return features
 
     @classmethod
-    def of(
-        cls, export: Export, image_size: int | None, device: str | None, precision: Precision
-    ) -> "Encoder":
+    def of(cls, export: Export, image_size: int | None, device: str | None, precision: Precision) -> "Encoder":
         if precision not in ("auto", "fp32", "bf16"):
             raise InputError(f"precision is {precision!r}. Choose from: auto, fp32, bf16.")
         module = export.model(image_size).requires_grad_(False).to(hardware.pick_device(device))

@@ -72,13 +72,10 @@ class Export:
         origin = str(folder / "cdcls.json")
         try:
             described, splits = (
-                json.loads(decode_text((folder / name).read_bytes()))
-                for name in ("cdcls.json", "splits.json")
+                json.loads(decode_text((folder / name).read_bytes())) for name in ("cdcls.json", "splits.json")
             )
             if described["format"] > FORMAT:
-                raise InputError(
-                    f"{origin} has format {described['format']}, from a newer cdcls. Upgrade cdcls."
-                )
+                raise InputError(f"{origin} has format {described['format']}, from a newer cdcls. Upgrade cdcls.")
             tensors = read_tensors(folder / "model.safetensors")
             encoder = {key[4:]: tensors.pop(key) for key in list(tensors) if key.startswith("vit.")}
             return cls(
@@ -93,6 +90,4 @@ class Export:
                 splits,
             )
         except (json.JSONDecodeError, FileNotFoundError, KeyError, TypeError) as error:
-            raise InputError(
-                f"{folder} is not a whole export ({error!r}). Copy or export it again."
-            ) from None
+            raise InputError(f"{folder} is not a whole export ({error!r}). Copy or export it again.") from None

@@ -33,9 +33,7 @@ def write_timm(export: Export, folder: Path) -> None:
     tensors = {key: tensor * scale if re.match(writers, key) else tensor for key, tensor in tensors.items()}
     config = {
         # The name only chooses the kind of MLP; the arguments replace everything else.
-        "architecture": "vit_giant_patch14_dinov2"
-        if architecture.activation == "swiglu"
-        else "vit_small_patch16_224",
+        "architecture": "vit_giant_patch14_dinov2" if architecture.activation == "swiglu" else "vit_small_patch16_224",
         "num_classes": 0,
         "model_args": architecture.timm_arguments(size) | {"init_values": float(architecture.layer_scale)},
         "pretrained_cfg": {
@@ -70,7 +68,5 @@ def write_onnx(export: Export, folder: Path) -> None:
             external_data=False,
             verbose=False,
         )
-    write_text(
-        folder / "preprocessing.json", json.dumps(export.description()["preprocessing"], indent=2) + "\n"
-    )
+    write_text(folder / "preprocessing.json", json.dumps(export.description()["preprocessing"], indent=2) + "\n")
     write_text(folder / "README.md", model_card(export.description(), "onnx"))

@@ -31,9 +31,7 @@ def load_model(model: str | os.PathLike[str], *, architecture: str | None = None
     model = os.path.expanduser(model)
     if is_export(Path(model)):
         return Export.open(Path(model))
-    settings = (
-        BackboneSettings(name=architecture, weights=model) if architecture else BackboneSettings(name=model)
-    )
+    settings = BackboneSettings(name=architecture, weights=model) if architecture else BackboneSettings(name=model)
     backbone = load_backbone(settings, seed=seed)
     patch = backbone.architecture.patch_size
     return Export(backbone, image_size=min(backbone.native_size, 224 // patch * patch))
@@ -75,17 +73,13 @@ def _local_weights(path: Path) -> Path:
     if path.is_file():
         return path
     if not path.is_dir():
-        raise InputError(
-            f"{path} does not exist. Give an export, a weights file or folder, or a model's name."
-        )
+        raise InputError(f"{path} does not exist. Give an export, a weights file or folder, or a model's name.")
     if (path / "study.json").exists():
         raise InputError(f"{path} is a study, not a model. Run: cdcls export {path} --out MODEL")
     files = [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
     files = files or [file for file in path.glob("[!.]*") if file.suffix in _CHECKPOINT_SUFFIXES]
     if len(files) != 1:
-        raise InputError(
-            f"{path} has {len(files)} weights files. Give the path of one, such as model.safetensors."
-        )
+        raise InputError(f"{path} has {len(files)} weights files. Give the path of one, such as model.safetensors.")
     return files[0]
 
 

@@ -58,6 +58,4 @@ def read_checkpoint(path: Path) -> Any:
                 f"{path} asks for {asked[1]}, which could run code. Save only its state dict, "
                 "with torch.save or safetensors."
             ) from None
-        raise InputError(
-            f"{path} is not a whole PyTorch or safetensors file. Copy or download it again."
-        ) from None
+        raise InputError(f"{path} is not a whole PyTorch or safetensors file. Copy or download it again.") from None

@@ -62,7 +62,5 @@ def read_architecture(config: dict[str, Any], preprocessor: dict[str, Any], orig
         "registers": config.get("num_register_tokens", 4) if family == "dinov2_with_registers" else 0,
         "norm_eps": config.get("layer_norm_eps", 1e-12 if original else 1e-6),
     }
-    described |= {
-        key: preprocessor[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in preprocessor
-    }
+    described |= {key: preprocessor[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in preprocessor}
     return Architecture.parse(described, origin)

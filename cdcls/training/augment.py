@@ -23,7 +23,7 @@ def draw(sizes: np.ndarray, rng: np.random.Generator) -> Draws:
     count, width, height = len(sizes), sizes[:, :1], sizes[:, 1:]
     # Ten tries each; the first that fits wins, and the last resort is the largest central crop.
     area = width * height * rng.uniform(*AREA, (count, 10))
-    aspect = np.exp(rng.uniform(*np.log(ASPECT), (count, 10)))
+    aspect = np.exp(rng.uniform(np.log(ASPECT[0]), np.log(ASPECT[1]), (count, 10)))
     tries = np.rint(np.stack([np.sqrt(area * aspect), np.sqrt(area / aspect)], axis=-1))
     fits = ((tries > 0) & (tries <= sizes[:, None])).all(-1)
     found = fits.any(1, keepdims=True)
@@ -41,9 +41,7 @@ def draw(sizes: np.ndarray, rng: np.random.Generator) -> Draws:
 def augment_image(image: Image.Image, draws: Draws, row: int, size: int) -> np.ndarray:
     """The exact path: (size, size, 3) uint8."""
     left, top, width, height = draws.boxes[row].tolist()
-    image = image.crop((left, top, left + width, top + height)).resize(
-        (size, size), Image.Resampling.BILINEAR
-    )
+    image = image.crop((left, top, left + width, top + height)).resize((size, size), Image.Resampling.BILINEAR)
     for step in draws.orders[row]:
         enhancer = (ImageEnhance.Brightness, ImageEnhance.Contrast, ImageEnhance.Color)[step]
         image = enhancer(image).enhance(draws.factors[row, step])
@@ -60,9 +58,7 @@ def coefficients(draws: Draws, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarra
     geometry = np.stack([2 * corner + extent - 1, extent], axis=1)
     geometry[draws.flips, 1, 0] *= -1
     factors = np.take_along_axis(draws.factors, draws.orders, axis=1)
-    colour = np.stack(
-        [factors, (1 - factors) * (draws.orders == 2), (1 - factors) * (draws.orders == 1)], axis=-1
-    )
+    colour = np.stack([factors, (1 - factors) * (draws.orders == 2), (1 - factors) * (draws.orders == 1)], axis=-1)
     return geometry.astype(np.float32), colour.astype(np.float32)
 
 
@@ -76,9 +72,7 @@ def augment_batch(images: Tensor, geometry: Tensor, colour: Tensor, size: int) -
     for step in colour[..., None, None, None].unbind(1):
         own, of_grey, of_mean = step.unbind(1)
         grey = 0.299 * images[:, :1] + 0.587 * images[:, 1:2] + 0.114 * images[:, 2:]
-        images = torch.addcmul(
-            of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True), images, own
-        ).clamp_(0, 1)
+        images = torch.addcmul(of_grey * grey + of_mean * grey.mean((2, 3), keepdim=True), images, own).clamp_(0, 1)
     return images
 
 

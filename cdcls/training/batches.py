@@ -52,13 +52,9 @@ class Batches:
         """Item i is image i % N in style i // N. Under protonet a batch is an episode, class after class."""
         train, labels = self.train, np.tile(self.dataset.labels, 1 + len(self.styles))
         if train.objective == "classifier":
-            return np.split(
-                rng.permutation(len(labels)), range(train.batch_size, len(labels), train.batch_size)
-            )
+            return np.split(rng.permutation(len(labels)), range(train.batch_size, len(labels), train.batch_size))
         count = math.ceil(len(labels) / (train.way * (train.shot + train.queries)))
-        episodes = sample_episodes(
-            labels, train.way, train.shot, train.queries, count, int(rng.integers(2**31))
-        )
+        episodes = sample_episodes(labels, train.way, train.shot, train.queries, count, int(rng.integers(2**31)))
         return list(np.concatenate([episodes.support, episodes.query], axis=2).reshape(count, -1))
 
     def gather(self, items: np.ndarray, rng: np.random.Generator) -> dict[str, Tensor]:
@@ -88,9 +84,7 @@ class Batches:
 
     def finish(self, host: dict[str, Tensor]) -> Batch:
         """The device's share."""
-        moved = {
-            name: tensor.to(self.device, non_blocking=tensor.is_pinned()) for name, tensor in host.items()
-        }
+        moved = {name: tensor.to(self.device, non_blocking=tensor.is_pinned()) for name, tensor in host.items()}
         images = moved["pixels"].permute(0, 3, 1, 2) / 255
         if self.pixels is not None:
             images = augment_batch(images, moved["geometry"], moved["colour"], self.size)

@@ -35,9 +35,7 @@ class Trainer:
 
         self.classes, styles = len(source.dataset.classes), 1 + len(source.styles)
         count = self.classes if domains.count == "classes" else domains.count
-        self.token_of_class = torch.tensor(
-            clusters or [c % max(count, 1) for c in range(self.classes)], device=device
-        )
+        self.token_of_class = torch.tensor(clusters or [c % max(count, 1) for c in range(self.classes)], device=device)
         if count:
             count = {"style": styles, "style_and_class": styles * self.classes}.get(domains.assign, count)
         self.model: ClsViT = build_model(backbone, settings).to(device)
@@ -47,15 +45,11 @@ class Trainer:
         if device.type == "cpu":
             self.chunk_size = self.model.images_per_pass
         head_std = 1 / math.sqrt(3 * width)  # that of nn.Linear
-        self.classifier = nn.Parameter(
-            random_tokens(self.classes, width, head_std, train.seed, "head").to(device)
-        )
+        self.classifier = nn.Parameter(random_tokens(self.classes, width, head_std, train.seed, "head").to(device))
 
         groups = {
             "head": [self.classifier],
-            "backbone": [
-                parameter for parameter in self.model.parameters() if parameter is not self.model.token
-            ],
+            "backbone": [parameter for parameter in self.model.parameters() if parameter is not self.model.token],
             "cls": [self.model.token],
             "domains": [self.domain_tokens],
         }
@@ -110,18 +104,14 @@ class Trainer:
         means: dict[str, Tensor] = {}
         for rows in (slice(start, start + stride) for start in range(0, size, stride)):
             labels = batch.labels[rows]
-            losses = self.losses(
-                batch.images[rows], labels, cls_token, None if domains is None else domains[rows]
-            )
+            losses = self.losses(batch.images[rows], labels, cls_token, None if domains is None else domains[rows])
             if losses["total"].requires_grad:
                 (losses["total"] * (len(labels) / size)).backward()
             for name, value in losses.items():
                 means[name] = means.get(name, 0) + value.detach() * (len(labels) / size)
         return means
 
-    def losses(
-        self, images: Tensor, labels: Tensor, cls_token: Tensor, domains: Tensor | None
-    ) -> dict[str, Tensor]:
+    def losses(self, images: Tensor, labels: Tensor, cls_token: Tensor, domains: Tensor | None) -> dict[str, Tensor]:
         settings, train = self.settings, self.settings.train
         tokens, prompts = cls_token.expand(len(labels), -1), None
         if domains is not None and settings.domains.combine == "add":
@@ -165,17 +155,11 @@ class Trainer:
 
     def save_weights(self, path: Path) -> None:
         by_class = len(self.domain_tokens) and self.settings.domains.assign == "cluster"
-        write_tensors(
-            path, self._parameters() | ({"token_of_class": self.token_of_class} if by_class else {})
-        )
+        write_tensors(path, self._parameters() | ({"token_of_class": self.token_of_class} if by_class else {}))
 
     def save_optimizer(self, path: Path) -> None:
-        states = {
-            name: self.optimizer.state.get(parameter, {}) for name, parameter in self._parameters().items()
-        }
-        write_tensors(
-            path, {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()}
-        )
+        states = {name: self.optimizer.state.get(parameter, {}) for name, parameter in self._parameters().items()}
+        write_tensors(path, {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()})
 
     def resume(self, epoch: int, weights: Path, optimizer: Path) -> None:
         self.epoch = epoch

@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial, reduce
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,11 +45,11 @@ def prototypical_loss(features: Tensor, way: int, shot: int) -> Tensor:
 def import_term(name: str, term: LossSettings) -> Callable[[Step], Tensor]:
     module, _, attribute = term.function.partition(":")
     try:
-        function = reduce(getattr, attribute.split("."), importlib.import_module(module))
-        inspect.signature(function).bind(None, **term.options)  # type: ignore[arg-type]
+        function: Any = reduce(getattr, attribute.split("."), importlib.import_module(module))
+        inspect.signature(function).bind(None, **term.options)
     except Exception as error:  # importing runs the user's module
         raise InputError(
             f"losses.{name}.function: {term.function} cannot be called with a step and the options "
             f"{term.options} ({type(error).__name__}: {error}). Put its module beside the study file or install it."
         ) from None
-    return partial(function, **term.options)  # type: ignore[operator]
+    return partial(function, **term.options)

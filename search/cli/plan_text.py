@@ -25,7 +25,8 @@ def plan_text(plan: dict[str, Any]) -> str:
     lines = [
         text_table(["dataset", "role", "classes", "images", "select", "test", "layout"], data),
         "",
-        f"Backbone:   {trial['backbone']['weights'] or trial['backbone']['name']} at {trial['backbone']['image_size']} px, "
+        f"Backbone:   {trial['backbone']['weights'] or trial['backbone']['name']} "
+        f"at {trial['backbone']['image_size']} px, "
         f"{trial['train']['epochs']} epochs, {trial['train']['precision']}",
         f"Evaluation: {evaluation['way']}-way, shots {evaluation['shots']}, {evaluation['queries']} queries, "
         f"{evaluation['episodes']:,} episodes",
@@ -55,7 +56,8 @@ def plan_text(plan: dict[str, Any]) -> str:
         "",
         f"Times come from a few steps on this machine's {speed['device']}: {speed['trained']:,.0f} images/s "
         f"trained, {speed['embedded']:,.0f} embedded.",
-        f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, and {disk['cache'] / 1e9:.2f} GB of pixel cache on each node.",
+        f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, "
+        f"and {disk['cache'] / 1e9:.2f} GB of pixel cache on each node.",
     ]
     if plan["ended"]:
         lines.append(

@@ -38,9 +38,7 @@ def status(
 
 def ui(
     folder: Folder,
-    port: Annotated[
-        int | None, Option(min=1, max=65535, help="Default: 5000. If busy, the next free one.")
-    ] = None,
+    port: Annotated[int | None, Option(min=1, max=65535, help="Default: 5000. If busy, the next free one.")] = None,
     browser: Annotated[bool, Option(help="Open a browser, when run from a terminal on a desktop.")] = True,
 ) -> None:
     """Open the study's trials in MLflow's UI."""
@@ -60,9 +58,7 @@ def ui(
             port,
             socket.gethostname(),
         )
-        on_desktop = (
-            sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-        )
+        on_desktop = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
         if browser and on_desktop and sys.stdout.isatty():
             webbrowser.open(address)
         if server.wait():
@@ -86,9 +82,7 @@ def export(
         Literal["cdcls", "mlflow", "timm", "onnx"],
         Option("--format", help="cdcls and mlflow are the same folder. timm and onnx load without cdcls."),
     ] = "cdcls",
-    register: Annotated[
-        str | None, Option(metavar="NAME", help="Also add it to MLflow's model registry.")
-    ] = None,
+    register: Annotated[str | None, Option(metavar="NAME", help="Also add it to MLflow's model registry.")] = None,
     as_json: Json = False,
 ) -> None:
     """Write a trial's model as a folder that stands alone."""
@@ -96,9 +90,7 @@ def export(
     from search.record import is_study
 
     if register and (format_name in ("timm", "onnx") or not is_study(folder)):
-        raise InputError(
-            "--register takes a study's trial in the default format. Give a study, and no --format."
-        )
+        raise InputError("--register takes a study's trial in the default format. Give a study, and no --format.")
     exported = export_folder(folder, out, trial, format_name)
     origin, version = exported.origin, None
     log.info("Exported trial %s (%s, kind %s).", origin.get("trial"), origin.get("name"), origin.get("kind"))
@@ -107,12 +99,8 @@ def export(
 
         with caught_up(folder) as mirror:
             version = mirror.register(register, out, origin["trial"])
-        log.info(
-            "Registered as models:/%s/%s in %s", register, version, mirror.store.redacted(mirror.store.uri)
-        )
+        log.info("Registered as models:/%s/%s in %s", register, version, mirror.store.redacted(mirror.store.uri))
     if as_json:
-        print_json(
-            {"path": str(out), "trial": origin.get("trial"), "format": format_name, "version": version}
-        )
+        print_json({"path": str(out), "trial": origin.get("trial"), "format": format_name, "version": version})
     else:
         print(out)

@@ -20,12 +20,8 @@ log = logging.getLogger(__name__)
 
 _STUDY_HELP = "A study file, a shipped study's name, or a study's folder."
 Out = Annotated[Path, Option(help="The study's folder. If it holds a study already, that one goes on.")]
-Overrides = Annotated[
-    list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the study.")
-]
-Address = Annotated[
-    str | None, Option(help="Join a running Ray cluster: auto or HOST:PORT. Default: $RAY_ADDRESS.")
-]
+Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the study.")]
+Address = Annotated[str | None, Option(help="Join a running Ray cluster: auto or HOST:PORT. Default: $RAY_ADDRESS.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check everything, and print the plan and its cost.")]
 
 
@@ -48,9 +44,7 @@ def search(
 
 def ablate(
     out: Out,
-    study: Annotated[
-        str | None, Argument(help=f"{_STUDY_HELP} Without one, explain the winner of --from.")
-    ] = None,
+    study: Annotated[str | None, Argument(help=f"{_STUDY_HELP} Without one, explain the winner of --from.")] = None,
     from_folder: Annotated[
         Path | None, Option("--from", help="Take the data and fixed settings of this search.")
     ] = None,
@@ -115,15 +109,12 @@ def spaces(
         print(shipped[name].read_text("utf-8"), end="")
     else:
         rows = [
-            [key, "ablate" if "arms" in study else "search", study["description"]]
-            for key, study in contents.items()
+            [key, "ablate" if "arms" in study else "search", study["description"]] for key, study in contents.items()
         ]
         print(text_table(["name", "command", ""], sorted(rows, key=lambda row: row[1] != "search")))
 
 
-def _run(
-    study: "Study", out: Path, address: str | None, *, dry_run: bool, as_json: bool, single: bool = False
-) -> None:
+def _run(study: "Study", out: Path, address: str | None, *, dry_run: bool, as_json: bool, single: bool = False) -> None:
     from search import driver
     from search.cli.plan_text import plan_text
     from search.cli.results import status

@@ -42,9 +42,7 @@ def _scored_under(head: Head) -> dict[str, Any]:
 def _settings(head: Head, settings: TrialSettings) -> dict[str, Any]:
     """A backbone is known by its weights, not by where they lie."""
     named = {
-        name: value
-        for name, value in settings.dotted().items()
-        if name not in ("backbone.name", "backbone.weights")
+        name: value for name, value in settings.dotted().items() if name not in ("backbone.name", "backbone.weights")
     }
     return named | {"backbone (its weights)": head.backbones.get(backbone_key(settings.backbone))}
 

@@ -21,9 +21,7 @@ def is_study(folder: Path) -> bool:
 
 def read_head(folder: Path) -> Head:
     if not is_study(folder):
-        raise InputError(
-            f"{folder} is not a study's folder: it has no study.json. Give the --out of a search."
-        )
+        raise InputError(f"{folder} is not a study's folder: it has no study.json. Give the --out of a search.")
     return _read(folder / "study.json", Head)
 
 
@@ -89,9 +87,7 @@ class Record:
         """A worker's file that the record names. A folder that came from elsewhere must not reach outside."""
         parts = Path(name).parts
         if parts[:1] != ("attempts",) or ".." in parts:
-            raise InputError(
-                f"{self.folder} names the file {name!r} outside attempts/. Restore it from a copy."
-            )
+            raise InputError(f"{self.folder} names the file {name!r} outside attempts/. Restore it from a copy.")
         return self.folder / name
 
     def training_of(self, trial: Trial) -> Training:
@@ -100,19 +96,13 @@ class Record:
     def weights_of(self, trial: Trial) -> Path | None:
         """The file with the trial's last epoch, if it trained to the end and the file was kept."""
         training = self.training_of(trial)
-        if (
-            training.weights
-            and training.epoch == trial.settings.train.epochs
-            and self.file(training.weights).exists()
-        ):
+        if training.weights and training.epoch == trial.settings.train.epochs and self.file(training.weights).exists():
             return self.file(training.weights)
         return None
 
     def sweep(self) -> None:
         """Remove what workers wrote and the record does not name, and drafts that a kill left behind."""
-        named = {
-            name for training in self.trainings.values() for name in (training.weights, training.optimizer)
-        }
+        named = {name for training in self.trainings.values() for name in (training.weights, training.optimizer)}
         named |= {result.outcomes for trial in self.trials for result in trial.results.values()}
         for attempt in (self.folder / "attempts").glob("*"):
             files = list(attempt.glob("*"))
@@ -138,6 +128,4 @@ def _read(path: Path, kind: type[Entry]) -> Entry:
         raise
     except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
         reason = str(error).partition("\n")[0]
-        raise InputError(
-            f"{path} is damaged, or not written by cdcls ({reason}). Restore it from a copy."
-        ) from None
+        raise InputError(f"{path} is damaged, or not written by cdcls ({reason}). Restore it from a copy.") from None

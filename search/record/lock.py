@@ -25,9 +25,7 @@ def driver_lock(folder: Path) -> Iterator[None]:
         while (taken := _try_lock(file.fileno(), fcntl.LOCK_EX)) is False:
             if time.monotonic() > deadline:
                 file.seek(0)
-                raise InputError(
-                    f"{folder} is in use by {file.read() or 'another driver'}. Wait for it, or stop it."
-                )
+                raise InputError(f"{folder} is in use by {file.read() or 'another driver'}. Wait for it, or stop it.")
             time.sleep(0.05)
         if taken is None:
             log.warning("The file system of %s has no locks. Take care to run one driver at a time.", folder)

@@ -47,9 +47,7 @@ def answer(record: Record) -> list[str]:
 
 
 def interval_text(comparison: Comparison) -> str:
-    return (
-        f"{comparison.difference:+.2f} points (95% interval {comparison.low:+.2f} to {comparison.high:+.2f})"
-    )
+    return f"{comparison.difference:+.2f} points (95% interval {comparison.low:+.2f} to {comparison.high:+.2f})"
 
 
 def _scores_sentence(record: Record, verdict: Verdict, searched: float | None) -> str:
@@ -72,12 +70,10 @@ def _ablation_answer(record: Record) -> list[str]:
     study, overall = record.head.study, [each for each in current_comparisons(record) if each.target is None]
     if not overall:
         ended = sum(not trial.unfinished for trial in record.trials)
-        return [
-            f"{ended} of {counted(len(record.trials), 'trial')} have ended, and no arms have been compared."
-        ]
+        return [f"{ended} of {counted(len(record.trials), 'trial')} have ended, and no arms have been compared."]
     corrected = ", corrected for their number" if len(overall) > 1 else ""
     sentences = [
-        f"{counted(len(overall), 'comparison')} on the test images, with {counted(study.seeds, 'seed')} an arm{corrected}."
+        f"{counted(len(overall), 'comparison')} on test images, {counted(study.seeds, 'seed')} an arm{corrected}."
     ]
     for verdict in ("better", "worse", "no detectable difference"):
         if found := [

@@ -29,19 +29,21 @@ def _on_trials(record: Record) -> Iterator[str]:
 def _on_data(record: Record) -> Iterator[str]:
     head = record.head
     if both := [name for name, target in head.study.targets.items() if target.role == "both"]:
-        yield f"Selection and test share images: {some(both)} have the role `both`. Test scores there flatter the winner."
+        yield f"Selection and test share images (role `both`: {some(both)}), which flatters the winner."
     elif head.shared_images:
-        yield f"Selection and test share {counted(head.shared_images, 'image')} across targets, which flatters the winner."
+        yield f"Selection and test share {counted(head.shared_images, 'image')}, which flatters the winner."
     if head.kind == "search" and not head.has("test"):
         yield "No target has test images, so nothing checks the winner. Its score is flattered by its selection."
     if len(head.verdicts) > 1 and head.has("test"):
-        yield f"The test images have been used {len(head.verdicts)} times, as the study was extended. Each look weakens the last result."
+        yield f"The test images have been used {len(head.verdicts)} times, as the study grew. Each look weakens them."
     for name, facts in head.targets.items():
         if facts.fewest_groups is not None and facts.fewest_groups < 6:
-            yield f"{name} has a class with {counted(facts.fewest_groups, 'group')} among its test images. Below six, intervals are too narrow."
+            groups = counted(facts.fewest_groups, "group")
+            yield f"{name} has a class with {groups} among its test images. Below six, intervals are too narrow."
     for name, described in [("source", head.source), *head.targets.items()]:
         if described and (described.skipped_images or described.skipped_classes):
-            yield f"{name}: skipped {counted(described.skipped_images, 'image')} and {counted(len(described.skipped_classes), 'class')}."
+            classes = counted(len(described.skipped_classes), "class")
+            yield f"{name}: skipped {counted(described.skipped_images, 'image')} and {classes}."
 
 
 def _on_space(record: Record) -> Iterator[str]:
@@ -55,7 +57,7 @@ def _on_space(record: Record) -> Iterator[str]:
             value = winner.params.get(name)
             natural_end = name == "cls.block"  # there is no block before the first or after the last
             if winner.kind == "search" and not natural_end and not 0.05 < axis.position(value) < 0.95:
-                yield f"The winner's {name}, {value_text(value)}, is at the edge of its range. The best value may lie outside."
+                yield f"The winner's {name}, {value_text(value)}, is at the edge of its range. Try a wider one."
             places = [axis.position(value) for value in values]
             if places and max(places) - min(places) < 0.5:
                 yield f"{name} was hardly explored: the trials cover less than half of its range."
@@ -77,8 +79,7 @@ def _on_noise(record: Record) -> Iterator[str]:
             sum(getattr(each, error) ** 2 for each in unclear) for error in ("images_error", "seeds_error")
         )
         source, remedy = (
-            ("training seeds", "seeds")
-            if seeds > images
-            else ("the finite test images", "images or episodes")
+            ("training seeds", "seeds") if seeds > images else ("the finite test images", "images or episodes")
         )
-        yield f"{counted(len(unclear), 'difference')} within noise. Most of it comes from {source}, so more {remedy} would be needed."
+        count = "One difference is" if len(unclear) == 1 else f"{len(unclear)} differences are"
+        yield f"{count} within noise. Most of that comes from {source}, so more {remedy} would be needed."

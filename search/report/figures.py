@@ -50,17 +50,14 @@ def differences(record: Record) -> Plot | None:
         axes.plot([each.low, each.high], [row, row], color=colour, linewidth=weight)
         axes.plot(each.difference, row, "o", color=colour, markersize=2.5 + 2 * weight)
     names = [
-        each.target or (f"{each.name} − {each.against}" if ablation else f"against {each.against}")
-        for each in shown
+        each.target or (f"{each.name} − {each.against}" if ablation else f"against {each.against}") for each in shown
     ]
     axes.set_yticks(range(len(shown)), [_clipped(name, 48) for name in names])
     for label, each in zip(axes.get_yticklabels(), shown, strict=True):
         label.set_fontweight("normal" if each.target or ablation else "bold")
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set(xlabel="difference in test accuracy (points)", ylim=(len(shown) - 0.5, -0.5))
-    return Plot(
-        "Paired differences", "With 95% intervals over seeds and images. Grey ones include zero.", [figure]
-    )
+    return Plot("Paired differences", "With 95% intervals over seeds and images. Grey ones include zero.", [figure])
 
 
 def settings(record: Record) -> Plot | None:
@@ -73,7 +70,7 @@ def settings(record: Record) -> Plot | None:
             axes.scatter(places, [trial.score for trial in chosen], s=16, linewidths=1, label=state, **style)  # type: ignore[arg-type]
         if isinstance(axis, Range):
             axes.set_xscale("log" if axis.log else "linear")
-            axes.update_datalim([(axis.low, trials[0].score), (axis.high, trials[0].score)])
+            axes.update_datalim([(axis.low, 0), (axis.high, 0)], updatey=False)
             if axis.log:  # the default labels are formulas, which this style does not parse
                 axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
             elif isinstance(axis.low, int):
@@ -101,9 +98,7 @@ def parallel(record: Record) -> Plot | None:
     heights = [[_height(axis, each.get(name)) for name, axis in space.items()] for each in values]
     scale = ScalarMappable(Normalize(trials[0].score, trials[-1].score), colormaps["viridis"])
     colours = scale.to_rgba(np.array([trial.score for trial in trials]), alpha=0.8)
-    axes.add_collection(
-        LineCollection([list(enumerate(row)) for row in heights], colors=colours, linewidths=1.1)
-    )
+    axes.add_collection(LineCollection([list(enumerate(row)) for row in heights], colors=colours, linewidths=1.1))
     for column, axis in enumerate(space.values()):
         axes.axvline(column, color="black", linewidth=0.7)
         for value in [axis.low, axis.high] if isinstance(axis, Range) else axis:
@@ -143,9 +138,10 @@ def curves(record: Record) -> Plot | None:
         for group, lines in sorted(groups.items(), key=lambda item: item[0] != "pruned"):
             colour = _CONTROL_STYLES.get(group, (GREY if group == "pruned" else BLUE,))[0]
             axes.add_collection(LineCollection(lines, colors=colour, linewidths=1, alpha=0.7))
-            ends = np.transpose([line[-1] for line in lines])
+            last_epochs, last_values = np.transpose([line[-1] for line in lines])
             axes.scatter(
-                *ends,
+                last_epochs,
+                last_values,
                 s=16,
                 linewidths=1,
                 color=colour,
@@ -176,11 +172,9 @@ def compute(record: Record) -> Plot | None:
     if not points:
         return None
     figure, axes = _panel(4.4, 3.3)
-    spent, scores = np.transpose(points)
+    spent, scores = np.array(points).T
     total = sum(trial.seconds for trial in ended) / 60
-    axes.step(
-        [*spent, total], np.maximum.accumulate([*scores, 0]), where="post", color=BLUE, label="best so far"
-    )
+    axes.step([*spent, total], np.maximum.accumulate([*scores, 0]), where="post", color=BLUE, label="best so far")
     axes.scatter(spent, scores, s=10, color=BLUE, alpha=0.5)
     _draw_controls(axes, record)
     axes.set(xlabel="worker minutes, controls included", ylabel=_SCORE)
@@ -203,17 +197,13 @@ def rungs(record: Record) -> Plot | None:
         ]
         if len(pairs) >= 2:
             figure, axes = _panel()
-            early, final = np.transpose(pairs)
+            early, final = np.array(pairs).T
             axes.scatter(early, final, s=16, color=BLUE)
             varied = len(pairs) > 3 and np.ptp(early) and np.ptp(final)
             title = f"rank correlation {spearmanr(early, final).statistic:.2f}, " if varied else ""
-            axes.set(
-                xlabel=f"score at epoch {rung}", ylabel="final score", title=f"{title}{len(pairs)} trials"
-            )
+            axes.set(xlabel=f"score at epoch {rung}", ylabel="final score", title=f"{title}{len(pairs)} trials")
             panels.append(figure)
-    note = (
-        "Only trials that survived have a final score, so this cannot show a slow starter that was stopped."
-    )
+    note = "Only trials that survived have a final score, so this cannot show a slow starter that was stopped."
     return Plot("How well rungs predicted the end", note, panels) if panels else None
 
 
@@ -230,9 +220,7 @@ def importances(record: Record) -> Plot | None:
     for frozen, trial in zip(sampled, ranking.of_kind(record, "search"), strict=True):
         if trial.state in ("complete", "pruned") and len(frozen.params) == len(record.head.study.space):
             study.add_trial(
-                optuna.create_trial(
-                    params=frozen.params, distributions=frozen.distributions, value=trial.score
-                )
+                optuna.create_trial(params=frozen.params, distributions=frozen.distributions, value=trial.score)
             )
     if len(study.trials) < 8:
         return None
@@ -243,7 +231,7 @@ def importances(record: Record) -> Plot | None:
     figure, axes = _panel(4.4, 0.9 + 0.3 * len(shares))
     axes.barh(list(shares)[::-1], list(shares.values())[::-1], color=GREY)
     axes.set_xlabel("share of importance (PED-ANOVA)")
-    note = "Hints, not evidence: Optuna's estimators disagree with each other. To measure a setting, run `cdcls ablate --from`."
+    note = "Hints, not evidence: Optuna's estimators disagree. To measure a setting, run `cdcls ablate --from`."
     return Plot("Importances", note, [figure])
 
 
@@ -275,9 +263,7 @@ def _loss_curve(trial: Trial) -> dict[int, float]:
 def _draw_controls(axes: Axes, record: Record) -> None:
     for trial in ranking.ranked(ranking.of_kind(record, "control")):
         colour, dashes = _CONTROL_STYLES[trial.name]
-        axes.axhline(
-            trial.results["select"].score, color=colour, linestyle=dashes, linewidth=1, label=trial.name
-        )
+        axes.axhline(trial.results["select"].score, color=colour, linestyle=dashes, linewidth=1, label=trial.name)
 
 
 def _place(axis: Axis, value: Any) -> float:

@@ -32,9 +32,7 @@ def write_report(record: Record, *, with_files: bool = False) -> Path:
         plots = {draw.__name__: plot for draw in PLOTS if (plot := draw(record))}
         pictures = {name: [_data_address(panel) for panel in plot.panels] for name, plot in plots.items()}
         if with_files:
-            _write_files(
-                record.folder / "report", tables, {name: plot.panels for name, plot in plots.items()}
-            )
+            _write_files(record.folder / "report", tables, {name: plot.panels for name, plot in plots.items()})
     page = _TEMPLATES.get_template("report.html").render(
         head=head,
         written=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),

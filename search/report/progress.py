@@ -74,16 +74,13 @@ class Progress:
         if best:
             parts.append(f"best {score_text(best.score)} ({best.name})")
         if self.left:
-            parts.append(
-                f"about {duration_text(max(1, self.left[0] - time.monotonic() + self.left[1]))} left"
-            )
+            parts.append(f"about {duration_text(max(1, self.left[0] - time.monotonic() + self.left[1]))} left")
         return ", ".join(parts)
 
     def _render(self) -> Group:
         running = [trial for trial in self.record.trials if trial.state == "running"]
         lines = [
-            Text(printable(f"  {_describe(trial)}"), "dim", no_wrap=True, overflow="ellipsis")
-            for trial in running[:16]
+            Text(printable(f"  {_describe(trial)}"), "dim", no_wrap=True, overflow="ellipsis") for trial in running[:16]
         ]
         bar = ProgressBar(self.expected, min(self._done(), 0.98 * self.expected), width=60)
         return Group(

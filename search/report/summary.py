@@ -46,9 +46,7 @@ def _trial_status(trial: Trial) -> dict[str, Any]:
         "epochs": len(trial.curve),
         "score": trial.score,
         "test_score": trial.results["test"].score if "test" in trial.results else None,
-        "accuracies": {
-            part: result.model_dump(mode="json")["accuracies"] for part, result in trial.results.items()
-        },
+        "accuracies": {part: result.model_dump(mode="json")["accuracies"] for part, result in trial.results.items()},
     }
 
 
@@ -63,12 +61,8 @@ def status_text(record: Record, *, most_rows: int | None = 20) -> str:
         if name == "leaderboard" and most_rows:
             named = {trial.name for trial in ranking.of_kind(record, "control")}
             rows = [row for place, row in enumerate(rows) if place < most_rows or row[1] in named]
-        more = f"\n… and {len(table.rows) - len(rows)} more: `cdcls status --all`" * (
-            len(rows) < len(table.rows)
-        )
-        blocks.append(
-            f"{table.title}\n{text_table(table.header, rows)}{more}\n{textwrap.fill(table.note, 110)}"
-        )
+        more = f"\n… and {len(table.rows) - len(rows)} more: `cdcls status --all`" * (len(rows) < len(table.rows))
+        blocks.append(f"{table.title}\n{text_table(table.header, rows)}{more}\n{textwrap.fill(table.note, 110)}")
     blocks.append("\n".join(answer(record)))
     blocks.append("\n".join(f"Caution: {text}" for text in cautions(record)))
     return printable("\n\n".join(filter(None, blocks)))

@@ -40,11 +40,7 @@ def leaderboard(record: Record) -> Table:
     axes, searching = list(record.head.study.space), record.head.kind == "search"
     rows = [
         [str(trial.number), trial.name, trial.state, str(len(trial.curve)), score_text(trial.score)]
-        + (
-            [value_text(trial.params.get(name, "")) for name in axes]
-            if searching
-            else [str(trial.settings.train.seed)]
-        )
+        + ([value_text(trial.params.get(name, "")) for name in axes] if searching else [str(trial.settings.train.seed)])
         for trial in sorted((trial for trial in record.trials if trial.kind != "confirm"), key=order)
     ]
     header = [
@@ -62,9 +58,7 @@ def confirmation(record: Record) -> Table:
     verdict, rows = ranking.current_verdict(record), []
     for trial in ranking.finalists(record):
         if seeds := ranking.seeds_of(record, trial):
-            each = " ".join(
-                score_text(seed.score) if seed.state == "complete" else seed.state for seed in seeds
-            )
+            each = " ".join(score_text(seed.score) if seed.state == "complete" else seed.state for seed in seeds)
             tested = test_score(record, verdict.groups.get(trial.name, [])) if verdict else None
             rows.append(
                 [
@@ -133,19 +127,13 @@ def arms(record: Record) -> Table:
 
 
 def published(record: Record) -> Table:
-    study = record.head.study
-    rows = [
-        [
-            name,
-            str(shot),
-            f"{fmean(shots[shot] for trial in trials for shots in trial.results['test'].accuracies.values()):.2f}",
-            f"{figure:.2f}",
-        ]
-        for name, trials in _tested_arms(record).items()
-        for shot, figure in study.published.get(name, {}).items()
-        if shot in study.evaluation.shots
-    ]
-    note = "Comparable only on the paper's data (miniImageNet to CropDiseases, EuroSAT, ISIC2018 and ChestX) and backbone."
+    study, rows = record.head.study, []
+    for name, trials in _tested_arms(record).items():
+        by_shot = [shots for trial in trials for shots in trial.results["test"].accuracies.values()]
+        for shot, figure in study.published.get(name, {}).items():
+            if shot in study.evaluation.shots:
+                rows.append([name, str(shot), score_text(fmean(shots[shot] for shots in by_shot)), score_text(figure)])
+    note = "Comparable only on the paper's backbone and data: miniImageNet to CropDiseases, EuroSAT, ISIC and ChestX."
     return Table("Beside the paper", ["arm", "shots", "ours", "paper"], rows, note)
 
 

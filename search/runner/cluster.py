@@ -44,9 +44,7 @@ class Cluster:
     def __init__(self, resources: Resources) -> None:
         startable = _startable_nodes() if resources.autoscale else None
         self.can_grow = resources.autoscale is True or startable is not None
-        self.share = choose_share(
-            resources, [*self.nodes().values(), *(startable or [])], more_may_come=self.can_grow
-        )
+        self.share = choose_share(resources, [*self.nodes().values(), *(startable or [])], more_may_come=self.can_grow)
         self._study: tuple[str, str] | None = None
         self._checks: dict[str, Any] = {}  # node → its pending check, or None once it has passed
         self._unfit: dict[str, Any] = {}  # node → the reservation that keeps trials off it
@@ -57,12 +55,8 @@ class Cluster:
         import ray
 
         alive = [node for node in ray.nodes() if node["Alive"]]
-        self._names = {
-            node["NodeID"]: f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})" for node in alive
-        }
-        return {
-            node["NodeID"]: Size(*(node["Resources"].get(key, 0) for key in ("CPU", "GPU"))) for node in alive
-        }
+        self._names = {node["NodeID"]: f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})" for node in alive}
+        return {node["NodeID"]: Size(*(node["Resources"].get(key, 0) for key in ("CPU", "GPU"))) for node in alive}
 
     def hosts(self) -> dict[str, Size]:
         return {name: size for name, size in self.nodes().items() if slots(size, self.share)}
@@ -81,9 +75,7 @@ class Cluster:
         if not self.hosts():
             log.info("Waiting for a node with %s.", self.share)
         task = ray.remote(probe).options(num_cpus=self.share.cpus, num_gpus=self.share.gpus)
-        asked = [self._on(node, probe) for node in self.hosts()] or [
-            task.remote()
-        ]  # demand wakes the autoscaler
+        asked = [self._on(node, probe) for node in self.hosts()] or [task.remote()]  # demand wakes the autoscaler
         while ray.wait(asked, num_returns=len(asked), timeout=0.5)[1]:
             pass  # short waits let a signal through
         try:
@@ -113,9 +105,7 @@ class Cluster:
             log.warning("%s No trial will run on it.", problem)
             selector = [{"ray.io/node-id": node}]
             self._unfit[node] = placement_group([{"CPU": hosts[node].cpus}], bundle_label_selector=selector)
-        usable = sum(
-            slots(size, self.share) for node, size in hosts.items() if self._checks.get(node, ...) is None
-        )
+        usable = sum(slots(size, self.share) for node, size in hosts.items() if self._checks.get(node, ...) is None)
         # Trials that wait for a node are what makes an autoscaler start one.
         self._capacity = usable + max(1, usable // 2) * self.can_grow
         return self._capacity
@@ -168,17 +158,13 @@ def _cause(error: BaseException) -> str:
 def _check_address(address: str) -> None:
     """Ray itself would keep trying for minutes."""
     if "://" in address:
-        raise InputError(
-            f"--address {address}: the driver has to run inside the cluster. Use `ray job submit`."
-        )
+        raise InputError(f"--address {address}: the driver has to run inside the cluster. Use `ray job submit`.")
     host, _, port = address.rpartition(":")
     if address != "auto":
         try:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         except (OSError, ValueError, OverflowError) as error:
-            raise InputError(
-                f"No Ray cluster answers at {address} ({error}). Give its head's HOST:PORT."
-            ) from None
+            raise InputError(f"No Ray cluster answers at {address} ({error}). Give its head's HOST:PORT.") from None
 
 
 def _startable_nodes() -> list[Size] | None:
@@ -188,16 +174,10 @@ def _startable_nodes() -> list[Size] | None:
     port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
     for process in psutil.process_iter(["cmdline"]):
         options = dict(
-            part.split("=", 1)
-            for part in process.info["cmdline"] or ()
-            if part.startswith("--") and "=" in part
+            part.split("=", 1) for part in process.info["cmdline"] or () if part.startswith("--") and "=" in part
         )
         if "--autoscaling-config" in options and options.get("--gcs-address", "").endswith(f":{port}"):
             config = yaml.safe_load(Path(options["--autoscaling-config"]).expanduser().read_bytes())
-            kinds = [
-                kind for kind in config.get("available_node_types", {}).values() if kind.get("max_workers", 1)
-            ]
-            return [
-                Size(*(kind.get("resources", {}).get(key, 0) for key in ("CPU", "GPU"))) for kind in kinds
-            ] or None
+            kinds = [kind for kind in config.get("available_node_types", {}).values() if kind.get("max_workers", 1)]
+            return [Size(*(kind.get("resources", {}).get(key, 0) for key in ("CPU", "GPU"))) for kind in kinds] or None
     return None

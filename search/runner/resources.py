@@ -41,9 +41,7 @@ def choose_share(resources: Resources, nodes: list[Size], *, more_may_come: bool
                 "CUDA_VISIBLE_DEVICES, or set resources.autoscale: true to wait for GPU nodes."
             )
         largest = max(nodes, key=lambda node: (node.gpus >= gpus, node.cpus))
-        raise InputError(
-            f"A trial asks for {share}, but the largest node has {largest}. Lower resources.cpus."
-        )
+        raise InputError(f"A trial asks for {share}, but the largest node has {largest}. Lower resources.cpus.")
     return share
 
 

@@ -30,9 +30,7 @@ class Stop:
 
         main = threading.current_thread() is threading.main_thread()
         # nohup ignores SIGHUP, and means it.
-        wanted = [
-            n for n in _SIGNALS if main and (n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)
-        ]
+        wanted = [n for n in _SIGNALS if main and (n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN)]
         previous = {number: signal.signal(number, handle) for number in wanted}
         try:
             yield

@@ -8,41 +8,19 @@ import math
 import signal
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-import ray
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import FIFOScheduler
 
+from search.runner.actor import JobRunner
 from search.runner.resources import Size
-from search.runner.worker import Worker
 from search.schedule.coordinator import Coordinator
-from search.schedule.jobs import AnyReport, Job, parse_report
-
-
-class JobRunner(tune.Trainable):
-    """One step is one report. Tune asks for the next only after the driver has booked the last."""
-
-    worker: Worker | None = None
-    reports: Iterator[AnyReport] | None = None
-
-    def reset_config(self, new_config: dict[str, Any]) -> bool:
-        self.reports = None
-        return True
-
-    def step(self) -> dict[str, Any]:
-        if self.reports is None:
-            job = Job.model_validate_json(self.config["job"])
-            self.worker = self.worker or Worker(Path(job.folder), job.launch)
-            self.reports = self.worker.run(job)
-        report = next(self.reports)
-        report.node += f" ({ray.get_runtime_context().get_node_id()[:8]})"
-        return {"report": report.model_dump_json()}
+from search.schedule.jobs import parse_report
 
 
 class _Stopped(Exception):
@@ -58,6 +36,7 @@ class _Dispatch:
     capacity: Callable[[], int]
     should_stop: Callable[[], bool]
     numbers: dict[str, int] = field(default_factory=dict)  # Tune's trial id → our trial number
+    faults: dict[str, OSError] = field(default_factory=dict)  # what a worker said of its machine before it ended
 
     def check_stop(self) -> None:
         if self.should_stop():
@@ -82,9 +61,7 @@ class _Searcher(tune.search.Searcher):
         job.gpu, job.threads = share.gpus > 0, math.ceil(share.cpus)
         return {"job": job.model_dump_json()}
 
-    def on_trial_complete(
-        self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False
-    ) -> None:
+    def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         """The scheduler has booked it."""
 
     def save(self, checkpoint_path: str) -> None:
@@ -97,9 +74,11 @@ class _Scheduler(FIFOScheduler):
         self.dispatch = dispatch
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: dict[str, Any]) -> str:
-        goes_on = self.dispatch.coordinator.book(
-            self.dispatch.numbers[trial.trial_id], parse_report(result["report"])
-        )
+        if "fault" in result:
+            fault = self.dispatch.faults[trial.trial_id] = OSError(result["fault"])
+            fault.errno = result["errno"]
+            return self.CONTINUE
+        goes_on = self.dispatch.coordinator.book(self.dispatch.numbers[trial.trial_id], parse_report(result["report"]))
         if not goes_on:
             del self.dispatch.numbers[trial.trial_id]
         return self.CONTINUE if goes_on else self.STOP
@@ -115,7 +94,7 @@ class _Watcher(tune.Callback):
         self.dispatch.check_stop()
         for trial in trials:  # `on_trial_error` misses an actor that dies while it is being reused
             if trial.status == TuneTrial.ERROR and trial.trial_id in self.dispatch.numbers:
-                cause = getattr(trial.get_pickled_error(), "cause", None)
+                cause = self.dispatch.faults.pop(trial.trial_id, None)
                 self.dispatch.coordinator.lose(self.dispatch.numbers.pop(trial.trial_id), cause)
 
 

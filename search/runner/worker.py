@@ -36,16 +36,12 @@ class Worker:
         if head.launches[-1].id != launch:
             raise InputError(f"{folder} is not the driver's folder, but a copy. Put --out on shared storage.")
         if (wanted := head.launches[-1].versions["cdcls"]) != __version__:
-            raise InputError(
-                f"cdcls is {__version__} here, and {wanted} on the driver. Install the same version."
-            )
+            raise InputError(f"cdcls is {__version__} here, and {wanted} on the driver. Install the same version.")
         for path in (backbone_path(folder, name) for name in head.backbones.values()):
             if not path.is_file():
                 raise InputError(f"{path} is missing. Put --out on storage that every node shares.")
         use_imports(study.imports)
-        self.source = (
-            study.source and head.source and _same_dataset(study.source, head.source, as_source=True)
-        )
+        self.source = study.source and head.source and _same_dataset(study.source, head.source, as_source=True)
         self.targets = {
             name: split_target(_same_dataset(spec, head.targets[name]), spec.role, study.evaluation)
             for name, spec in study.targets.items()
@@ -87,9 +83,7 @@ class Worker:
             report.seconds, report.node = time.monotonic() - started, socket.gethostname()
             report.hardware = hardware.describe(device)
             report.peak_memory = (
-                torch.cuda.max_memory_allocated(device)
-                if device.type == "cuda"
-                else psutil.Process().memory_info().rss
+                torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
             )
             yield report
 
@@ -158,9 +152,7 @@ class Worker:
         before = evaluator.images
         outcomes = self._outcomes(evaluator, pools, job.settings.adapt)
         file = f"{job.attempt}/outcomes-{job.part}.npz"
-        write_arrays(
-            self.folder / file, {outcome_key(self.targets, *cell): each for cell, each in outcomes.items()}
-        )
+        write_arrays(self.folder / file, {outcome_key(self.targets, *cell): each for cell, each in outcomes.items()})
         shots = self.head.study.evaluation.shots
         accuracies = {name: {shot: accuracy(outcomes[name, shot]) for shot in shots} for name in pools}
         result = Result(accuracies=accuracies, outcomes=file, time=time.time())
@@ -183,9 +175,7 @@ def use_imports(folders: tuple[str, ...]) -> None:
 def _same_dataset(spec: DataSpec, facts: DataFacts, *, as_source: bool = False) -> Dataset:
     dataset = open_dataset(spec, as_source=as_source)
     if dataset.fingerprint != facts.fingerprint:
-        raise InputError(
-            f"{spec.path} has other images than the study started with. Give every node the same data."
-        )
+        raise InputError(f"{spec.path} has other images than the study started with. Give every node the same data.")
     return dataset
 
 

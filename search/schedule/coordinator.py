@@ -8,7 +8,6 @@ from collections import Counter
 
 from safetensors import safe_open
 
-from cdcls.errors import InputError
 from cdcls.settings import Part
 from cdcls.training import cluster_classes
 from search.api import StudyFailed
@@ -79,17 +78,13 @@ class Coordinator:
             case Trained():
                 curve = [*self.record.training_of(trial).curve[: report.epoch - 1], report.point]
                 files = {"weights": report.weights, "optimizer": report.optimizer}
-                self.record.save_training(
-                    Training(key=job.training.key, curve=curve, epoch=report.epoch, **files)
-                )
+                self.record.save_training(Training(key=job.training.key, curve=curve, epoch=report.epoch, **files))
                 trial.curve.append(report.point.model_copy())
                 del self._losses[number]
             case Scored():
                 trial.curve[-1].score = report.score
                 study = self.head.study
-                if falls_at_rung(
-                    trial, report.score, self.record.trials, study.rungs(), study.search.reduction
-                ):
+                if falls_at_rung(trial, report.score, self.record.trials, study.rungs(), study.search.reduction):
                     return self._end(trial, "pruned")
             case Evaluated():
                 if report.result:
@@ -102,26 +97,20 @@ class Coordinator:
         self.record.save_trial(trial)
         return True
 
-    def lose(self, number: int, error: BaseException | None) -> None:
+    def lose(self, number: int, error: OSError | None) -> None:
         """The job's worker died, or its machine is at fault. The trial goes on from its last epoch."""
         trial = self.record.trials[number]
         self._losses[number] += 1
-        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error and error.errno in (errno.ENOSPC, errno.EDQUOT):
             raise error
         if self._losses[number] < MOST_LOSSES:
-            log.warning(
-                "Trial %d lost its worker%s, and goes on from epoch %d.",
-                number,
-                f" ({error})" if error else "",
-                len(trial.curve),
-            )
+            cause = f" ({error})" if error else ""
+            log.warning("Trial %d lost its worker%s, and goes on from epoch %d.", number, cause, len(trial.curve))
             self._release(trial)
-        elif isinstance(error, OSError | InputError):
+        elif error:
             raise StudyFailed(f"Trial {number} cannot run: {error}")
         else:
-            self._give_up_on(
-                trial, f"its worker died {MOST_LOSSES} times in a row, perhaps for lack of memory"
-            )
+            self._give_up_on(trial, f"its worker died {MOST_LOSSES} times in a row, perhaps for lack of memory")
 
     def release_all(self) -> None:
         for number in list(self.busy):
@@ -174,9 +163,7 @@ class Coordinator:
         trial.clusters = next((other.clusters for other in alike if other.clusters), None)
         if trial.clusters is None:
             assert count
-            with safe_open(
-                str(self.record.weights_of(self.record.trials[trial.clusters_from])), "np"
-            ) as weights:
+            with safe_open(str(self.record.weights_of(self.record.trials[trial.clusters_from])), "np") as weights:
                 trial.clusters = cluster_classes(weights.get_tensor("classifier"), count)
         trial.training = design.training_key(self.head, trial.settings, trial.clusters)
         self.record.save_trial(trial)

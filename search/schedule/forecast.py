@@ -16,9 +16,7 @@ class Work:
     embedded: float = 0  # passes without
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(
-            self.trainings + other.trainings, self.trained + other.trained, self.embedded + other.embedded
-        )
+        return Work(self.trainings + other.trainings, self.trained + other.trained, self.embedded + other.embedded)
 
     def __mul__(self, times: float) -> "Work":
         return Work(self.trainings * times, self.trained * times, self.embedded * times)
@@ -32,20 +30,14 @@ def forecast(head: Head) -> dict[str, Work]:
     """Per stage. Searched settings are taken at their defaults, and early stopping at its average rate."""
     study, opening = head.study, [wanted.settings for wanted in design.opening_trials(head)]
     if head.kind != "search":
-        baselines = [
-            design.clustering_baseline(head, each) for each in opening if each.clusters_needed(head.classes)
-        ]
+        baselines = [design.clustering_baseline(head, each) for each in opening if each.clusters_needed(head.classes)]
         stages = {"arms": _distinct(head, opening + baselines, "select")}
-        return stages | (
-            {"test": _distinct(head, opening, "test", train=False)} if head.kind == "ablation" else {}
-        )
+        return stages | ({"test": _distinct(head, opening, "test", train=False)} if head.kind == "ablation" else {})
 
     typical, trials = _typical_trial(head), min(study.search.trials, size(study.space) if study.space else 1)
     stages = {"controls": _distinct(head, opening, "select"), "search": _searched(head, typical, trials)}
     finalists = min(study.confirm.finalists, trials)
-    seeded = [
-        design.reseeded(head, each, design.FRESH_SEEDS, study.confirm.seeds) for each in [typical, *opening]
-    ]
+    seeded = [design.reseeded(head, each, design.FRESH_SEEDS, study.confirm.seeds) for each in [typical, *opening]]
     if study.confirm.finalists:
         one, *of_controls = (_distinct(head, runs, "select") for runs in seeded)
         stages["confirmation"] = sum(of_controls, one * finalists)
@@ -72,9 +64,7 @@ def _distinct(head: Head, trials: list[TrialSettings], part: Part, *, train: boo
     }
     work = sum((_evaluation(head, settings, part) for settings in evaluations.values()), Work())
     for settings in trainings.values() if train else ():
-        work += _epochs(head, settings, settings.train.epochs) + Work(
-            trainings=float(settings.train.epochs > 0)
-        )
+        work += _epochs(head, settings, settings.train.epochs) + Work(trainings=float(settings.train.epochs > 0))
     return work
 
 
@@ -86,9 +76,7 @@ def _searched(head: Head, typical: TrialSettings, trials: float) -> Work:
         ) * trials
         trials, reached = _survivors(trials, search.reduction), rung
     return (
-        work
-        + (_epochs(head, typical, typical.train.epochs - reached) + _evaluation(head, typical, "select"))
-        * trials
+        work + (_epochs(head, typical, typical.train.epochs - reached) + _evaluation(head, typical, "select")) * trials
     )
 
 
@@ -104,9 +92,7 @@ def _survivors(arrivals: float, reduction: int) -> float:
 def _epochs(head: Head, settings: TrialSettings, epochs: int) -> Work:
     styles = settings.train.styles
     copies = 1 + (
-        sum("select" in facts.parts for facts in head.targets.values())
-        if styles == "targets"
-        else len(styles)
+        sum("select" in facts.parts for facts in head.targets.values()) if styles == "targets" else len(styles)
     )
     return Work(trained=epochs * copies * head.source.images if head.source else 0)
 
@@ -120,10 +106,6 @@ def _evaluation(head: Head, settings: TrialSettings, part: Part, per_class: int 
             queries = classes * evaluation.queries * len(evaluation.shots)
             work += Work(trained=support * settings.adapt.steps, embedded=support + queries)
         else:
-            most = (
-                max(per_class, evaluation.images_per_class) * len(facts.classes)
-                if per_class
-                else facts.images
-            )
+            most = max(per_class, evaluation.images_per_class) * len(facts.classes) if per_class else facts.images
             work += Work(embedded=min(facts.parts[part], most))
     return work

@@ -44,10 +44,7 @@ def seeds_of(record: Record, trial: Trial) -> list[Trial]:
 
 def arms(record: Record) -> dict[str, list[Trial]]:
     study, trials = record.head.study, of_kind(record, "arm")
-    return {
-        name: [trial for trial in trials if trial.name == name][: study.seeds]
-        for name in study.arms or ["trial"]
-    }
+    return {name: [trial for trial in trials if trial.name == name][: study.seeds] for name in study.arms or ["trial"]}
 
 
 def basis(record: Record) -> str:
@@ -75,9 +72,7 @@ def best_trial(record: Record) -> Trial | None:
         return record.trials[verdict.groups[verdict.winner][0]]
     if record.head.kind == "search":
         return next(iter(ranked(of_kind(record, "control") + of_kind(record, "search"))), None)
-    groups = {
-        name: [trial for trial in trials if not trial.unfinished] for name, trials in arms(record).items()
-    }
+    groups = {name: [trial for trial in trials if not trial.unfinished] for name, trials in arms(record).items()}
     winner = best_group(groups)
     return groups[winner][0] if winner else None
 
@@ -86,9 +81,7 @@ def needed_trainings(record: Record) -> set[str | None]:
     """The trainings whose weights are kept."""
     leaders = ranked(of_kind(record, "search"))[: max(record.head.study.confirm.finalists, 3)]
     others = [
-        trial
-        for trial in record.trials
-        if trial.unfinished or (trial.kind != "search" and trial.state == "complete")
+        trial for trial in record.trials if trial.unfinished or (trial.kind != "search" and trial.state == "complete")
     ]
     return {trial.training for trial in leaders + others}
 

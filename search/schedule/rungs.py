@@ -10,12 +10,6 @@ def falls_at_rung(trial: Trial, score: float, trials: list[Trial], rungs: list[i
     epoch = len(trial.curve)
     if trial.kind != "search" or epoch not in rungs:
         return False
-    rivals = [
-        other
-        for other in trials
-        if other.kind == "search" and other is not trial and len(other.curve) >= epoch
-    ]
-    scores = [
-        point.score for point in (rival.curve[epoch - 1] for rival in rivals) if point.score is not None
-    ]
+    rivals = [other for other in trials if other.kind == "search" and other is not trial and len(other.curve) >= epoch]
+    scores = [point.score for point in (rival.curve[epoch - 1] for rival in rivals) if point.score is not None]
     return bool(scores) and bool(score < np.percentile(scores, (1 - 1 / reduction) * 100))

@@ -67,11 +67,7 @@ def next_step(record: Record, opening: list[Wanted], busy: Set[int]) -> Step:
     for trial in waiting:
         if step := _advance(record, trial, busy):
             return step
-    if (
-        head.kind == "search"
-        and len(searched) < head.study.search.trials
-        and head.exhausted != space_digest(record)
-    ):
+    if head.kind == "search" and len(searched) < head.study.search.trials and head.exhausted != space_digest(record):
         return Signal.SUGGEST if len(waiting) < max(MOST_WAITING, 3 * len(busy)) else Signal.WAIT
     if any(trial.unfinished and trial.kind != "confirm" for trial in record.trials):
         return Signal.WAIT
@@ -100,12 +96,9 @@ def space_digest(record: Record) -> str:
 def _first_missing(record: Record, wanted: list[Wanted]) -> Wanted | None:
     # Controls are known by name alone: they stay as they are when a fixed setting later becomes an axis.
     present = {
-        (trial.kind, trial.name, trial.kind == "control" or trial.settings.train.seed)
-        for trial in record.trials
+        (trial.kind, trial.name, trial.kind == "control" or trial.settings.train.seed) for trial in record.trials
     }
-    keys = (
-        (each, (each.kind, each.name, each.kind == "control" or each.settings.train.seed)) for each in wanted
-    )
+    keys = ((each, (each.kind, each.name, each.kind == "control" or each.settings.train.seed)) for each in wanted)
     return next((each for each, key in keys if key not in present), None)
 
 
@@ -141,7 +134,5 @@ def _hopeless(record: Record) -> str | None:
     enough = min(FAILURES_TO_GIVE_UP, head.study.search.trials if head.kind == "search" else len(own))
     first_all_failed = len(failed) >= enough > 0 and all(trial.state == "failed" for trial in own[:enough])
     if first_all_failed and not any(trial.state in ("complete", "pruned") for trial in own):
-        return (
-            f"No trial has succeeded, and {len(failed)} failed. Trial {failed[0].number}: {failed[0].error}"
-        )
+        return f"No trial has succeeded, and {len(failed)} failed. Trial {failed[0].number}: {failed[0].error}"
     return None

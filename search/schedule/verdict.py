@@ -29,10 +29,7 @@ def decide(record: Record) -> Verdict:
     else:
         groups = ranking.arms(record)
         winner, pairs = ranking.best_group(groups), head.study.pairs()
-    numbers = {
-        name: [trial.number for trial in trials if trial.state == "complete"]
-        for name, trials in groups.items()
-    }
+    numbers = {name: [trial.number for trial in trials if trial.state == "complete"] for name, trials in groups.items()}
     return Verdict(basis=ranking.basis(record), time=time.time(), winner=winner, groups=numbers, pairs=pairs)
 
 
@@ -51,19 +48,14 @@ def compare(record: Record, verdict: Verdict) -> list[Comparison]:
         return sample_episodes(labels, way, shot, queries, count, seed, groups), labels, units
 
     def cell(sides: list[list[dict[str, np.ndarray]]], target: str, shot: int) -> Cell:
-        arm, reference = (
-            np.stack([seed[outcome_key(head.targets, target, shot)] for seed in side]) for side in sides
-        )
+        arm, reference = (np.stack([seed[outcome_key(head.targets, target, shot)] for seed in side]) for side in sides)
         shared = min(arm.shape[1], reference.shape[1])  # finetuning runs fewer episodes
         episodes, labels, units = pool(target, shot)
         return Cell(episodes.first(shared), labels, units, reference[:, :shared], arm[:, :shared])
 
     comparisons = []
     for pair in pairs:
-        sides = [
-            [read_arrays(record.file(trial.results["test"].outcomes)) for trial in tested[name]]
-            for name in pair
-        ]
+        sides = [[read_arrays(record.file(trial.results["test"].outcomes)) for trial in tested[name]] for name in pair]
         cells = {target: [cell(sides, target, shot) for shot in evaluation.shots] for target in names}
         for target in [None, *names]:
             # Bonferroni, for the overall comparisons of an ablation and for those per target as two families.
@@ -71,5 +63,5 @@ def compare(record: Record, verdict: Verdict) -> list[Comparison]:
             level = 1 - 0.05 / family
             interval = paired_interval([cells[target]] if target else list(cells.values()), level)
             described = {"name": pair[0], "against": pair[1], "target": target, "level": level}
-            comparisons.append(Comparison(**described, verdict=interval.verdict, **interval._asdict()))  # type: ignore[arg-type]
+            comparisons.append(Comparison(**described, verdict=interval.verdict, **interval._asdict()))
     return comparisons

@@ -17,9 +17,7 @@ _REPLACED_WHOLE = ("targets", "space", "arms", "published")
 
 def shipped_studies() -> dict[str, Path]:
     checkout, installed = Path(__file__).parents[2] / "spaces", Path(__file__).parent / "spaces"
-    return {
-        path.stem: path for path in sorted((installed if installed.is_dir() else checkout).glob("*.yaml"))
-    }
+    return {path.stem: path for path in sorted((installed if installed.is_dir() else checkout).glob("*.yaml"))}
 
 
 def read_layers(name: str, base: Path, chain: tuple[Path, ...] = ()) -> list[Layer]:
@@ -34,9 +32,7 @@ def read_layers(name: str, base: Path, chain: tuple[Path, ...] = ()) -> list[Lay
         raise InputError(f"{path} extends itself, by way of {chain[-1]}. Remove one `extends`.")
     layer = read_yaml(path)
     if not isinstance(layer, dict):
-        raise InputError(
-            f"{path} should hold keys such as source and targets. `cdcls spaces paper` prints a study."
-        )
+        raise InputError(f"{path} should hold keys such as source and targets. `cdcls spaces paper` prints a study.")
     home = Path.cwd() if path in shipped.values() else path.parent
     layer = anchor_paths(_tidy(_with_environment(layer, str(path)), str(path)), home)
     parent = layer.pop("extends", None)
@@ -44,21 +40,13 @@ def read_layers(name: str, base: Path, chain: tuple[Path, ...] = ()) -> list[Lay
 
 
 def merge(base: Layer, layer: Layer) -> Layer:
-    dropped = (
-        {"space", "search", "confirm"}
-        if "arms" in layer
-        else {"arms", "seeds"}
-        if "space" in layer
-        else set()
-    )
+    dropped = {"space", "search", "confirm"} if "arms" in layer else {"arms", "seeds"} if "space" in layer else set()
     dropped |= {"source"} if layer.get("model") else {"model"} if layer.get("source") else set()
     base = {key: value for key, value in base.items() if key not in dropped}
     # A setting is fixed or searched, whichever was said last.
     fixed, searched = (_mapping(layer, key) for key in ("trial", "space"))
     if "space" in base:
-        base["space"] = {
-            name: axis for name, axis in _mapping(base, "space").items() if name not in flatten(fixed)
-        }
+        base["space"] = {name: axis for name, axis in _mapping(base, "space").items() if name not in flatten(fixed)}
     base["trial"] = _without(_mapping(base, "trial"), [name for name in searched if not is_declared(name)])
     return _merge_mappings(
         {key: value for key, value in base.items() if key not in layer or key not in _REPLACED_WHOLE}, layer
@@ -73,9 +61,7 @@ def is_declared(name: str) -> bool:
 def apply_override(tree: Layer, override: str) -> Layer:
     key, equals, text = (part.strip() for part in override.partition("="))
     if not equals or not all(key.split(".")) or key == "extends":
-        raise InputError(
-            f"--set {override}: write KEY=VALUE with a key of the study, as in search.trials=80."
-        )
+        raise InputError(f"--set {override}: write KEY=VALUE with a key of the study, as in search.trials=80.")
     where = f"--set {key}"
     value = parse_yaml(text, where) if text.startswith(("[", "{", '"', "'")) else parse_scalar(text)
     top = key.partition(".")[0]
@@ -123,9 +109,7 @@ def anchor_paths(layer: Layer, home: Path) -> Layer:
     def dotted(settings: Any) -> Any:
         if not isinstance(settings, dict):
             return settings
-        keys = [
-            key for key in ("backbone.name", "backbone.weights") if settings.get(key) not in (None, "none")
-        ]
+        keys = [key for key in ("backbone.name", "backbone.weights") if settings.get(key) not in (None, "none")]
         return settings | {key: path(settings[key], maybe_name=key == "backbone.name") for key in keys}
 
     anchored = {
@@ -163,15 +147,9 @@ def _flatten_once(tree: Layer, origin: str, prefix: str = "", *, ranges: bool = 
     flat: Layer = {}
     for key, value in tree.items():
         is_group = isinstance(value, dict) and not (ranges and "." in prefix + key)
-        leaves = (
-            _flatten_once(value, origin, f"{prefix}{key}.", ranges=ranges)
-            if is_group
-            else {prefix + key: value}
-        )
+        leaves = _flatten_once(value, origin, f"{prefix}{key}.", ranges=ranges) if is_group else {prefix + key: value}
         for name in leaves.keys() & flat.keys():
-            raise InputError(
-                f"{origin}: duplicate key {name!r}, once nested and once dotted. Keep one of the two."
-            )
+            raise InputError(f"{origin}: duplicate key {name!r}, once nested and once dotted. Keep one of the two.")
         flat |= leaves
     return flat
 

@@ -54,6 +54,4 @@ def _refuse_fixed_axes(layer: Layer, origin: str) -> None:
         defaults = TrialSettings().dotted()
         for name, value in flatten(layer["trial"]).items():
             if name in layer["space"] and not is_declared(name) and value != defaults.get(name):
-                raise InputError(
-                    f"{origin}: {name} is both fixed at {value!r} and searched. Remove one of the two."
-                )
+                raise InputError(f"{origin}: {name} is both fixed at {value!r} and searched. Remove one of the two.")

@@ -23,9 +23,7 @@ def read_yaml(path: Path) -> Any:
 
 
 def parse_yaml(text: str, origin: str) -> Any:
-    text = re.sub(
-        r"(?m)^[ \u00a0]+|(?<=[:,])\u00a0", lambda spaces: " " * len(spaces[0]), text
-    )  # pasted from the web
+    text = re.sub(r"(?m)^[ \u00a0]+|(?<=[:,])\u00a0", lambda spaces: " " * len(spaces[0]), text)  # pasted from the web
     text = re.sub(r"(?m)[ \t\u00a0]+$", "", text)
     try:
         depth = 0
@@ -37,9 +35,7 @@ def parse_yaml(text: str, origin: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = (error.problem_mark.line if error.problem_mark else 0) + 1
         problem = str(error.problem)
-        remedy = (
-            "Use spaces, not tabs." if "'\\t'" in problem else "Check its indentation, brackets and quotes."
-        )
+        remedy = "Use spaces, not tabs." if "'\\t'" in problem else "Check its indentation, brackets and quotes."
         raise InputError(f"{origin}, line {line}: {problem}. {remedy}") from None
     except yaml.YAMLError:
         raise InputError(f"{origin} is not a text file. Give a study in YAML.") from None
@@ -65,9 +61,7 @@ class _Builder:
     def build(self, node: yaml.Node, depth: int) -> Any:
         self.values += 1
         if self.values > MAX_VALUES or depth > MAX_DEPTH:
-            raise self._error(
-                node, f"aliases expand past {MAX_VALUES:,} values or {MAX_DEPTH} levels. Use fewer"
-            )
+            raise self._error(node, f"aliases expand past {MAX_VALUES:,} values or {MAX_DEPTH} levels. Use fewer")
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
             raise self._error(node, f"the tag {node.tag} is not supported. Write a plain value")
         if isinstance(node, yaml.ScalarNode):

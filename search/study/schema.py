@@ -76,9 +76,7 @@ class Resources(Settings):
     @classmethod
     def _check_gpus(cls, gpus: float | str) -> float | str:
         if isinstance(gpus, float) and (gpus > 1 or 0 < gpus < 0.01):
-            raise ValueError(
-                f"{gpus:g} is not a share of one GPU, and a trial uses only one. Give 0, or 0.01 to 1."
-            )
+            raise ValueError(f"{gpus:g} is not a share of one GPU, and a trial uses only one. Give 0, or 0.01 to 1.")
         return gpus
 
 
@@ -125,23 +123,15 @@ class Study(Settings):
             raise ValueError("a study has `space` (a search) or `arms` (an ablation). Remove one of them.")
         for name, arm in self.arms.items():
             self.arm_settings(name)
-            if "against" in arm and str(arm["against"]) not in self.arms.keys() - {name}:
-                raise ValueError(
-                    f"arms.{name}.against: no other arm is {arm['against']!r}. {suggest(str(arm['against']), self.arms)}"
-                )
+            if "against" in arm and (other := str(arm["against"])) not in self.arms.keys() - {name}:
+                raise ValueError(f"arms.{name}.against: no other arm is {other!r}. {suggest(other, self.arms)}")
         varied = [*self.space, *(key for arm in self.arms.values() for key in arm if key != "against")]
         if self.model and (odd := [name for name in varied if not name.startswith("adapt.")]):
-            raise ValueError(
-                f"{odd[0]} cannot vary, because a study with `model` trains nothing. Vary adapt.* only."
-            )
+            raise ValueError(f"{odd[0]} cannot vary, because a study with `model` trains nothing. Vary adapt.* only.")
         if "train.epochs" in self.space and self.search.early_stopping != "none":
-            raise ValueError(
-                "rungs cannot compare trials whose train.epochs differ. Set search.early_stopping: none."
-            )
+            raise ValueError("rungs cannot compare trials whose train.epochs differ. Set search.early_stopping: none.")
         if self.search.sampler == "grid" and math.isinf(size(self.space)):
-            raise ValueError(
-                "the grid sampler cannot walk a continuous range. Give each such axis as a list."
-            )
+            raise ValueError("the grid sampler cannot walk a continuous range. Give each such axis as a list.")
         return self
 
     def arm_values(self, name: str) -> dict[str, Any]:
@@ -159,7 +149,7 @@ class Study(Settings):
         """The epochs at which a search trial can be stopped. One in the last third would save too little."""
         search, epochs = self.search, self.trial.train.epochs
         rung = math.ceil(epochs / 27) if search.first_rung == "auto" else search.first_rung
-        rungs = []
+        rungs: list[int] = []
         while search.early_stopping == "asha" and 0 < rung < epochs and (not rungs or 3 * rung <= 2 * epochs):
             rungs.append(rung)
             rung *= search.reduction

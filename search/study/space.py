@@ -51,9 +51,7 @@ def read_axis(name: str, given: Any, trial: TrialSettings) -> Axis:
         values = [typed(value) for value in given]
         return [value for index, value in enumerate(values) if value not in values[:index]]
     if not isinstance(given, dict | Range):
-        raise InputError(
-            f"space.{name} is {given!r}. Give a list of one or more choices, or {{low: …, high: …}}."
-        )
+        raise InputError(f"space.{name} is {given!r}. Give a list of one or more choices, or {{low: …, high: …}}.")
     numeric = type(known[name]) in (int, float) or name == "domains.count"
     if not numeric or name.startswith("backbone."):
         raise InputError(f"space.{name} cannot be a range. Give a list of choices.")
@@ -76,9 +74,7 @@ def every_value(axis: Axis) -> Any:
 
 
 def size(space: dict[str, Axis]) -> float:
-    return math.prod(
-        math.inf if values is None else len(values) for values in map(every_value, space.values())
-    )
+    return math.prod(math.inf if values is None else len(values) for values in map(every_value, space.values()))
 
 
 def contains(axis: Axis, value: Any) -> bool:

@@ -23,6 +23,7 @@ STATUS = {
     "interrupted": "KILLED",
     "failed": "FAILED",
 }
+_SCORES = {"select": "score", "test": "test_score"}
 
 
 class RunContent(NamedTuple):
@@ -44,20 +45,16 @@ def trial_content(trial: Trial, head: Head) -> RunContent:
         metrics += [(key, value, _milliseconds(point.time), epoch) for key, value in values.items()]
     names = target_names(head)
     for part, result in trial.results.items():
-        values = {"score" if part == "select" else "test_score": result.score}
+        values = {_SCORES[part]: result.score}
         for target, shots in result.accuracies.items():
             values |= {f"{part}/{names[target]}/{shot}-shot": value for shot, value in shots.items()}
-        metrics += [
-            (key, value, _milliseconds(result.time), len(trial.curve)) for key, value in values.items()
-        ]
+        metrics += [(key, value, _milliseconds(result.time), len(trial.curve)) for key, value in values.items()]
 
     rates = {f"lr.{group}": float(f"{rate:.6g}") for group, rate in trial.settings.learning_rates().items()}
     tags = {"kind": trial.kind, "state": trial.state, "epochs": str(len(trial.curve))}
     tags |= {"error": trial.error} if trial.error else {}
     tags |= {} if trial.of is None else {"of": str(trial.of)}
-    name = (
-        f"{trial.number} {params_text(trial.params) or trial.name if trial.kind == 'search' else trial.name}"
-    )
+    name = f"{trial.number} {params_text(trial.params) or trial.name if trial.kind == 'search' else trial.name}"
     name += f" seed {trial.settings.train.seed}" if trial.kind in ("confirm", "arm") else ""
     params = {_metric_name(key): _text(value) for key, value in (trial.settings.dotted() | rates).items()}
     return RunContent(name, trial.state, tags, params, metrics, trial.created, trial.ended)
@@ -80,12 +77,8 @@ def study_content(record: Record) -> RunContent:
             for name in best.params | head.study.space
             if name in values
         }
-        step = len(record.trials)
-        metrics = [
-            (f"best_{key}", result.score, _milliseconds(result.time), step)
-            for key, part in (("score", "select"), ("test_score", "test"))
-            if (result := best.results.get(part))
-        ]  # type: ignore[call-overload]
+        for part, result in best.results.items():
+            metrics.append((f"best_{_SCORES[part]}", result.score, _milliseconds(result.time), len(record.trials)))
     params = {f"evaluation.{key}": _text(value) for key, value in head.study.evaluation.dotted().items()}
     return RunContent(
         head.name,
@@ -100,13 +93,9 @@ def study_content(record: Record) -> RunContent:
 
 def target_names(head: Head) -> dict[str, str]:
     """Each target's name as it can stand in a metric's, and still be its own."""
-    names = {
-        name: _metric_name(name).replace("/", "_").replace(".", "_")[:100] for name in sorted(head.targets)
-    }
+    names = {name: _metric_name(name).replace("/", "_").replace(".", "_")[:100] for name in sorted(head.targets)}
     safe = list(names.values())
-    return {
-        name: own if safe.count(own) == 1 else f"{own}-{i + 1}" for i, (name, own) in enumerate(names.items())
-    }
+    return {name: own if safe.count(own) == 1 else f"{own}-{i + 1}" for i, (name, own) in enumerate(names.items())}
 
 
 def _metric_name(name: str) -> str:

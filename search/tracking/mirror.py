@@ -67,9 +67,7 @@ class Mirror:
                 include={"source", "model", "targets", "trial", "evaluation", "imports"},
                 exclude_none=True,
             )
-            Path(scratch, "best.yaml").write_text(
-                yaml.safe_dump(study, sort_keys=False, allow_unicode=True), "utf-8"
-            )
+            Path(scratch, "best.yaml").write_text(yaml.safe_dump(study, sort_keys=False, allow_unicode=True), "utf-8")
             write_export(export_of(record, best), Path(scratch, "export"))
             self.client.log_artifacts(self.parent, scratch)
         self._tag_parent(_EXPORTED, revision)
@@ -87,9 +85,7 @@ class Mirror:
                 name, f"{self.client.get_run(run).info.artifact_uri}/export", run
             ).version
         except MlflowException as error:
-            raise InputError(
-                f"The model cannot be registered as {name!r}: {self.store.redacted(error)}"
-            ) from None
+            raise InputError(f"The model cannot be registered as {name!r}: {self.store.redacted(error)}") from None
 
     def _experiment(self) -> str:
         name = experiment_name(self.head)
@@ -97,11 +93,7 @@ class Mirror:
         if found and found.lifecycle_stage != "active":
             self.client.restore_experiment(found.experiment_id)
         kind = {"mlflow.experimentKind": "custom_model_development"}  # else the UI opens on its GenAI view
-        return (
-            found.experiment_id
-            if found
-            else self.client.create_experiment(name, self.store.artifact_location, kind)
-        )
+        return found.experiment_id if found else self.client.create_experiment(name, self.store.artifact_location, kind)
 
     def _find_runs(self) -> None:
         if not self.head.id.isalnum():
@@ -141,7 +133,7 @@ class Mirror:
             del tags["error"]
         status = STATUS[content.state]
         if status not in ("RUNNING", "SCHEDULED"):
-            self.client.set_terminated(run_id, status, content.ended and int(1000 * content.ended))
+            self.client.set_terminated(run_id, status, int(1000 * content.ended) if content.ended else None)
             self.client.set_tag(run_id, _REVISION, revision)  # last, so that it vouches for the rest
         elif tags.get("state") != content.state:
             self.client.update_run(run_id, status)

@@ -71,7 +71,8 @@ class Store:
                 for old, new in ((before, here), (unquote(before), unquote(here))):
                     database.execute(
                         f"UPDATE {table} SET {column} = :new || substr({column}, length(:old) + 1) "
-                        f"WHERE substr({column}, 1, length(:old)) = :old AND substr({column}, 1, length(:new) + 1) != :new || '/'",
+                        f"WHERE substr({column}, 1, length(:old)) = :old "
+                        f"AND substr({column}, 1, length(:new) + 1) != :new || '/'",
                         {"old": old, "new": new},
                     )
 

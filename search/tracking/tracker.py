@@ -43,9 +43,7 @@ class Tracker:
         if self._uploading:
             self._thread.join(_UPLOAD_PATIENCE)
         if not self._caught_up:
-            log.warning(
-                "MLflow is behind: %s. The same command, or `cdcls ui`, brings it up to date.", self._problem
-            )
+            log.warning("MLflow is behind: %s. The same command, or `cdcls ui`, brings it up to date.", self._problem)
 
     def _follow(self) -> None:
         """Reads the record from disk, where each file is always whole, and shares no object with the driver."""

@@ -64,9 +64,7 @@ def plain_finetune(vit, support, query, adapt):
         return F.normalize(F.normalize(features) - centre)
 
     head = torch.nn.Linear(16, 3, bias=False)
-    head.weight.data = F.normalize(
-        prepared(support_features(), support_features()).view(3, 2, -1).mean(1)
-    ).detach()
+    head.weight.data = F.normalize(prepared(support_features(), support_features()).view(3, 2, -1).mean(1)).detach()
     optimizers = [
         torch.optim.SGD(head.parameters(), adapt.lr, momentum=0.9),
         torch.optim.Adam([tokens], adapt.cls_lr),
@@ -106,13 +104,9 @@ def test_batched_finetuning_matches_a_plain_loop_and_changes_no_weight(toys, nea
     )
     outcomes = Evaluator(encoder).outcomes(pool, evaluation, adapt)[2]
     for episode in range(4):
-        expected, token = plain_finetune(
-            timm_vit()[0], images[support[episode]], images[query[episode]], adapt
-        )
+        expected, token = plain_finetune(timm_vit()[0], images[support[episode]], images[query[episode]], adapt)
         torch.testing.assert_close(logits[episode], expected, atol=1e-3, rtol=0)
-        np.testing.assert_array_equal(
-            outcomes[episode], expected.argmax(1).view(3, 3) == torch.arange(3)[:, None]
-        )
+        np.testing.assert_array_equal(outcomes[episode], expected.argmax(1).view(3, 3) == torch.arange(3)[:, None])
         if mode == "train":
             torch.testing.assert_close(adapted.tokens[episode], token, atol=1e-5, rtol=0)
             assert not torch.equal(token, before["vit.cls_token"].flatten())
@@ -149,16 +143,12 @@ def test_the_classifier_takes_uneven_shots_and_any_kind_of_image(toys, near, opt
 
     encoder, rows = cdcls.load(toys.backbone), [*range(12), *range(14, 19), *range(28, 35)]
     names, before = np.array(near.classes)[near.labels], encoder.embed(near.paths[:2])
-    classifier = clone(cdcls.FewShotClassifier(encoder, **options)).fit(
-        [near.paths[row] for row in rows], names[rows]
-    )
+    classifier = clone(cdcls.FewShotClassifier(encoder, **options)).fit([near.paths[row] for row in rows], names[rows])
     paths = near.paths[:42]
     probabilities = classifier.predict_proba(paths)
     assert list(classifier.classes_) == near.classes[:3]
     np.testing.assert_allclose(probabilities.sum(1), 1, rtol=1e-5)
-    np.testing.assert_allclose(
-        classifier.predict_proba([np.array(Image.open(path)) for path in paths]), probabilities
-    )
+    np.testing.assert_allclose(classifier.predict_proba([np.array(Image.open(path)) for path in paths]), probabilities)
     assert classifier.score([Image.open(path) for path in paths], names[:42]) > 0.5
     np.testing.assert_array_equal(encoder.embed(near.paths[:2]), before)
 
@@ -169,9 +159,9 @@ def test_the_classifier_explains_misuse(toys, near):
     with pytest.raises(cdcls.InputError, match="Put a single image in a list"):
         cdcls.load(toys.backbone).embed(near.paths[0])
     with pytest.raises(cdcls.InputError, match="too few"):
-        cdcls.FewShotClassifier(toys.backbone, method="transductive", steps=0).fit(
-            near.paths[:2], "ab"
-        ).predict(near.paths[:1])
+        cdcls.FewShotClassifier(toys.backbone, method="transductive", steps=0).fit(near.paths[:2], "ab").predict(
+            near.paths[:1]
+        )
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
@@ -190,9 +180,7 @@ def test_an_accelerator_evaluates_like_the_cpu(toys, near, device, adapt):
         pytest.skip(f"needs a {device} device")
     pool, evaluation = Pool(near, np.arange(len(near))), EvaluationSettings(shots=2, queries=5, episodes=20)
     there, here = (
-        Evaluator(cdcls.load(toys.backbone, device=name)).outcomes(pool, evaluation, AdaptSettings(**adapt))[
-            2
-        ]
+        Evaluator(cdcls.load(toys.backbone, device=name)).outcomes(pool, evaluation, AdaptSettings(**adapt))[2]
         for name in (device, "cpu")
     )
     assert (there == here).mean() > 0.97

@@ -32,9 +32,7 @@ def test_the_low_pass_filter_keeps_slow_waves_and_removes_fast_ones():
 
 def test_a_patch_is_most_similar_to_its_own_embedding(toys):
     images = torch.randn(1, 3, 16, 16)
-    grid = similarity_maps(
-        load_model(toys.backbone).model(), images, timm_vit()[0].patch_embed(images)[0, 6]
-    )[0]
+    grid = similarity_maps(load_model(toys.backbone).model(), images, timm_vit()[0].patch_embed(images)[0, 6])[0]
     assert grid[1, 2] == pytest.approx(1) and grid.argmax() == 6
 
 

@@ -71,9 +71,7 @@ def test_transformers_models_give_transformers_features(tmp_path, family, option
         parameter.data += 0.1 * torch.randn_like(parameter)
     theirs.save_pretrained(tmp_path)
     images = torch.randn(2, 3, size, size)
-    torch.testing.assert_close(
-        features(tmp_path, images), theirs(images).last_hidden_state[:, 0], atol=2e-5, rtol=0
-    )
+    torch.testing.assert_close(features(tmp_path, images), theirs(images).last_hidden_state[:, 0], atol=2e-5, rtol=0)
 
 
 def test_the_published_dinov2_gives_transformers_features():
@@ -97,13 +95,9 @@ def prefixed(prefix, state):
     [
         lambda state: state,
         lambda state: {
-            "state_dict": prefixed(
-                "module.", state | {"head.weight": torch.ones(2), "masked_embed": torch.ones(1)}
-            )
+            "state_dict": prefixed("module.", state | {"head.weight": torch.ones(2), "masked_embed": torch.ones(1)})
         },
-        lambda state: {
-            "student": prefixed("module.backbone.", state) | {"module.head.mlp.0.weight": torch.ones(2)}
-        },
+        lambda state: {"student": prefixed("module.backbone.", state) | {"module.head.mlp.0.weight": torch.ones(2)}},
         lambda state: {
             "student": {key: value + 1 for key, value in state.items()},
             "teacher": prefixed("backbone.", state),
@@ -127,14 +121,10 @@ def test_vit_b_is_recognised_by_its_shapes(tmp_path):
 
 
 def test_the_authors_checkpoint_gets_a_seeded_token_and_a_notice(tmp_path, toys):
-    state = timm_vit(embed_dim=384, num_heads=6, depth=1)[0].state_dict() | {
-        "domain_token": torch.ones(1, 64, 384)
-    }
+    state = timm_vit(embed_dim=384, num_heads=6, depth=1)[0].state_dict() | {"domain_token": torch.ones(1, 64, 384)}
     del state["cls_token"]
     path = tmp_path / "best_model.tar"
-    torch.save(
-        {"epoch": 3, "state": prefixed("feature.", state) | {"classifier.weight": torch.ones(64, 384)}}, path
-    )
+    torch.save({"epoch": 3, "state": prefixed("feature.", state) | {"classifier.weight": torch.ones(64, 384)}}, path)
     assert torch.equal(features(path, seed=1), features(path, seed=1))
     assert not torch.equal(features(path, seed=1), features(path, seed=2))
     assert (

@@ -13,9 +13,7 @@ from tests.toys import cli, python_without, sample
 @pytest.fixture
 def support(toys, tmp_path):
     """Uneven shots, and a label that a spreadsheet would run."""
-    for label, (name, shots) in enumerate(
-        [("class0", 2), ("class1", 6), ("class2", 3), ("class3", 3), ("=1+1", 4)]
-    ):
+    for label, (name, shots) in enumerate([("class0", 2), ("class1", 6), ("class2", 3), ("class3", 3), ("=1+1", 4)]):
         (tmp_path / "support" / name).mkdir(parents=True)
         for file in sorted((toys.near / f"class{label}").iterdir())[:shots]:
             shutil.copy(file, tmp_path / "support" / name)
@@ -34,9 +32,7 @@ def nearest_centroid(backbone, support, paths):
 def test_predict_prints_a_row_per_image(toys, support):
     rows = list(
         csv.DictReader(
-            cli(
-                "predict", toys.backbone, "--support", support, toys.near, "--precision", "fp32"
-            ).out.splitlines()
+            cli("predict", toys.backbone, "--support", support, toys.near, "--precision", "fp32").out.splitlines()
         )
     )
     paths = sorted(toys.near.glob("*/*"))
@@ -73,9 +69,7 @@ def test_several_datasets_and_shots_make_one_table(toys):
     ]
     assert [cell["accuracy"] for cell in cli(*together, "--json").json()["results"]] == alone
     header, first, *_ = cli(*together).out.splitlines()
-    assert header.split() == ["3-way", "near", "far", "Average"] and first.endswith(
-        f"{np.mean(alone[::2]):.2f}"
-    )
+    assert header.split() == ["3-way", "near", "far", "Average"] and first.endswith(f"{np.mean(alone[::2]):.2f}")
 
 
 @pytest.mark.parametrize(
@@ -90,9 +84,7 @@ def test_several_datasets_and_shots_make_one_table(toys):
     ],
 )
 def test_bad_options_are_named(toys, options, message):
-    assert (
-        message in cli("evaluate", toys.backbone, "--data", toys.near, "--queries", 3, *options, status=2).err
-    )
+    assert message in cli("evaluate", toys.backbone, "--data", toys.near, "--queries", 3, *options, status=2).err
 
 
 def test_help_and_status_load_neither_torch_nor_ray(searched):
@@ -101,9 +93,7 @@ def test_help_and_status_load_neither_torch_nor_ray(searched):
         assert expected in python_without(["torch", "ray", "mlflow", "optuna"], code)
 
 
-@pytest.mark.parametrize(
-    ("name", "expected"), [("EuroSAT", [62.21, 82.63]), ("CropDiseases", [74.80, 89.57])]
-)
+@pytest.mark.parametrize(("name", "expected"), [("EuroSAT", [62.21, 82.63]), ("CropDiseases", [74.80, 89.57])])
 def test_dinov2_gives_the_reference_figures(name, expected):
     """The figures were computed with Transformers' Dinov2Model and torchvision's transforms."""
     data = sample(name)

@@ -20,10 +20,7 @@ def test_an_episode_has_distinct_classes_and_images(sizes, way, shot, seed):
     images = np.concatenate(sample_episodes(labels, way, shot, 3, 20, seed), axis=2)
     assert images.shape == (20, way, shot + 3)
     assert (labels[images] == labels[images[:, :, :1]]).all()
-    assert all(
-        len(np.unique(episode)) == episode.size and len(np.unique(labels[episode])) == way
-        for episode in images
-    )
+    assert all(len(np.unique(episode)) == episode.size and len(np.unique(labels[episode])) == way for episode in images)
 
 
 def test_classes_and_images_are_drawn_uniformly_in_every_position():
@@ -48,9 +45,7 @@ def test_episodes_are_stable():
 def test_disjoint_groups_also_hold_across_classes():
     labels, groups = np.arange(90) // 30, np.arange(90) % 15
     support, query = sample_episodes(labels, 3, 2, 5, 100, 0, groups)
-    assert not any(
-        set(groups[one].flat) & set(groups[other].flat) for one, other in zip(support, query, strict=True)
-    )
+    assert not any(set(groups[one].flat) & set(groups[other].flat) for one, other in zip(support, query, strict=True))
     with pytest.raises(InputError, match="disjoint_groups"):
         sample_episodes(labels, 3, 2, 5, 1, 0, labels)
 

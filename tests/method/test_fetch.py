@@ -59,7 +59,5 @@ def test_fetch_leaves_class_folders_where_the_quick_study_looks(served, tmp_path
 
 def test_a_damaged_download_leaves_nothing(served, tmp_path):
     (served / "EuroSAT.zip").write_text("cut short")
-    assert (
-        "could not be downloaded" in cli("data", "fetch", "eurosat", "--to", tmp_path / "data", status=1).err
-    )
+    assert "could not be downloaded" in cli("data", "fetch", "eurosat", "--to", tmp_path / "data", status=1).err
     assert not list((tmp_path / "data").iterdir())

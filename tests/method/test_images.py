@@ -137,12 +137,10 @@ def test_the_cache_survives_a_kill_and_two_builders_and_can_be_moved_and_cleared
     monkeypatch.setenv("CDCLS_CACHE", str(tmp_path / "cache"))
     root = write_dataset(tmp_path / "data", classes=2, per_class=100)
     build = f"from cdcls.data import *; evaluation_pixels(open_dataset(DataSpec(path={str(root)!r})), 8)"
-    killed = f"import os, cdcls.data.pixels as pixels; pixels.read_image = lambda path: os.kill(os.getpid(), 9); {build}"
-    assert subprocess.run([sys.executable, "-c", killed]).returncode == -9
+    killed = f"import os, cdcls.data.pixels as pixels; pixels.read_image = lambda path: os._exit(9); {build}"
+    assert subprocess.run([sys.executable, "-c", killed]).returncode == 9
     assert list(cache_root().glob("pixels/.*.partial"))
-    assert [
-        builder.wait() for builder in [subprocess.Popen([sys.executable, "-c", build]) for _ in range(2)]
-    ] == [0, 0]
+    assert [builder.wait() for builder in [subprocess.Popen([sys.executable, "-c", build]) for _ in range(2)]] == [0, 0]
     assert not list(cache_root().glob("pixels/.*.partial"))
 
     monkeypatch.setenv("CDCLS_CACHE", str(cache_root().rename(tmp_path / "moved")))

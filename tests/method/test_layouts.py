@@ -77,9 +77,7 @@ def save_as(form, source, root):
         )
     elif form == "miniImageNet":
         flat("images")
-        write_csv(
-            root / "train.csv", [("filename", "label"), *((file.name, names[label]) for file, label in rows)]
-        )
+        write_csv(root / "train.csv", [("filename", "label"), *((file.name, names[label]) for file, label in rows)])
         write_csv(root / "val.csv", [("filename", "label"), ("absent.jpg", "other")])
     elif form == "class_dict pickle":
         classes = {name: [row for row, label in enumerate(labels) if names[label] == name] for name in names}
@@ -87,9 +85,7 @@ def save_as(form, source, root):
             pickle.dumps({"image_data": arrays, "class_dict": classes}, 2)
         )
     elif form == "labels pickle":
-        (root / "train.pickle").write_bytes(
-            pickle.dumps({b"data": arrays, b"labels": list(np.array(labels))}, 5)
-        )
+        (root / "train.pickle").write_bytes(pickle.dumps({b"data": arrays, b"labels": list(np.array(labels))}, 5))
     elif form == "parquet":
         (root / "data").mkdir()
         described = {"huggingface": json.dumps({"info": {"features": {"label": {"names": names}}}})}

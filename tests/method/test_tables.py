@@ -73,8 +73,7 @@ def test_a_table_reads_the_same_however_it_was_saved(
 
 
 @given(
-    st.binary(max_size=200)
-    | st.text('ab/1.jpg,;"\n\0', max_size=60).map(lambda text: f"path,label\n{text}".encode())
+    st.binary(max_size=200) | st.text('ab/1.jpg,;"\n\0', max_size=60).map(lambda text: f"path,label\n{text}".encode())
 )
 def test_any_bytes_give_images_or_a_message(root, content):
     try:

@@ -53,9 +53,7 @@ def test_the_loss_equals_its_formula(trainer):
     for image, label in zip(batch.images, batch.labels, strict=True):
         stock.cls_token.data = token + domain_tokens[[0, 1, 1, 0, 1, 0][label]]
         logits.append(ours.classifier @ stock((image[None] - 0.5) / 0.5)[0])
-    cosines = [
-        abs(float(token.flatten() @ each) / float(token.norm() * each.norm())) for each in domain_tokens
-    ]
+    cosines = [abs(float(token.flatten() @ each) / float(token.norm() * each.norm())) for each in domain_tokens]
     expected = F.cross_entropy(torch.stack(logits), batch.labels).item() + 7 * np.mean(cosines)
     assert ours.step(batch)["total"].item() == pytest.approx(expected, rel=1e-5)
 
@@ -172,11 +170,7 @@ def test_styles_add_a_copy_of_the_source_and_choose_tokens(trainer, assign, coun
     ours = trainer({"train.styles": "targets", "domains.assign": assign})
     batches = list(ours.batches.epoch(1))
     assert torch.cat([batch.styles for batch in batches]).bincount().tolist() == [48, 48]
-    assert (
-        len(torch.cat([ours._domains(batch) for batch in batches]).unique())
-        == len(ours.domain_tokens)
-        == count
-    )
+    assert len(torch.cat([ours._domains(batch) for batch in batches]).unique()) == len(ours.domain_tokens) == count
 
 
 def test_restyling_takes_one_images_amplitude_and_the_others_phase():
@@ -220,9 +214,7 @@ def test_both_augmentation_paths_apply_the_draws_as_torchvision_does():
 
 
 @pytest.mark.parametrize("device", ["cuda", "mps"])
-@pytest.mark.parametrize(
-    "change", [{}, PROTONET, {"train.styles": "targets"}, {"train.precision": "auto"}], ids=str
-)
+@pytest.mark.parametrize("change", [{}, PROTONET, {"train.styles": "targets"}, {"train.precision": "auto"}], ids=str)
 def test_an_accelerator_trains_like_the_cpu(trainer, tmp_path, device, change):
     if not getattr(torch, device).is_available():
         pytest.skip(f"needs a {device} device")

@@ -59,9 +59,7 @@ def test_components(ablate, toys):
 
     _, trials, exports = ablate("components")
     pretrained, drawn = token(load_model(toys.backbone)), random_tokens(1, 16, 0.02, 0, "cls")[0]
-    assert torch.equal(token(exports["paper"]), drawn) and torch.equal(
-        token(exports["pretrained CLS"]), pretrained
-    )
+    assert torch.equal(token(exports["paper"]), drawn) and torch.equal(token(exports["pretrained CLS"]), pretrained)
     assert 0 < (token(exports["baseline"]) - pretrained).abs().max() < 0.01
     assert 0 < (token(exports["trained CLS"]) - drawn).abs().max() < 0.01
     assert [len(exports[arm].extras["domain_tokens"]) for arm in ("baseline", "no domains", "paper")] == [
@@ -94,30 +92,21 @@ def test_not_loading(ablate):
 
 def test_benchmark(ablate):
     record, trials, _ = ablate("benchmark")
-    assert len(record.trainings) == 1 and all(
-        trial.settings.adapt.method == arm for arm, trial in trials.items()
-    )
+    assert len(record.trainings) == 1 and all(trial.settings.adapt.method == arm for arm, trial in trials.items())
     assert [
-        len(np.load(record.file(trial.results["test"].outcomes))["target0_shot1"])
-        for trial in trials.values()
+        len(np.load(record.file(trial.results["test"].outcomes))["target0_shot1"]) for trial in trials.values()
     ] == [60, 4, 4]
 
 
 def test_finetuning(ablate):
     record, trials, _ = ablate("finetuning")
-    assert len(record.trainings) == 1 and all(
-        trial.settings.adapt.cls == arm for arm, trial in trials.items()
-    )
+    assert len(record.trainings) == 1 and all(trial.settings.adapt.cls == arm for arm, trial in trials.items())
 
 
 def test_block_position(ablate, deep):
     record, _, exports = ablate("block-position", f"trial.backbone.name={deep}")
-    assert len(record.trainings) == 24 and all(
-        export.block == int(arm.split()[-1]) for arm, export in exports.items()
-    )
-    assert same_blocks(exports["kept 7"], exports["random 7"]) and not same_blocks(
-        exports["kept 7"], exports["kept 8"]
-    )
+    assert len(record.trainings) == 24 and all(export.block == int(arm.split()[-1]) for arm, export in exports.items())
+    assert same_blocks(exports["kept 7"], exports["random 7"]) and not same_blocks(exports["kept 7"], exports["kept 8"])
 
 
 def test_cluster_count(ablate):

@@ -27,9 +27,7 @@ def test_an_export_reproduces_its_scores_where_ray_is_not_installed(toys, search
     assert (by_default["part"], by_default["accuracy"]) == ("test", pytest.approx(best.results["test"].score))
     assert "helped to choose this model" in cli(*evaluate, "--part", "all").err
     assert cli("evaluate", tmp_path / "model", "--data", toys.source, "--json").json()["part"] == "all"
-    assert (
-        f"{best.results['test'].accuracies['near'][1]:.2f}" in (tmp_path / "model" / "README.md").read_text()
-    )
+    assert f"{best.results['test'].accuracies['near'][1]:.2f}" in (tmp_path / "model" / "README.md").read_text()
 
 
 @pytest.mark.parametrize(
@@ -38,30 +36,28 @@ def test_an_export_reproduces_its_scores_where_ray_is_not_installed(toys, search
         (
             "timm",
             "cdcls",
-            "import timm, torch; features = timm.create_model(f'local-dir:{folder}', pretrained=True).eval()(torch.tensor(images)).detach()",
+            "import timm, torch; model = timm.create_model(f'local-dir:{folder}', pretrained=True); "
+            "features = model.eval()(torch.tensor(images))",
         ),
         (
             "onnx",
             "cdcls",
-            "import onnxruntime; (features,) = onnxruntime.InferenceSession(f'{folder}/model.onnx').run(None, {'images': images})",
+            "import onnxruntime; session = onnxruntime.InferenceSession(f'{folder}/model.onnx'); "
+            "(features,) = session.run(None, {'images': images})",
         ),
         ("mlflow", "search", "import mlflow; features = mlflow.pyfunc.load_model(folder).predict(paths)"),
     ],
     ids=["timm", "onnx", "mlflow"],
 )
 def test_every_format_gives_the_same_features(toys, searched, tmp_path, format_name, blocked, code):
-    late = next(
-        trial for trial in searched.trials if searched.weights_of(trial) and trial.settings.cls.block > 1
-    )
+    late = next(trial for trial in searched.trials if searched.weights_of(trial) and trial.settings.cls.block > 1)
     search.export(searched.folder, tmp_path / "own", trial=1 if format_name == "timm" else late.number)
     cli("export", tmp_path / "own", "--out", tmp_path / "other", "--format", format_name)
     encoder, paths = (
         cdcls.load(tmp_path / "own", device="cpu"),
         [str(path) for path in sorted(toys.near.glob("*/*"))[:5]],
     )
-    np.save(
-        tmp_path / "images.npy", encoder.module.prepare(np.stack(list(encoder.views(paths)))).contiguous()
-    )
+    np.save(tmp_path / "images.npy", encoder.module.prepare(np.stack(list(encoder.views(paths)))).contiguous())
     inputs = f"import numpy; folder, paths, images = '{tmp_path}/other', {paths}, numpy.load('{tmp_path}/images.npy')"
     features = json.loads(
         python_without(["ray", blocked], f"{inputs}\n{code}\nprint(features.tolist())").splitlines()[-1]
@@ -91,9 +87,7 @@ def test_stock_timm_loads_every_kind_of_backbone(tmp_path, name, eps):
 
 
 def test_what_cannot_be_exported_says_why_and_leaves_nothing(searched, tmp_path):
-    late = next(
-        trial for trial in searched.trials if searched.weights_of(trial) and trial.settings.cls.block > 1
-    )
+    late = next(trial for trial in searched.trials if searched.weights_of(trial) and trial.settings.cls.block > 1)
     export = ["export", searched.folder, "--out", tmp_path / "model"]
     assert "joins at block" in cli(*export, "--trial", late.number, "--format", "timm", status=2).err
     assert "has no trial 99" in cli(*export, "--trial", 99, status=2).err
@@ -110,6 +104,4 @@ def test_a_trial_without_weights_can_be_trained_again_as_the_message_says(search
     again = search.record.Record.open(tmp_path / "again").trials[status["best"]]
     assert (again.state, again.training) == ("complete", pruned.training)
     assert again.curve[0].losses == pytest.approx(pruned.curve[0].losses, rel=1e-4)
-    assert cli("export", tmp_path / "again", "--out", tmp_path / "model").out.strip() == str(
-        tmp_path / "model"
-    )
+    assert cli("export", tmp_path / "again", "--out", tmp_path / "model").out.strip() == str(tmp_path / "model")

@@ -37,9 +37,7 @@ def test_controls_are_never_pruned_and_optuna_knows_who_was(searched):
     assert len(trials) == len({trial.identity for trial in trials}) == 14
     assert {trial.state for trial in trials} == {"complete", "pruned"}
     told = Sampler(searched).optuna_study().trials
-    assert [frozen.state == TrialState.PRUNED for frozen in told] == [
-        trial.state == "pruned" for trial in trials
-    ]
+    assert [frozen.state == TrialState.PRUNED for frozen in told] == [trial.state == "pruned" for trial in trials]
 
 
 def test_rungs_decide_as_rays_asha_does():
@@ -55,9 +53,7 @@ def test_rungs_decide_as_rays_asha_does():
             score = round(rng.random(), 1)  # with ties
             ours = falls_at_rung(trial, score, trials, [1, 3, 9], 3)
             point.score = score
-            assert ours == (
-                asha.on_trial_result(None, trial, {"training_iteration": epoch, "score": score}) == "STOP"
-            )
+            assert ours == (asha.on_trial_result(None, trial, {"training_iteration": epoch, "score": score}) == "STOP")
             if ours:
                 stops += 1
                 break
@@ -68,9 +64,7 @@ def test_clusters_come_from_the_trained_baseline_also_in_confirmation(searched):
     classifier = load_file(searched.weights_of(searched.trials[0]))["classifier"]
     clustered = [trial for trial in searched.trials if trial.settings.domains.count in (2, 4)]
     assert clustered
-    assert all(
-        trial.clusters == cluster_classes(classifier, trial.settings.domains.count) for trial in clustered
-    )
+    assert all(trial.clusters == cluster_classes(classifier, trial.settings.domains.count) for trial in clustered)
 
 
 def test_only_the_needed_weights_are_kept(searched):
@@ -87,9 +81,7 @@ def test_the_winner_is_picked_over_fresh_seeds_and_only_then_tested(searched):
     leaders = [trial.number for trial in ranking.ranked(ranking.of_kind(searched, "search"))[:2]]
     assert Counter(trial["of"] for trial in confirms) == {0: 2, 1: 2, 2: 1, leaders[0]: 2, leaders[1]: 2}
     assert not {trial["seed"] for trial in confirms} & {0}
-    means = {
-        of: np.mean([trial["score"] for trial in confirms if trial["of"] == of]) for of in (0, 1, 2, *leaders)
-    }
+    means = {of: np.mean([trial["score"] for trial in confirms if trial["of"] == of]) for of in (0, 1, 2, *leaders)}
     winner = max(means, key=means.get)
     assert status["best"] == next(trial["number"] for trial in confirms if trial["of"] == winner)
     tested = [trial for trial in status["trials"] if trial["test_score"] is not None]
@@ -138,9 +130,7 @@ def test_a_search_cut_again_and_again_ends_as_an_unbroken_one(toys, searched, tm
     assert sum(trial.images for trial in record.trials) == sum(trial.images for trial in searched.trials)
     for ours, theirs in zip(record.trials, searched.trials, strict=True):
         if searched.weights_of(theirs):
-            np.testing.assert_equal(
-                load_file(record.weights_of(ours)), load_file(searched.weights_of(theirs))
-            )
+            np.testing.assert_equal(load_file(record.weights_of(ours)), load_file(searched.weights_of(theirs)))
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "gp", "random", "grid"])

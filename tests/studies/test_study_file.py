@@ -113,8 +113,7 @@ def test_a_shipped_study_survives_being_printed_saved_and_resolved(tmp_path, mon
         ("description: " + "[" * 5000, "nested more than"),
         ("description: &loop [*loop]", "aliases expand"),
         (
-            "a0: &a0 [x, x]\n"
-            + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in range(9)),
+            "a0: &a0 [x, x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{', '.join([f'*a{i}'] * 9)}]\n" for i in range(9)),
             "aliases expand",
         ),
         ("#" * 2**20, "larger than 1 MiB"),
@@ -134,12 +133,8 @@ def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
     ending=st.sampled_from(["\n", "\r\n", " \t\n", "  # note\n\n"]),
     indent=st.sampled_from([" ", "    ", "\u00a0\u00a0"]),
 )
-def test_a_study_reads_the_same_however_it_was_saved(
-    tmp_path_factory, rate, notation, encoding, ending, indent
-):
-    text = f"{DATA}description: Größe\ntrial:\n{indent}train.lr: {notation.format(rate)}\n".replace(
-        "\n", ending
-    )
+def test_a_study_reads_the_same_however_it_was_saved(tmp_path_factory, rate, notation, encoding, ending, indent):
+    text = f"{DATA}description: Größe\ntrial:\n{indent}train.lr: {notation.format(rate)}\n".replace("\n", ending)
     study = load(tmp_path_factory.getbasetemp(), text.encode(encoding))
     assert (study.trial.train.lr, study.description) == (rate, "Größe")
 
@@ -236,7 +231,6 @@ def test_a_dry_run_prints_the_plan_and_drops_impossible_counts(toys, tmp_path):
 
 def test_out_never_overwrites_another_folder(toys, tmp_path):
     assert (
-        "is not a study"
-        in cli("search", write_study(tmp_path / "study.yaml", toys), "--out", tmp_path, status=2).err
+        "is not a study" in cli("search", write_study(tmp_path / "study.yaml", toys), "--out", tmp_path, status=2).err
     )
     assert [path.name for path in tmp_path.iterdir()] == ["study.yaml"]

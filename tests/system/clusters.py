@@ -1,9 +1,9 @@
 """A real Ray cluster of several nodes on loopback. Its GPUs exist only in Ray's count."""
 
-import os
 import tempfile
 from contextlib import contextmanager
-from unittest.mock import patch
+
+import pytest
 
 from search.runner import janitor
 
@@ -12,14 +12,14 @@ from search.runner import janitor
 def loopback_cluster(**head):
     from ray.cluster_utils import Cluster
 
-    # With this file in its HOME, Ray's dashboard does not ask cloud metadata addresses where it runs.
-    folder = tempfile.mkdtemp(prefix="ray-", dir="/tmp")
-    with open(f"{folder}/ray_bootstrap_config.yaml", "w") as file:
-        file.write("provider: {type: local}\n")
-    cluster = Cluster()
+    folder, cluster = tempfile.mkdtemp(prefix="ray-", dir="/tmp"), Cluster()
 
-    def add_node(**options):
-        with patch.dict(os.environ, {janitor.MARK: folder, "HOME": folder} | options.pop("environment", {})):
+    def add_node(environment=None, **options):
+        with pytest.MonkeyPatch.context() as patch:
+            # The dashboard's process would ask cloud metadata addresses where it runs.
+            patch.setattr("ray._private.node.Node.start_api_server", lambda *arguments, **options: None)
+            for name, value in ({janitor.MARK: folder} | (environment or {})).items():
+                patch.setenv(name, value)
             return cluster.add_node(object_store_memory=80 * 2**20, **options)
 
     try:

@@ -23,9 +23,7 @@ NO_CLUSTERS = {"domains.orth_weight": {"low": 1, "high": 10}}
 def driving(study, out, cluster):
     with (
         (out.parent / "log").open("w") as log,
-        subprocess.Popen(
-            [*COMMAND, "search", study, "--out", out, "--address", cluster.address], stderr=log
-        ) as driver,
+        subprocess.Popen([*COMMAND, "search", study, "--out", out, "--address", cluster.address], stderr=log) as driver,
     ):
         try:
             yield driver
@@ -35,11 +33,7 @@ def driving(study, out, cluster):
 
 def held_trials(out):
     trials = search.status(out)["trials"] if is_study(out) else []
-    return [
-        trial
-        for trial in trials
-        if (trial["kind"], trial["state"], trial["epochs"]) == ("search", "running", 1)
-    ]
+    return [trial for trial in trials if (trial["kind"], trial["state"], trial["epochs"]) == ("search", "running", 1)]
 
 
 def test_trials_share_gpus_spread_over_nodes_and_outlive_a_node(toys, tmp_path):
@@ -59,26 +53,19 @@ def test_trials_share_gpus_spread_over_nodes_and_outlive_a_node(toys, tmp_path):
             (tmp_path / "gate").touch()
             assert driver.wait(300) == 0
     status = search.status(out)
-    assert (
-        status["state"] == "finished" and [trial["state"] for trial in status["trials"]] == ["complete"] * 9
-    )
+    assert status["state"] == "finished" and [trial["state"] for trial in status["trials"]] == ["complete"] * 9
     assert (tmp_path / "log").read_text().count("goes on from epoch 1") == 2
 
 
 def test_gpus_are_waited_for_and_a_late_node_is_checked(toys, tmp_path):
     study, out = (
-        write_study(
-            tmp_path / "study.yaml", toys, {"resources.gpus": 1, "search.trials": 2}, space=NO_CLUSTERS
-        ),
+        write_study(tmp_path / "study.yaml", toys, {"resources.gpus": 1, "search.trials": 2}, space=NO_CLUSTERS),
         tmp_path / "out",
     )
     (tmp_path / "old").mkdir()
     (tmp_path / "old" / "sitecustomize.py").write_text("import cdcls; cdcls.__version__ = '0.0.1'")
     with loopback_cluster(num_cpus=1) as cluster:
-        assert (
-            "has no GPU"
-            in command("search", study, "--out", out, status=2, RAY_ADDRESS=cluster.address).stderr
-        )
+        assert "has no GPU" in command("search", study, "--out", out, status=2, RAY_ADDRESS=cluster.address).stderr
         study.write_text(study.read_text().replace("resources:", "resources:\n  autoscale: true"))
         with driving(study, out, cluster) as driver:
             wait_for(lambda: is_study(out) and search.status(out)["trials"])
@@ -89,18 +76,16 @@ def test_gpus_are_waited_for_and_a_late_node_is_checked(toys, tmp_path):
         trials = search.status(out)["trials"]
         assert {node[-9:-1] for trial in trials for node in trial["nodes"]} == {sound.node_id[:8]}
         assert not any(trial["error"] for trial in trials)
-        refused = command(
-            "search", study, "--out", tmp_path / "second", "--address", cluster.address, status=2
-        ).stderr
+        refused = command("search", study, "--out", tmp_path / "second", "--address", cluster.address, status=2).stderr
         assert stale.node_id[:8] in refused and "cdcls is 0.0.1 here" in refused
 
 
 def test_a_node_is_checked_for_the_folder_the_weights_and_the_data(toys, tmp_path):
     shutil.copytree(toys.far, tmp_path / "far")
     out = tmp_path / "out"
-    launch = launch_here(
-        write_study(tmp_path / "study.yaml", toys, {"targets.far": str(tmp_path / "far")}), out
-    )[1].launch
+    launch = launch_here(write_study(tmp_path / "study.yaml", toys, {"targets.far": str(tmp_path / "far")}), out)[
+        1
+    ].launch
     assert check_machine(str(out), launch, gpu=False) is None
     with pytest.raises(InputError, match="but a copy"):
         check_machine(str(out), "another launch", gpu=False)

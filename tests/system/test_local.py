@@ -95,17 +95,13 @@ def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_pa
                 wait_for(lambda launch=launch: held(launch))
                 assert search.status(out)["state"] == "running"
                 if stop == signal.SIGINT:
-                    assert (
-                        f"in use by process {driver.pid}" in cli("search", study, "--out", out, status=2).err
-                    )
+                    assert f"in use by process {driver.pid}" in cli("search", study, "--out", out, status=2).err
                 family = psutil.Process(driver.pid).children(recursive=True)
             finally:
                 driver.send_signal(stop)
             assert driver.wait(120) == (-9 if stop == signal.SIGKILL else 130)
         wait_for(
-            lambda family=family: (
-                not any(process.is_running() and process.status() != "zombie" for process in family)
-            )
+            lambda family=family: not any(process.is_running() and process.status() != "zombie" for process in family)
         )
         status = search.status(out)
         assert (
@@ -118,17 +114,13 @@ def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_pa
     broken, unbroken = Record.open(out), run_here(study, tmp_path / "unbroken")
     for ours, theirs in zip(broken.trials[3:], unbroken.trials[3:], strict=True):
         np.testing.assert_equal(load_file(broken.weights_of(ours)), load_file(unbroken.weights_of(theirs)))
-    assert sum(trial.images for trial in broken.trials[3:]) == sum(
-        trial.images for trial in unbroken.trials[3:]
-    )
+    assert sum(trial.images for trial in broken.trials[3:]) == sum(trial.images for trial in unbroken.trials[3:])
     assert [run.info.status for run in mlflow_runs(out)[2]] == ["FINISHED"] * 5
 
 
 def test_a_killed_worker_is_replaced_and_a_failure_is_shown(toys, tmp_path):
     changes = (
-        faulty("none", tmp_path / "died")
-        | TWO_AT_A_TIME
-        | {"search.early_stopping": "none", "search.sampler": "grid"}
+        faulty("none", tmp_path / "died") | TWO_AT_A_TIME | {"search.early_stopping": "none", "search.sampler": "grid"}
     )
     study = write_study(
         tmp_path / "study.yaml", toys, changes, space={"losses.test.options.fault": ["die once", "nan"]}
@@ -140,13 +132,9 @@ def test_a_killed_worker_is_replaced_and_a_failure_is_shown(toys, tmp_path):
     assert (failed["state"], run.info.status) == ("failed", "FAILED") and "NaN" in run.data.tags["error"]
 
 
-@pytest.mark.parametrize(
-    ("fault", "message"), [("full", "The disk is full"), ("until mended", "not mended yet")]
-)
+@pytest.mark.parametrize(("fault", "message"), [("full", "The disk is full"), ("until mended", "not mended yet")])
 def test_a_study_that_cannot_go_on_stops_and_resumes_once_mended(toys, tmp_path, fault, message):
-    changes = (
-        faulty(fault, tmp_path / "mended") | TWO_AT_A_TIME | {"search.trials": 12, "trial.train.epochs": 1}
-    )
+    changes = faulty(fault, tmp_path / "mended") | TWO_AT_A_TIME | {"search.trials": 12, "trial.train.epochs": 1}
     search_command = [
         "search",
         write_study(tmp_path / "study.yaml", toys, changes),

@@ -18,9 +18,7 @@ AWKWARD = ["<script>alert(1)</script>", "=1+1", "50% & a_b $x$ [c]|d"]
 
 @pytest.fixture(scope="module")
 def browser():
-    if not (
-        path := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    ):
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
         pytest.skip("needs Chromium on PATH")
     with sync_playwright() as playwright:
         loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
@@ -32,9 +30,7 @@ def open_report(browser, folder, width=1200):
     page.on("console", lambda message: trouble.append(message.text))
     page.on("pageerror", trouble.append)
     page.on("dialog", trouble.append)
-    page.on(
-        "request", lambda request: request.url.startswith(("data:", "file:")) or trouble.append(request.url)
-    )
+    page.on("request", lambda request: request.url.startswith(("data:", "file:")) or trouble.append(request.url))
     page.goto(f"file://{cli('report', folder).out.strip()}")
     assert not trouble
     assert all(page.evaluate("[...document.images].map(image => image.naturalWidth > 200)"))
@@ -87,10 +83,7 @@ def test_names_stay_text_everywhere(browser, toys, tmp_path):
         rf"\documentclass{{article}}\usepackage{{booktabs,graphicx}}\begin{{document}}{body}\end{{document}}"
     )
     assert (
-        subprocess.run(
-            ["pdflatex", "-halt-on-error", "paper"], cwd=out / "report", capture_output=True
-        ).returncode
-        == 0
+        subprocess.run(["pdflatex", "-halt-on-error", "paper"], cwd=out / "report", capture_output=True).returncode == 0
     )
 
 
@@ -108,9 +101,7 @@ def test_the_ui_opens_on_the_trials_of_a_copied_study_even_if_its_port_is_busy(b
                 page = browser.new_page(viewport={"width": 1700, "height": 1300})
                 page.goto(server.stdout.readline())
                 best = searched.trials[search.status(out)["best"]]
-                expect(page.get_by_role("link", name=f"{best.number} {best.name} seed")).to_be_visible(
-                    timeout=90_000
-                )
+                expect(page.get_by_role("link", name=f"{best.number} {best.name} seed")).to_be_visible(timeout=90_000)
                 expect(page.get_by_role("columnheader", name="cls.block")).to_be_visible()
             finally:
                 server.send_signal(signal.SIGINT)

@@ -100,9 +100,7 @@ def test_sending_everything_again_doubles_nothing(searched, tmp_path):
         client, parent, runs = mlflow_runs(out)
     client.delete_tag(runs[0].info.run_id, "cdcls.revision")  # as if a kill had come just before it was set
     client.update_run(runs[0].info.run_id, "RUNNING")
-    client.create_run(
-        parent.info.experiment_id, tags={"cdcls.study": searched.head.id, "trial": "1"}
-    )  # a late answer
+    client.create_run(parent.info.experiment_id, tags={"cdcls.study": searched.head.id, "trial": "1"})  # a late answer
     with caught_up(out):
         again = mlflow_runs(out)[2]
     assert len(again) == len(runs) and "RUNNING" not in {run.info.status for run in again}
