@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
 from pathlib import Path
 
 from cdcls import hardware
@@ -36,7 +36,8 @@ def drive(study: Study, folder: Path, *, address: str | None = None, single: boo
     """Run, resume or extend a study. `single` runs only its fixed settings, in this process."""
     stop = Stop(study.search.time)
     check_out_folder(folder)
-    with stop.on_signals(at_once=True), ExitStack() as stack:
+    # Standard output is for the result. Ray would print its own news there.
+    with stop.on_signals(at_once=True), redirect_stdout(sys.stderr), ExitStack() as stack:
         previous = None
         if is_study(folder):
             stack.enter_context(driver_lock(folder))

@@ -1,5 +1,6 @@
 """MLflow's own UI on a study, on loopback."""
 
+import json
 import logging
 import os
 import socket
@@ -10,7 +11,6 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from urllib.parse import quote, urlencode
 
 import psutil
 
@@ -62,13 +62,15 @@ def runs_page(folder: Path) -> str:
     )
     columns = ["metrics.`score`", "metrics.`test_score`", *(f"params.`{name}`" for name in varied)]
     view = {
-        "workflowType": "machine_learning",
         "searchFilter": f"tags.`{STUDY_TAG}` = '{head.id}'" if store.external else "",
         "orderByKey": "metrics.`score`",
-        "orderByAsc": "false",
-        "selectedColumns": ",".join([*columns, "tags.`state`", "tags.`kind`", "tags.`best`"]),
+        "orderByAsc": False,
+        "selectedColumns": [*columns, "tags.`state`", "tags.`best`"],
     }
-    return f"/#/experiments/{experiment.experiment_id}/runs?{urlencode(view, quote_via=quote)}"
+    # Columns cannot be chosen in the address, but a shared view can be, and that is a tag of the experiment.
+    key = f"cdcls-{head.id[:8]}"
+    store.client().set_experiment_tag(experiment.experiment_id, f"mlflow.sharedViewState.{key}", json.dumps(view))
+    return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={key}"
 
 
 def free_port(wanted: int | None) -> int:
@@ -89,6 +91,7 @@ def serving(store: Store, port: int) -> Iterator[subprocess.Popen[bytes]]:
     """MLflow's server, with one worker and no job runner: it then needs a seventh of the memory."""
     environment = os.environ | {
         "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
+        "MLFLOW_ENABLE_AI_GATEWAY": "false",
         "MLFLOW_BACKEND_STORE_URI": store.uri,
     }
     command = [

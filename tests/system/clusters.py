@@ -18,12 +18,12 @@ def loopback_cluster(**head):
         with pytest.MonkeyPatch.context() as patch:
             # The dashboard's process would ask cloud metadata addresses where it runs.
             patch.setattr("ray._private.node.Node.start_api_server", lambda *arguments, **options: None)
-            for name, value in ({janitor.MARK: folder} | (environment or {})).items():
+            for name, value in ({janitor.MARK: folder, "RAY_TMPDIR": folder} | (environment or {})).items():
                 patch.setenv(name, value)
             return cluster.add_node(object_store_memory=80 * 2**20, **options)
 
     try:
-        add_node(**{"num_cpus": 0, "include_dashboard": False, "temp_dir": folder} | head)
+        add_node(**{"num_cpus": 0, "include_dashboard": False} | head)
         cluster.grow = add_node
         yield cluster
     finally:
