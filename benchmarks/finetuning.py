@@ -1,5 +1,8 @@
 """Episodes per second of batched finetuning against a plain loop over episodes, interleaved, in fp32.
 
+`plain` uses a timm model as it comes, which computes weight gradients that no optimiser applies. `frozen` is the
+same loop by someone who remembers to switch those off.
+
 python benchmarks/finetuning.py DATASET [--image-size 112]
 """
 
@@ -35,12 +38,12 @@ pool, evaluator, device = (
     encoder.module.device,
 )
 features, pixels = evaluator.features(pool), evaluation_pixels(dataset, arguments.image_size)
-stock = copy.deepcopy(encoder.module.vit)  # timm's own module and forward pass, with frozen weights
+stock = copy.deepcopy(encoder.module.vit)  # timm's own module and forward pass
 start = stock.cls_token.detach().clone()
-stock.cls_token.requires_grad_()
 
 
-def plain(evaluation, adapt):
+def plain(evaluation, adapt, weight_gradients=True):
+    stock.requires_grad_(weight_gradients).cls_token.requires_grad_()
     shot, outcomes = evaluation.shots[0], []
     labels = torch.arange(5, device=device).repeat_interleave(shot)
     embed = stock if adapt.trains_tokens else torch.nn.Identity()
@@ -60,9 +63,15 @@ def plain(evaluation, adapt):
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
+            if adapt.trains_tokens:
+                stock.zero_grad()
         with torch.no_grad():
             outcomes.append((embed(query) @ head.T).argmax(1).view(5, -1).cpu().numpy() == np.arange(5)[:, None])
     return np.array(outcomes)
+
+
+def frozen(evaluation, adapt):
+    return plain(evaluation, adapt, weight_gradients=False)
 
 
 def ours(evaluation, adapt):
@@ -72,14 +81,11 @@ def ours(evaluation, adapt):
 print(f"{hardware.describe(device)}, {torch.get_num_threads()} threads, {arguments.image_size} px")
 for mode, shot, episodes in [("fix", 1, 500), ("fix", 5, 500), ("train", 1, 6), ("train", 5, 2)]:
     evaluation, adapt = EvaluationSettings(shots=shot, episodes=episodes), AdaptSettings(method="finetune", cls=mode)
-    rates, results = {plain: [], ours: []}, {}
-    for method in [plain, ours] * arguments.rounds:
+    rates, results = {method: [] for method in ([plain, frozen, ours] if mode == "train" else [plain, ours])}, {}
+    for method in [*rates] * arguments.rounds:
         started = time.perf_counter()
         results[method] = method(evaluation, adapt)
         rates[method].append(episodes / (time.perf_counter() - started))
-    slow, fast = map(median, rates.values())
-    agreement = (results[plain] == results[ours]).mean()
-    print(
-        f"{mode}, {shot}-shot: {slow:.3g} → {fast:.3g}/s, {fast / slow:.2f}×; agreement {agreement:.2%}",
-        flush=True,
-    )
+    speeds = {method.__name__: median(values) for method, values in rates.items()}
+    listed = ", ".join(f"{name} {speed:.3g}/s (ours {speeds['ours'] / speed:.2f}×)" for name, speed in speeds.items())
+    print(f"{mode}, {shot}-shot: {listed}; {(results[plain] == results[ours]).mean():.2%} agree", flush=True)

@@ -14,7 +14,7 @@ def decode_text(raw: bytes, encoding: str | None = None) -> str:
     """Unicode in any form, else Windows-1252, with every line ending turned into a line feed."""
     if encoding is None:
         encoding = next((name for mark, name in _MARKS if raw.startswith(mark)), None)
-    if encoding is None and b"\0" in raw[:64]:
+    if encoding is None and 4 * raw[:64].count(0) > len(raw[:64]):  # UTF-16 without its mark
         encoding = "utf-16-be" if raw[:64:2].count(0) > raw[1:64:2].count(0) else "utf-16-le"
     try:
         text = raw.decode(encoding or "utf-8", errors="replace" if encoding else "strict")

@@ -74,8 +74,9 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
         shared_images=len(_digests(targets, "select") & _digests(targets, "test")),
         backbones={key: backbone.digest for key, backbone in backbones.items()},
     )
-    if source and (seen := len(set(source.digests) & _digests(targets, "test"))):
-        head.source.notes.append(f"{counted(seen, 'test image')} of the targets are in the source too.")  # type: ignore[union-attr]
+    if source and head.source and (seen := len(set(source.digests) & _digests(targets, "test"))):
+        head.source.notes.append(f"It shares {counted(seen, 'image')} with the targets' test images.")
+        log.warning("source: %s", head.source.notes[-1])
     return Plan(head, source, targets, {backbone.digest: backbone for backbone in backbones.values()})
 
 

@@ -95,7 +95,7 @@ def token_maps(subjects: list[Subject], samples: list[Sample], seed: int) -> Res
     for panel, (sample, index) in zip(panels[0], shown, strict=True):
         panel.imshow(subjects[0].pixels(sample, MAPS_PER_DATASET)[index])
         panel.set_title(sample.name)
-    limit = max(abs(row[-1]) for row in rows)  # type: ignore[arg-type]
+    limit = max(float(grid.abs().max()) for grids in maps.values() for grid in grids.values())
     for line, ((name, kind), grids) in zip(panels[1:], maps.items(), strict=True):
         line[0].set_ylabel(f"{name}\n{kind} token", rotation=0, ha="right", va="center")
         for column, grid in grids.items():

@@ -1,6 +1,7 @@
 """The benchmark's JSON file lists: `label_names`, `image_names` and `image_labels`."""
 
 import json
+import re
 from pathlib import Path
 
 from cdcls.data.cells import MAX_BYTES, read_label_bytes
@@ -23,8 +24,7 @@ def read_file_list(file: Path, spec: DataSpec) -> Listing:
     paths, labels, names = (fields.get(key) for key in ("image_names", "image_labels", "label_names"))
     if not (isinstance(paths, list) and isinstance(labels, list) and len(paths) == len(labels)):
         raise InputError(f"{file} needs the lists image_names and image_labels, of equal length.")
-    if odd := [label for label in labels if not isinstance(label, int | float | str)]:
-        raise InputError(f"{file}: the label {odd[0]!r} is neither a number nor a name. Give each image one.")
+    labels = [_label(file, label) for label in labels]
     name_of = _label_names(set(labels), names if isinstance(names, list) else [])
     rows = [
         Listed(str(path).strip(), name_of[label], None, f"entry {number}")
@@ -33,9 +33,17 @@ def read_file_list(file: Path, spec: DataSpec) -> Listing:
     return locate(rows, file, spec, f"file list {file}", search_parent=True)
 
 
-def _label_names(labels: set[int | float | str], names: list[object]) -> dict[int | float | str, str]:
+def _label(file: Path, label: object) -> int | str:
+    if re.fullmatch(r"(0|-?[1-9][0-9]{0,18})(\.0)?", str(label)):
+        return int(str(label).removesuffix(".0"))
+    if not isinstance(label, str):
+        raise InputError(f"{file}: the label {label!r} is neither a whole number nor a name. Give each image one.")
+    return label
+
+
+def _label_names(labels: set[int | str], names: list[object]) -> dict[int | str, str]:
     """Labels index the names, or count on from another split's labels, or are all that there is."""
-    numbers = sorted(int(label) for label in labels if not isinstance(label, str) and label % 1 == 0)
+    numbers = sorted(label for label in labels if isinstance(label, int))
     if len(numbers) == len(labels) and len(set(map(str, names))) == len(names):
         if all(0 <= number < len(names) for number in numbers):
             return {number: str(names[number]) for number in numbers}

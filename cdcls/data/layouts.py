@@ -34,41 +34,45 @@ def list_images(spec: DataSpec, *, as_source: bool) -> Listing:
 def _read_folder(folder: Path, spec: DataSpec, as_source: bool) -> Listing:
     subfolders = [Path(path) for path in children(folder)[0]]
     with_images = [subfolder for subfolder in subfolders if has_images(subfolder)]
-    label_files, headerless = _label_files([folder, *sorted(set(subfolders) - set(with_images))], spec)
+    like_classes = sum(map(has_own_images, with_images)) > 1
+    way_out = " To take the subfolders for the classes, use --layout folders (in a study, `layout: folders`)."
+    try:
+        imageless = sorted(set(subfolders) - set(with_images))
+        label_files, headerless = _label_files([folder, *imageless], spec, packed=not with_images)
+        if label_files:
+            # The authors' lists keep a target's images in novel.json.
+            default = "test" if suffix_of(label_files[0]) == ".json" and not as_source else "train"
+            chosen, spec, notes = _choose_split(folder, label_files, spec, default)
+            listing = _read_files(chosen, spec)
+            unexpected = like_classes and listing.layout.startswith("table")
+            listing.notes += notes + [f"Labels come from {chosen[0].name}.{way_out}"] * unexpected
+            return listing
+    except InputError as error:
+        raise InputError(f"{error}{way_out * like_classes}") from None
 
-    if label_files:
-        # The authors' lists keep a target's images in novel.json.
-        default = "test" if suffix_of(label_files[0]) == ".json" and not as_source else "train"
-        chosen, spec, notes = _choose_split(folder, label_files, spec, default)
-        listing = _read_files(chosen, spec)
-        if sum(map(has_own_images, with_images)) > 1 and listing.layout.startswith("table"):
-            notes.append(f"Labels come from {chosen[0].name}. For the folders' names, set layout: folders.")
-    elif splits := _split_folders(with_images):
+    if splits := _split_folders(with_images):
         chosen, spec, notes = _choose_split(folder, splits, spec, "train")
         listing = _read_folder(_only(folder, chosen), spec, as_source)
-    elif len(with_images) == 1 and children(with_images[0])[0] and not headerless:
-        return _read_folder(with_images[0], spec, as_source)  # a wrapper, such as EuroSAT/2750
-    elif len(with_images) == 1 and not has_own_images(with_images[0]):
-        try:
-            return _read_folder(with_images[0], spec, as_source)
-        except InputError:
-            raise headerless[0] from None
-    elif len(with_images) > 1:
+        listing.notes += notes
+        return listing
+    if len(with_images) > 1:
         _check_class_folders(folder, with_images, spec)
         listing = read_class_folders(folder)
-        notes = [f"Classes are the folders' names. {error}" for error in headerless[:1]]
-    elif headerless:
+        listing.notes += [f"Classes are the folders' names. {error}" for error in headerless[:1]]
+        return listing
+    inner = with_images or subfolders
+    if len(inner) == 1 and not folder.resolve().is_relative_to(inner[0].resolve()):  # a wrapper, as EuroSAT/2750
+        try:
+            return _read_folder(inner[0], spec, as_source)
+        except InputError as error:
+            raise (headerless or [error])[0] from None
+    if headerless:
         raise headerless[0]
-    elif len(subfolders) == 1 and not with_images and not has_own_images(folder):
-        return _read_folder(subfolders[0], spec, as_source)
-    else:
-        found = "images, but not in two or more class folders" if has_images(folder) else "no images"
-        raise InputError(f"{folder} has {found}. Give it a subfolder per class, or a table of paths and labels.")
-    listing.notes += notes
-    return listing
+    found = "images, but not in two or more class folders" if has_images(folder) else "no images"
+    raise InputError(f"{folder} has {found}. Give it a subfolder per class, or a table of paths and labels.")
 
 
-def _label_files(folders: list[Path], spec: DataSpec) -> tuple[list[Path], list[NoHeader]]:
+def _label_files(folders: list[Path], spec: DataSpec, *, packed: bool) -> tuple[list[Path], list[NoHeader]]:
     """The label files of the most specific kind present, and the complaints about tables that are none."""
     files = [Path(path) for folder in folders for path in children(folder)[1]]
     tables: dict[str, list[Path]] = {}
@@ -85,8 +89,8 @@ def _label_files(folders: list[Path], spec: DataSpec) -> tuple[list[Path], list[
         tables.get("one-hot"),
         tables.get("HAM10000"),
         tables.get("table"),
-        [file for file in files if file.suffix.lower() == ".parquet"],
-        [file for file in files if file.suffix.lower() in PICKLE_SUFFIXES],
+        [file for file in files if packed and file.suffix.lower() == ".parquet"],
+        [file for file in files if packed and file.suffix.lower() in PICKLE_SUFFIXES],
     ]
     return next(filter(None, kinds), []), headerless
 
@@ -94,11 +98,7 @@ def _label_files(folders: list[Path], spec: DataSpec) -> tuple[list[Path], list[
 def _split_folders(folders: list[Path]) -> list[Path]:
     """The folders that are splits. One that is called `train` and is full of trains is a class."""
     named = [folder for folder in folders if folder.name.lower() in _SPLIT_OF]
-    return named if any(not has_own_images(folder) for folder in named) and _mostly(named, folders) else []
-
-
-def _mostly(named: list[Path], folders: list[Path]) -> bool:
-    return 2 * len(named) >= len(folders)
+    return named if any(not has_own_images(folder) for folder in named) and 2 * len(named) >= len(folders) else []
 
 
 def _choose_split(

@@ -18,7 +18,7 @@ class Adapted:
     """A batch of E classifiers."""
 
     adapt: AdaptSettings
-    support: Tensor  # (E, S, D)
+    support: Tensor  # (E, S, D); empty where the method has no more use for it
     targets: Tensor  # (S, W) one-hot
     head: Tensor | None = None  # (E, W, D)
     tokens: Tensor | None = None  # (E, D) the CLS token that each episode's queries are to be embedded with
@@ -31,6 +31,8 @@ class Adapted:
     def to_pixels(cls, encoder: Encoder, pixels: np.ndarray, targets: Tensor, adapt: AdaptSettings) -> Self:
         """For methods that train tokens. `pixels` are (E · S, size, size, 3), episode after episode."""
         head, tokens = fit_tokens(encoder, encoder.module.prepare(pixels), targets, adapt)
+        if adapt.method == "finetune" and adapt.normalize == "none":  # only the head is asked
+            return cls(adapt, head[:, :0], targets, head, tokens)
         support = encoder.features(pixels, tokens=tokens.repeat_interleave(len(targets), dim=0))
         return cls(adapt, support.view(len(tokens), len(targets), -1), targets, head, tokens)
 

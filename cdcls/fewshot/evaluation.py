@@ -52,7 +52,7 @@ class Evaluator:
                 tokens = adapted.tokens.repeat_interleave(query.shape[1], dim=0)
                 features = encoder.features(pixels, pool.rows[query.ravel()], tokens).view(*query.shape, -1)
                 self.images += query.size
-            self.images += support.size * (adapt.steps + 1)
+            self.images += support.size * adapt.steps + adapted.support.shape[:2].numel()
             answers.append(adapted.logits(features).argmax(-1))
         return _graded(answers, way)
 

@@ -3,10 +3,10 @@
 import copy
 import zlib
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
-from timm.models.vision_transformer import Block
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
@@ -72,25 +72,23 @@ class ClsViT(nn.Module):
         *blocks, last = list(self.vit.blocks)[self.block - 1 :]
         for block in blocks:
             x = block(x)
-        return self.vit.norm(_first_token_only(last, x)).float()  # type: ignore[arg-type]
+        return self.vit.norm(_first_token_only(last, x)).float()
 
     def as_backbone(self) -> Backbone:
         return Backbone(self.architecture, {key: value.cpu() for key, value in self.vit.state_dict().items()})
 
 
-def _first_token_only(block: Block, x: Tensor) -> Tensor:
+def _first_token_only(block: Any, x: Tensor) -> Tensor:
     """`block(x)[:, 0]` at a sixth of the cost: only the CLS token needs a query, a projection and an MLP."""
     batch, length, width = x.shape
-    attention = block.attn
-    qkv: nn.Linear = attention.qkv  # type: ignore[assignment]
-    heads: int = attention.num_heads  # type: ignore[assignment]
+    qkv, heads = block.attn.qkv, block.attn.num_heads
     normed = block.norm1(x)
     query_bias, rest_bias = (None, None) if qkv.bias is None else (qkv.bias[:width], qkv.bias[width:])
     query = F.linear(normed[:, 0], qkv.weight[:width], query_bias).view(batch, heads, 1, -1)
     rest = F.linear(normed, qkv.weight[width:], rest_bias).view(batch, length, 2, heads, -1)
     keys, values = rest.permute(2, 0, 3, 1, 4).unbind()
     mixed = F.scaled_dot_product_attention(query, keys, values).reshape(batch, width)
-    token = x[:, 0] + block.ls1(attention.proj(mixed))  # type: ignore[operator]
+    token = x[:, 0] + block.ls1(block.attn.proj(mixed))
     return token + block.ls2(block.mlp(block.norm2(token)))
 
 

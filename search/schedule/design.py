@@ -98,9 +98,9 @@ def reseeded(head: Head, settings: TrialSettings, offset: int, count: int) -> li
 
 
 def training_key(head: Head, settings: TrialSettings, clusters: list[int] | None = None) -> str:
-    parts = {"settings": training_form(settings, head.classes), "backbone": head.backbone(settings)}
+    parts: dict[str, Any] = {"settings": training_form(settings, head.classes), "backbone": head.backbone(settings)}
     if settings.train.epochs and head.source:
-        parts |= {"source": head.source.fingerprint, "clusters": clusters}  # type: ignore[dict-item]
+        parts |= {"source": head.source.fingerprint, "clusters": clusters}
     return digest(parts)
 
 

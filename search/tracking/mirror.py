@@ -52,10 +52,10 @@ class Mirror:
             self.client.log_artifact(self.parent, str(report))
         best = ranking.best_trial(record)
         for key, (run, tags) in self._runs.items():
-            wanted = "true" if best and key == str(best.number) else None
-            if tags.get("best") != wanted:
-                self.client.set_tag(run, "best", wanted) if wanted else self.client.delete_tag(run, "best")
-                tags["best"] = wanted  # type: ignore[assignment]
+            if best and key == str(best.number):
+                self.client.set_tag(run, "best", tags.setdefault("best", "true"))
+            elif tags.pop("best", None):
+                self.client.delete_tag(run, "best")
         revision = digest([best and best.number, best and sorted(best.results), len(record.head.verdicts)])
         if best is None or self._runs["study"][1].get(_EXPORTED) == revision:
             return

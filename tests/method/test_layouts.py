@@ -59,6 +59,7 @@ def save_as(form, source, root):
             ".ipynb_checkpoints/a.png",
             "class1/.ipynb_checkpoints/a.png",
             "README.txt",
+            "features.pkl",
         ):
             (root / litter).parent.mkdir(parents=True, exist_ok=True)
             (root / litter).write_text("litter")

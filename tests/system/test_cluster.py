@@ -50,11 +50,11 @@ def test_trials_share_gpus_spread_over_nodes_and_outlive_a_node(toys, tmp_path):
                 other.node_id[:8]: 2,
             }
             cluster.remove_node(doomed, allow_graceful=False)
+            wait_for(lambda: (tmp_path / "log").read_text().count("goes on from epoch 1") == 2)
             (tmp_path / "gate").touch()
             assert driver.wait(300) == 0
     status = search.status(out)
     assert status["state"] == "finished" and [trial["state"] for trial in status["trials"]] == ["complete"] * 9
-    assert (tmp_path / "log").read_text().count("goes on from epoch 1") == 2
 
 
 def test_gpus_are_waited_for_and_a_late_node_is_checked(toys, tmp_path):
