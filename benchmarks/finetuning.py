@@ -87,5 +87,8 @@ for mode, shot, episodes in [("fix", 1, 500), ("fix", 5, 500), ("train", 1, 6), 
         results[method] = method(evaluation, adapt)
         rates[method].append(episodes / (time.perf_counter() - started))
     speeds = {method.__name__: median(values) for method, values in rates.items()}
-    listed = ", ".join(f"{name} {speed:.3g}/s (ours {speeds['ours'] / speed:.2f}×)" for name, speed in speeds.items())
+    fast = speeds.pop("ours")
+    listed = f"ours {fast:.3g}/s, " + ", ".join(
+        f"{fast / rate:.2f}× {name} ({rate:.3g}/s)" for name, rate in speeds.items()
+    )
     print(f"{mode}, {shot}-shot: {listed}; {(results[plain] == results[ours]).mean():.2%} agree", flush=True)
