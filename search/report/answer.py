@@ -13,6 +13,13 @@ def current_comparisons(record: Record) -> list[Comparison]:
     return (verdict.comparisons if verdict else None) or []
 
 
+def coverage_text(record: Record) -> str:
+    """What the intervals account for."""
+    verdict = ranking.current_verdict(record)
+    seeded = verdict and any(len(seeds) > 1 for seeds in verdict.groups.values())
+    return f"{'training seeds and ' * bool(seeded)}the finite pool of images"
+
+
 def test_score(record: Record, numbers: list[int]) -> float | None:
     tested = ranking.tested_trials(record, numbers)
     return fmean(trial.results["test"].score for trial in tested) if tested else None

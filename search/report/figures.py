@@ -17,7 +17,7 @@ from scipy.stats import spearmanr
 
 from cdcls.plotting import BLUE, GREEN, GREY, ORANGE, RED
 from search.record import Record, Trial
-from search.report.answer import current_comparisons
+from search.report.answer import coverage_text, current_comparisons
 from search.report.labels import setting_text, value_text
 from search.schedule import ranking
 from search.study import Axis, Range
@@ -57,7 +57,9 @@ def differences(record: Record) -> Plot | None:
         label.set_fontweight("normal" if each.target or ablation else "bold")
     axes.axvline(0, color="black", linewidth=0.8)
     axes.set(xlabel="difference in test accuracy (points)", ylim=(len(shown) - 0.5, -0.5))
-    return Plot("Paired differences", "With 95% intervals over seeds and images. Grey ones include zero.", [figure])
+    return Plot(
+        "Paired differences", f"The 95% intervals cover {coverage_text(record)}. Grey ones include zero.", [figure]
+    )
 
 
 def settings(record: Record) -> Plot | None:
@@ -231,7 +233,7 @@ def importances(record: Record) -> Plot | None:
     figure, axes = _panel(4.4, 0.9 + 0.3 * len(shares))
     axes.barh(list(shares)[::-1], list(shares.values())[::-1], color=GREY)
     axes.set_xlabel("share of importance (PED-ANOVA)")
-    note = "Hints, not evidence: Optuna's estimators disagree. To measure a setting, run `cdcls ablate --from`."
+    note = "Hints, not evidence: Optuna's estimators disagree. To measure a setting, use cdcls ablate --from."
     return Plot("Importances", note, [figure])
 
 

@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from search.record import Record, Trial
-from search.report.answer import current_comparisons, test_score
+from search.report.answer import coverage_text, current_comparisons, test_score
 from search.report.labels import score_text, setting_text, value_text
 from search.schedule import ranking
 
@@ -86,7 +86,7 @@ def comparisons(record: Record) -> Table:
         ]
         for each in current_comparisons(record)
     ]
-    note = "The interval covers training seeds and the finite pool of images"
+    note = f"The interval covers {coverage_text(record)}"
     note += ", and is corrected for the number of comparisons (Bonferroni)" * (record.head.kind == "ablation")
     note += '. "episodes ±" is the customary 95% interval, which covers only the sampling of episodes.'
     header = ["name", "against", "target", "difference", "95% interval", "verdict", "episodes ±"]
