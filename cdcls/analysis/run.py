@@ -65,6 +65,7 @@ def domain_similarity(subjects: list[Subject], samples: list[Sample], seed: int)
         axes.bar_label(
             axes.bar(np.arange(len(targets)) + position * width, values, width, label=subject.name), fmt="%.3f"
         )
+    axes.margins(y=0.1)
     axes.set_xticks(np.arange(len(targets)) + 0.4 - width / 2, [target.name for target in targets])
     axes.set(ylabel=f"CKA with {source.name}", title=f"Domain similarity ({len(source.paths)} images each)")
     figure.legend(loc="outside lower center", ncols=3)
@@ -173,6 +174,6 @@ def run_analyses(
             result = ANALYSES[name](subjects, samples, seed)
             write_text(table, csv_table(result.header, result.rows))
             for picture in pictures:
-                result.figure.savefig(picture, dpi=150)
+                result.figure.savefig(picture, dpi=150, bbox_inches="tight")
         written += [table, *pictures]
     return written

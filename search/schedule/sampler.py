@@ -104,7 +104,12 @@ class Sampler:
         return frozen
 
     def _decoded(self, name: str, value: Any) -> Any:
-        return value if isinstance(self.space[name], Range) else json.loads(value)
+        axis = self.space[name]
+        if not isinstance(axis, Range):
+            return json.loads(value)
+        # Four digits lose nothing on a wide range, and fit MLflow's columns, which would hide the exponent.
+        wide = isinstance(value, float) and axis.high - axis.low > abs(value) / 10
+        return min(max(float(f"{value:.4g}"), axis.low), axis.high) if wide else value
 
     def _grid(self) -> Iterator[TrialSettings]:
         """Every point of a finite space: the grid sampler, and the proof that nothing is left for the others."""
