@@ -24,6 +24,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--kills", type=int, default=30)
 parser.add_argument("--seed", type=int, default=0)
 arguments = parser.parse_args()
+signal.signal(signal.SIGINT, signal.default_int_handler)  # in the background it is ignored, and drivers inherit that
 rng, trials = random.Random(arguments.seed), 3 * arguments.kills
 
 

@@ -65,7 +65,7 @@ def _read_folder(folder: Path, spec: DataSpec, as_source: bool) -> Listing:
         try:
             return _read_folder(inner[0], spec, as_source)
         except InputError as error:
-            raise (headerless or [error])[0] from None
+            raise (headerless[0] if headerless else error) from None
     if headerless:
         raise headerless[0]
     found = "images, but not in two or more class folders" if has_images(folder) else "no images"
