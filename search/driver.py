@@ -32,9 +32,11 @@ from search.tracking import Tracker
 log = logging.getLogger(__name__)
 
 
-def drive(study: Study, folder: Path, *, address: str | None = None, single: bool = False) -> None:
+def drive(
+    study: Study, folder: Path, *, address: str | None = None, single: bool = False, stop: Stop | None = None
+) -> None:
     """Run, resume or extend a study. `single` runs only its fixed settings, in this process."""
-    stop = Stop(study.search.time)
+    stop = stop or Stop(study.search.time)
     check_out_folder(folder)
     # Standard output is for the result. Ray would print its own news there.
     with stop.on_signals(at_once=True), redirect_stdout(sys.stderr), ExitStack() as stack:

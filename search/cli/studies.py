@@ -115,9 +115,15 @@ def spaces(
 
 
 def _run(study: "Study", out: Path, address: str | None, *, dry_run: bool, as_json: bool, single: bool = False) -> None:
-    from search import driver
     from search.cli.plan_text import plan_text
     from search.cli.results import status
+    from search.runner.stopping import Stop
+
+    # Libraries swallow an exception that is raised while they are imported, so a signal is only noted here.
+    with (stop := Stop(study.search.time)).on_signals(at_once=False):
+        from search import driver
+    if stop.signalled:
+        raise Exit(INTERRUPTED)
 
     if dry_run:
         plan = driver.dry_run(study, out, address=address, single=single)
@@ -125,7 +131,7 @@ def _run(study: "Study", out: Path, address: str | None, *, dry_run: bool, as_js
     if study.description:
         log.info("%s", study.description)
     try:
-        driver.drive(study, out, address=address, single=single)
+        driver.drive(study, out, address=address, single=single, stop=stop)
     except KeyboardInterrupt:
         log.info("Interrupted. The same command goes on from the last finished epochs.")
         raise Exit(INTERRUPTED) from None
