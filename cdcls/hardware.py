@@ -1,5 +1,6 @@
 """Choosing the device and the precision."""
 
+import ctypes
 import os
 import platform
 from pathlib import Path
@@ -32,6 +33,10 @@ def has_bf16(device: torch.device) -> bool:
     return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(_cpu_info().split()))
 
 
+def is_amd_cpu() -> bool:
+    return "AuthenticAMD" in _cpu_info()
+
+
 def resolve_precision(precision: Precision, device: torch.device) -> Literal["fp32", "bf16"]:
     if precision == "auto":
         return "bf16" if has_bf16(device) else "fp32"
@@ -41,6 +46,14 @@ def resolve_precision(precision: Precision, device: torch.device) -> Literal["fp
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     enabled = resolve_precision(precision, device) == "bf16"
     return torch.autocast(device.type, dtype=torch.bfloat16, enabled=enabled)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse the memory of freed tensors. By default it hands it back, and each step faults it in again."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3  # from malloc.h
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**25)  # the most that it allows
 
 
 def describe(device: torch.device) -> str:

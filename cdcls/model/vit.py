@@ -3,15 +3,15 @@
 import copy
 import zlib
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from cdcls.model.backbone import Backbone
+from cdcls.model.blocks import every_token, first_token_only
+from cdcls.model.linear import Linear
 from cdcls.settings import TrialSettings
 
 
@@ -23,6 +23,9 @@ class ClsViT(nn.Module):
         super().__init__()
         self.architecture, self.image_size, self.block = backbone.architecture, image_size, block
         self.vit = backbone.build(image_size)
+        for layer in self.vit.modules():
+            if type(layer) is nn.Linear:
+                layer.__class__ = Linear
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(getattr(self.architecture, name)).view(3, 1, 1), False)
 
@@ -60,7 +63,7 @@ class ClsViT(nn.Module):
             x = torch.cat([self.vit.reg_token.expand(x.shape[0], -1, -1), x], dim=1)
         x = self.vit.norm_pre(x + self.vit.get_parameter("pos_embed")[:, 1:])
         for block in list(self.vit.blocks)[: self.block - 1]:
-            x = block(x)
+            x = every_token(block, x)
         return x
 
     def after_join(self, x: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None) -> Tensor:
@@ -71,25 +74,11 @@ class ClsViT(nn.Module):
         x = torch.cat([self.vit.norm_pre(joining), x], dim=1)
         *blocks, last = list(self.vit.blocks)[self.block - 1 :]
         for block in blocks:
-            x = block(x)
-        return self.vit.norm(_first_token_only(last, x)).float()
+            x = every_token(block, x)
+        return self.vit.norm(first_token_only(last, x)).float()
 
     def as_backbone(self) -> Backbone:
         return Backbone(self.architecture, {key: value.cpu() for key, value in self.vit.state_dict().items()})
-
-
-def _first_token_only(block: Any, x: Tensor) -> Tensor:
-    """`block(x)[:, 0]` at a sixth of the cost: only the CLS token needs a query, a projection and an MLP."""
-    batch, length, width = x.shape
-    qkv, heads = block.attn.qkv, block.attn.num_heads
-    normed = block.norm1(x)
-    query_bias, rest_bias = (None, None) if qkv.bias is None else (qkv.bias[:width], qkv.bias[width:])
-    query = F.linear(normed[:, 0], qkv.weight[:width], query_bias).view(batch, heads, 1, -1)
-    rest = F.linear(normed, qkv.weight[width:], rest_bias).view(batch, length, 2, heads, -1)
-    keys, values = rest.permute(2, 0, 3, 1, 4).unbind()
-    mixed = F.scaled_dot_product_attention(query, keys, values).reshape(batch, width)
-    token = x[:, 0] + block.ls1(block.attn.proj(mixed))
-    return token + block.ls2(block.mlp(block.norm2(token)))
 
 
 def in_chunks(function: Callable[..., Tensor], size: int, *inputs: Tensor | None) -> Tensor:

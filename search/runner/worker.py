@@ -69,6 +69,8 @@ class Worker:
         device = hardware.pick_device(None if job.gpu else "cpu")
         if device.type == "cuda":
             torch.cuda.reset_peak_memory_stats(device)
+        elif device.type == "cpu":
+            hardware.keep_freed_memory()
         reports = self._reports(job, device)
         while True:
             started = time.monotonic()

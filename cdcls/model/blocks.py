@@ -1,0 +1,38 @@
+"""What a timm block computes, by faster ways. Tokens are (B, L, D)."""
+
+from typing import Any
+
+from torch import Tensor, bfloat16
+from torch.nn import functional as F
+
+from cdcls.model.linear import linear
+
+
+def every_token(block: Any, x: Tensor) -> Tensor:
+    """`block(x)`"""
+    qkv = block.attn.qkv(block.norm1(x)).unflatten(-1, (3, block.attn.num_heads, -1))
+    return _finish(block, x, _attend(*qkv.permute(2, 0, 3, 1, 4).unbind()))
+
+
+def first_token_only(block: Any, x: Tensor) -> Tensor:
+    """`block(x)[:, 0]` at a sixth of the cost: only the CLS token needs a query, a projection and an MLP."""
+    qkv, heads, width, normed = block.attn.qkv, block.attn.num_heads, x.shape[-1], block.norm1(x)
+    query_bias, rest_bias = (None, None) if qkv.bias is None else (qkv.bias[:width], qkv.bias[width:])
+    query = linear(normed[:, 0], qkv.weight[:width], query_bias).unflatten(-1, (heads, 1, -1))
+    rest = linear(normed, qkv.weight[width:], rest_bias).unflatten(-1, (2, heads, -1))
+    return _finish(block, x[:, :1], _attend(query, *rest.permute(2, 0, 3, 1, 4).unbind()))[:, 0]
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+    """Each is (B, heads, length, D / heads)."""
+    if not (keys.is_cpu and keys.dtype == bfloat16):
+        return F.scaled_dot_product_attention(queries, keys, values)
+    # There the fused kernel takes two to six times as long as these products. Centring the keys leaves the softmax
+    # as it is, and keeps the logits small enough for bf16.
+    logits = (queries * keys.shape[-1] ** -0.5) @ (keys - keys.mean(-2, keepdim=True)).mT
+    return logits.softmax(-1) @ values
+
+
+def _finish(block: Any, x: Tensor, attended: Tensor) -> Tensor:
+    x = x + block.ls1(block.attn.proj(attended.transpose(1, 2).flatten(2)))
+    return x + block.ls2(block.mlp(block.norm2(x)))

@@ -1,0 +1,49 @@
+"""Linear layers through oneDNN on AMD processors, where PyTorch's default fp32 product (MKL's) is half as fast."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from cdcls import hardware
+
+
+class Linear(nn.Linear):
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, by the fastest way. Graphs that are traced for export get the standard operator."""
+    traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    fp32_on_cpu = x.is_cpu and x.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if not traced and fp32_on_cpu and x.numel() and prefers_onednn():
+        return _OneDnnLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+@cache
+def prefers_onednn() -> bool:
+    """By the processor's make and not by timing, so that a machine always rounds the same way."""
+    return hardware.is_amd_cpu() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        needs_x, needs_weight, _ = context.needs_input_grad
+        context.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        dense = weight.is_contiguous() or weight.T.is_contiguous()  # other strides get a very slow kernel
+        return torch.ops.mkldnn._linear_pointwise(x, weight if dense else weight.contiguous(), bias, "none", [], "")
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        (gradient,), (x, weight) = gradients, context.saved_tensors
+        rows = gradient.flatten(0, -2)
+        return (
+            None if weight is None else linear(gradient, weight.T),
+            None if x is None else linear(rows.T, x.flatten(0, -2).T),
+            rows.sum(0) if context.needs_input_grad[2] else None,
+        )
