@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint docs wheel
+.PHONY: demo test lint bench docs wheel
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -18,6 +18,12 @@ lint: .venv/installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+bench: .venv/installed
+	@test -d "$(CDCLS_SAMPLES)" || { echo "Set CDCLS_SAMPLES to the samples' folder: see docs/measurements.md." >&2; exit 2; }
+	$(BIN)/python -m benchmarks.speed "$(CDCLS_SAMPLES)"
+	$(BIN)/python -m benchmarks.whole_search "$(CDCLS_SAMPLES)"
+	$(BIN)/python -m benchmarks.paper_cost
 
 docs: .venv/installed
 	$(BIN)/python docs/settings.py > docs/settings.md

@@ -7,7 +7,6 @@ python benchmarks/finetuning.py DATASET [--image-size 112]
 """
 
 import argparse
-import copy
 import time
 from statistics import median
 
@@ -38,7 +37,7 @@ pool, evaluator, device = (
     encoder.module.device,
 )
 features, pixels = evaluator.features(pool), evaluation_pixels(dataset, arguments.image_size)
-stock = copy.deepcopy(encoder.module.vit)  # timm's own module and forward pass
+stock = encoder.module.as_backbone().build(arguments.image_size).to(device)  # timm's own module and forward pass
 start = stock.cls_token.detach().clone()
 
 

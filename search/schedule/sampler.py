@@ -19,6 +19,7 @@ from search.schedule.ranking import of_kind
 from search.study import Axis, Range
 from search.study.space import contains, every_value, size
 
+_FIRST_TRIALS = 10  # that TPE and GP draw at random, before they use the scores
 _GUIDED_TRIES, _RANDOM_TRIES, _LARGEST_WALK = 10, 200, 200_000
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
 
@@ -38,8 +39,10 @@ class Sampler:
         tried = {trial.identity: trial for trial in self.record.trials}
         if head.study.search.sampler != "grid" and self.space:
             with warnings.catch_warnings(action="ignore"):
-                study = self.optuna_study()
+                study, rng = self.optuna_study(), np.random.default_rng(self._seed())
                 for attempt in range(_GUIDED_TRIES + _RANDOM_TRIES):
+                    if attempt < _GUIDED_TRIES and (kept := self._kept_defaults(rng)):
+                        study.enqueue_trial(kept)
                     if attempt == _GUIDED_TRIES:
                         study.sampler = optuna.samplers.RandomSampler(self._seed())
                     asked = study.ask(self.distributions)
@@ -70,6 +73,14 @@ class Sampler:
         study.add_trials(trials)
         return study
 
+    def _kept_defaults(self, rng: np.random.Generator) -> dict[str, Any]:
+        """Were every axis drawn each time, one that is mostly harmful (`cls.block`) would hide the others' effects."""
+        study = self.record.head.study
+        first = len(of_kind(self.record, "search")) < _FIRST_TRIALS
+        if not first or study.search.start == "uniform" or study.search.sampler == "random":
+            return {}
+        return {name: value for name, value in self._encoded(study.trial).items() if rng.random() < 0.5}
+
     def _seed(self) -> int:
         entropy = [self.record.head.study.search.seed, len(of_kind(self.record, "search"))]
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
@@ -77,31 +88,38 @@ class Sampler:
     def _sampler(self) -> optuna.samplers.BaseSampler:
         match self.record.head.study.search.sampler:
             case "tpe":
-                return optuna.samplers.TPESampler(seed=self._seed(), multivariate=True, constant_liar=True)
+                return optuna.samplers.TPESampler(
+                    n_startup_trials=_FIRST_TRIALS, seed=self._seed(), multivariate=True, constant_liar=True
+                )
             case "gp":
-                return optuna.samplers.GPSampler(seed=self._seed())
+                return optuna.samplers.GPSampler(n_startup_trials=_FIRST_TRIALS, seed=self._seed())
             case _:
                 return optuna.samplers.RandomSampler(self._seed())
 
     def _frozen(self, trial: Trial) -> FrozenTrial:
         if trial.number in self._ended:
             return self._ended[trial.number]
-        values = trial.settings.dotted()  # also has the axes that were added after this trial
-        inside = {name: values[name] for name, axis in self.space.items() if contains(axis, values.get(name))}
+        params = self._encoded(trial.settings)  # also has the axes that were added after this trial
         scores = {epoch: point.score for epoch, point in enumerate(trial.curve, 1) if point.score is not None}
         frozen = optuna.create_trial(
             state=_STATES.get(trial.state, TrialState.RUNNING),
             value=trial.score if trial.state == "complete" else None,
-            params={
-                name: value if isinstance(self.space[name], Range) else json.dumps(value)
-                for name, value in inside.items()
-            },
-            distributions={name: self.distributions[name] for name in inside},
+            params=params,
+            distributions={name: self.distributions[name] for name in params},
             intermediate_values=scores if trial.state == "pruned" else {},
         )
         if not trial.unfinished:
             self._ended[trial.number] = frozen
         return frozen
+
+    def _encoded(self, settings: TrialSettings) -> dict[str, Any]:
+        """The settings' values that lie in the space, as Optuna's parameters."""
+        values = settings.dotted()
+        return {
+            name: values[name] if isinstance(axis, Range) else json.dumps(values[name])
+            for name, axis in self.space.items()
+            if contains(axis, values.get(name))
+        }
 
     def _decoded(self, name: str, value: Any) -> Any:
         axis = self.space[name]

@@ -26,6 +26,8 @@ class SearchSettings(Settings):
     """How many configurations to try, apart from controls and confirmations. Raise it to extend a search."""
     sampler: Literal["tpe", "gp", "random", "grid"] = "tpe"
     """How Optuna chooses them. `grid` needs lists and integer ranges."""
+    start: Literal["defaults", "uniform"] = "defaults"
+    """How `tpe` and `gp` draw their first ten trials. With `defaults`, each axis keeps its default half the time."""
     early_stopping: Literal["asha", "none"] = "asha"
     """`asha` stops a trial that is not among the best at a rung."""
     first_rung: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"

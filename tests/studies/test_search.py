@@ -144,6 +144,16 @@ def test_a_small_space_is_exhausted_without_a_repeat(toys, tmp_path, sampler):
     assert len(ranking.of_kind(record, "search")) == 4 and record.head.exhausted
 
 
+@pytest.mark.parametrize(("start", "least", "most"), [("defaults", 0.35, 0.65), ("uniform", 0, 0)])
+def test_the_first_trials_keep_each_default_half_the_time(toys, tmp_path, start, least, most):
+    study, kept = write_study(tmp_path / "s.yaml", toys, {"search.start": start, "search.trials": 14}), []
+    for seed in range(6):
+        coordinator, _ = launch_here(study, tmp_path / str(seed), f"search.seed={seed}")
+        list(iter(coordinator.next_job, None))
+        kept.append([trial.params["domains.orth_weight"] == 100 for trial in coordinator.record.trials[3:]])
+    assert least <= np.mean(np.array(kept)[:, :10]) <= most and not np.array(kept)[:, 10:].any()
+
+
 def test_the_gp_sampler_goes_past_its_random_start(toys, tmp_path):
     record = run_here(
         write_study(tmp_path / "s.yaml", toys, {"search.sampler": "gp", "search.trials": 12}),

@@ -1,0 +1,114 @@
+"""Samplers and early stopping at equal cost, on the real learning curves of curves.csv; and what bf16 changes.
+
+The search's own sampler and rungs run one trial at a time. Scores between the grid's points are interpolated.
+
+python -m benchmarks.replay [--seeds 40]
+"""
+
+import argparse
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.interpolate import RegularGridInterpolator
+from scipy.stats import sem, spearmanr
+
+from benchmarks.curves import GRID, SCORED
+from search.record import DataFacts, Head, Point, Record, Result
+from search.record.entries import backbone_key
+from search.schedule.design import Wanted
+from search.schedule.rungs import falls_at_rung
+from search.schedule.sampler import Sampler
+from search.study import load_study
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--seeds", type=int, default=40)
+arguments = parser.parse_args()
+
+BUDGETS = (45, 90)  # epochs: five and ten whole trainings
+STRATEGIES = [
+    ["sampler=random", "early_stopping=none"],
+    ["sampler=random"],
+    ["sampler=tpe", "start=uniform"],
+    ["sampler=tpe", "early_stopping=none"],
+    ["sampler=tpe"],
+    ["sampler=tpe", "first_rung=3"],
+    ["sampler=tpe", "reduction=2"],
+    ["sampler=gp", "start=uniform"],
+    ["sampler=gp"],
+]
+table = pd.read_csv(Path(__file__).with_name("curves.csv")).set_index(["train.precision", "train.seed", *GRID])
+grid = table.loc["bf16", 0]
+
+
+def position(name, value):
+    return GRID[name].index(value) if name == "cls.init" else np.log(value)
+
+
+interpolate = RegularGridInterpolator(
+    [[position(name, value) for value in values] for name, values in GRID.items()],
+    grid.loc[pd.MultiIndex.from_product(GRID.values())].to_numpy().reshape(*map(len, GRID.values()), -1),
+)
+
+
+def empty_record(strategy, seed):
+    space = {
+        name: values if name == "cls.init" else {"low": values[0], "high": values[-1], "log": name != "cls.block"}
+        for name, values in GRID.items()
+    }
+    overrides = ["trial.train.epochs=9", f"search.seed={seed}", *(f"search.{each}" for each in strategy)]
+    study = load_study("paper", overrides).updated(space=space)
+    source = DataFacts(fingerprint="", layout="", images=0, classes=[""] * 64, groups=None, skipped_images=0, notes=[])
+    backbones = {backbone_key(study.trial.backbone): ""}
+    return Record(
+        Path(), Head(id="", name="", kind="search", study=study, source=source, targets={}, backbones=backbones)
+    )
+
+
+def replay(strategy, seed):
+    """Per trial: the epochs spent by its end, whether it was completed, and the score that it had or would have had."""
+    record, spent = empty_record(strategy, seed), 0
+    sampler, study = Sampler(record), record.head.study
+    for number in count():
+        record.trials.append(trial := Wanted("", "search", sampler.suggest()).as_trial(record.head, number, None))
+        (curve,) = interpolate([position(name, trial.params[name]) for name in GRID])
+        for epoch in range(1, 10):
+            score = curve[SCORED.index(epoch)] if epoch in study.rungs() else None
+            trial.curve.append(Point(losses={}, time=0, score=score))
+            if falls_at_rung(trial, score, record.trials, study.rungs(), study.search.reduction):
+                trial.state = "pruned"
+                break
+        else:
+            trial.state = "complete"
+            trial.results["select"] = Result(accuracies={"": {0: curve[-1]}}, outcomes="", time=0)
+        if (spent := spent + len(trial.curve)) > max(BUDGETS):
+            return
+        yield spent, trial.state == "complete", curve[-1]
+
+
+first, last = grid.iloc[:, 0], grid.iloc[:, -1]
+print(f"The best of the grid scores {last.max():.2f}. Rank correlation with the last epoch:")
+for name, part in [("all", grid), ("block 1", grid.loc[1])]:
+    print(f"  {name}:", {column: round(float(spearmanr(part[column], part.iloc[:, -1])[0]), 2) for column in part})
+print("Mean curves at block 1:", grid.loc[1].groupby("cls.init").mean().round(2), sep="\n")
+print(
+    "Places after the first epoch of the final top ten:", first.rank(ascending=False)[last.nlargest(10).index].tolist()
+)
+
+other = table.loc["fp32", 0].iloc[:, -1]
+for name, scores in [("fp32", other), ("another seed", table.loc["bf16", 1].iloc[:, -1])]:
+    gap = scores - last[scores.index]
+    print(
+        f"{name} − bf16 over {len(gap)} settings: mean {gap.mean():+.2f}, mean absolute {gap.abs().mean():.2f}, "
+        f"largest {gap.abs().max():.2f}, rank correlation {spearmanr(scores, last[scores.index])[0]:.2f}"
+    )
+
+print(f"Best complete trial after {BUDGETS} epochs (± standard error); runs that stopped their best, and its lead")
+for strategy in STRATEGIES:
+    runs = [np.array(list(replay(strategy, seed))).T for seed in range(arguments.seeds)]
+    bests = np.array([[(done * scores)[spent <= most].max() for most in BUDGETS] for spent, done, scores in runs])
+    lost = np.array([scores.max() for _, _, scores in runs]) - bests[:, -1]
+    found = "  ".join(f"{mean:.2f} ± {error:.2f}" for mean, error in zip(bests.mean(0), sem(bests), strict=True))
+    stopped = f"{(lost > 0).mean():.0%}, mean {lost.mean():.2f}, largest {lost.max():.2f}"
+    print(f"  {' '.join(strategy):36} {found}  {stopped}", flush=True)
