@@ -15,11 +15,7 @@ def markdown_text(value: object) -> str:
 
 
 def markdown_table(header: Sequence[str], rows: Rows) -> str:
-    lines = [
-        [*map(markdown_text, header)],
-        ["---"] * len(header),
-        *([*map(markdown_text, row)] for row in rows),
-    ]
+    lines = [[*map(markdown_text, header)], ["---"] * len(header), *([*map(markdown_text, row)] for row in rows)]
     return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
 

@@ -82,13 +82,7 @@ def dry_run(study: Study, folder: Path, *, address: str | None = None, single: b
 
 
 def _prepare(
-    stack: ExitStack,
-    study: Study,
-    folder: Path,
-    previous: Record | None,
-    address: str | None,
-    *,
-    single: bool,
+    stack: ExitStack, study: Study, folder: Path, previous: Record | None, address: str | None, *, single: bool
 ) -> tuple[Plan, Cluster | None, Size]:
     kind: StudyKind = "train" if single else "ablation" if study.arms else "search"
     if single:

@@ -16,10 +16,7 @@ def explaining_study(record: Record) -> Study:
     if winner is None or record.head.kind != "search":
         raise InputError(f"{record.folder} is not a search with a complete trial. Name a study to ablate.")
     reference = controls(study)
-    own, paper = (
-        winner.settings.dotted(),
-        reference.get("paper", reference.get("prototypes", study.trial)).dotted(),
-    )
+    own, paper = winner.settings.dotted(), reference.get("paper", reference.get("prototypes", study.trial)).dotted()
     paper |= {f"losses.{name}.weight": 0.0 for name in winner.settings.losses} | {"train.seed": own["train.seed"]}
     fixed = study.trial.dotted()
     values: dict[str, Any] = {
@@ -35,8 +32,5 @@ def explaining_study(record: Record) -> Study:
     # Seeds that neither the search nor its confirmation chose by.
     trial = study.trial.replace({"train.seed": study.trial.train.seed + 2 * FRESH_SEEDS})
     return study.updated(
-        description=f"What each setting of {record.head.name}'s winner is worth.",
-        trial=trial,
-        space={},
-        arms=arms,
+        description=f"What each setting of {record.head.name}'s winner is worth.", trial=trial, space={}, arms=arms
     )

@@ -74,15 +74,7 @@ def export_of(record: Record, trial: Trial) -> Export:
     }
     encoder = for_evaluation(model, settings).as_backbone()
     return Export(
-        encoder,
-        model.image_size,
-        model.block,
-        settings,
-        head.study.evaluation,
-        extras,
-        scores,
-        origin,
-        _splits(record),
+        encoder, model.image_size, model.block, settings, head.study.evaluation, extras, scores, origin, _splits(record)
     )
 
 
@@ -111,10 +103,7 @@ def _splits(record: Record) -> dict[str, Any]:
     for name, facts in record.head.targets.items():
         arrays = read_arrays(target_path(record.folder, record.head, name))
         splits[name] = {"role": record.head.study.targets[name].role, "fingerprint": facts.fingerprint} | {
-            part: {
-                "rows": arrays[part].tolist(),
-                "digests": arrays["digests"][arrays[part]].astype(str).tolist(),
-            }
+            part: {"rows": arrays[part].tolist(), "digests": arrays["digests"][arrays[part]].astype(str).tolist()}
             for part in facts.parts
         }
     return splits

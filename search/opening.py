@@ -64,11 +64,7 @@ def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
             backbone.save(backbone_path(folder, digest))
     for name, target in plan.targets.items():
         dataset, rows = target.dataset, {part: pool.rows for part, pool in target.pools.items()}
-        described = {
-            "labels": dataset.labels,
-            "units": dataset.units,
-            "digests": np.array(dataset.digests, "S"),
-        }
+        described = {"labels": dataset.labels, "units": dataset.units, "digests": np.array(dataset.digests, "S")}
         write_arrays(target_path(folder, record.head, name), described | rows)
     for trial in record.trials:
         if trial.state == "interrupted":  # on disk it may still say running

@@ -109,12 +109,7 @@ def _adopt_model(study: Study, previous: Record | None) -> tuple[Study, Backbone
         backbone, block, size = export.backbone, export.block, export.image_size
     if "image_size" in study.trial.backbone.model_fields_set:
         size = study.trial.backbone.image_size
-    own = {
-        "backbone.name": study.model,
-        "backbone.image_size": size,
-        "cls.init": "pretrained",
-        "cls.block": block,
-    }
+    own = {"backbone.name": study.model, "backbone.image_size": size, "cls.init": "pretrained", "cls.block": block}
     own |= {"domains.count": 0, "train.epochs": 0}
     defaults, given = TrialSettings().dotted(), study.trial.dotted()
     for key, value in given.items():

@@ -106,10 +106,7 @@ def write_study(path, toys, changes=None, **whole):
 
 def faulty(fault, marker="none"):
     return {
-        "trial.losses.test": {
-            "function": "tests.terms:faulty",
-            "options": {"fault": fault, "marker": str(marker)},
-        },
+        "trial.losses.test": {"function": "tests.terms:faulty", "options": {"fault": fault, "marker": str(marker)}},
         "imports": [str(ROOT)],
     }
 

@@ -153,12 +153,7 @@ ANALYSES: dict[str, Callable[[list[Subject], list[Sample], int], Result]] = {
 
 
 def run_analyses(
-    names: list[str],
-    subjects: list[Subject],
-    datasets: dict[str, Dataset],
-    count: int,
-    seed: int,
-    folder: Path,
+    names: list[str], subjects: list[Subject], datasets: dict[str, Dataset], count: int, seed: int, folder: Path
 ) -> list[Path]:
     """The first dataset is the source. Every model sees the same seeded sample, of equal size, of each."""
     count = min(count, *map(len, datasets.values()))

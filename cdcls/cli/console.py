@@ -63,15 +63,9 @@ def run(app: typer.Typer) -> None:
         fail(f"{error}.", FAILED)
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT):
-            fail(
-                f"The disk is full ({error}). Nothing finished is lost: free some space and run this again.",
-                FAILED,
-            )
+            fail(f"The disk is full ({error}). Nothing finished is lost: free some space and run this again.", FAILED)
         wrong_path = isinstance(error, PermissionError | NotADirectoryError | FileExistsError | IsADirectoryError)
-        fail(
-            f"{error}. Choose another path." if wrong_path else str(error),
-            BAD_INPUT if wrong_path else FAILED,
-        )
+        fail(f"{error}. Choose another path." if wrong_path else str(error), BAD_INPUT if wrong_path else FAILED)
 
 
 def fail(message: str, status: int) -> None:

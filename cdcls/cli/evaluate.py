@@ -73,11 +73,7 @@ def evaluate(
             for name, (rows, used) in chosen.items()
         }
         result = benchmark.evaluate_episodes(encoder, pools, evaluation)
-    result |= {
-        "method": encoder.adapt.method,
-        "precision": encoder.precision,
-        "image_size": encoder.image_size,
-    }
+    result |= {"method": encoder.adapt.method, "precision": encoder.precision, "image_size": encoder.image_size}
     if as_json:
         print_json(result)
     else:
@@ -115,11 +111,7 @@ def _episodes_text(result: dict[str, Any]) -> str:
 
 def _fixed_text(result: dict[str, Any]) -> str:
     rows = [
-        [
-            f"({number}) {label}",
-            f"{result['recall'][label]:.1f}" if label in result["recall"] else "",
-            *counts,
-        ]
+        [f"({number}) {label}", f"{result['recall'][label]:.1f}" if label in result["recall"] else "", *counts]
         for number, (label, counts) in enumerate(zip(result["labels"], result["confusion"], strict=True), start=1)
     ]
     header = ["true \\ predicted", "recall", *(f"({number + 1})" for number in range(len(rows)))]

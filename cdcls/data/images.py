@@ -19,20 +19,7 @@ RESIZE_RATIO = 1.15
 SIXTEEN_BIT_RULE = "scaled from the fewest of 8, 10, 12 or 16 bits that hold the image's brightest pixel"
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM")
-_READABLE = {
-    ".jpg",
-    ".jpeg",
-    ".jpe",
-    ".jfif",
-    ".png",
-    ".tif",
-    ".tiff",
-    ".bmp",
-    ".webp",
-    ".gif",
-    ".pgm",
-    ".ppm",
-}
+_READABLE = {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".tif", ".tiff", ".bmp", ".webp", ".gif", ".pgm", ".ppm"}
 # Listed too, so that they are reported and not passed over in silence.
 _UNREADABLE = {".heic", ".heif", ".avif", ".dcm", ".jp2", ".dng", ".cr2", ".nef"}
 IMAGE_SUFFIXES = _READABLE | _UNREADABLE

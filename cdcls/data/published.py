@@ -23,11 +23,7 @@ def compare_with_published(class_counts: dict[str, int]) -> str | None:
     elif len(counts.keys() & _EUROSAT) > 3:
         name, published, equal = "EuroSAT", "27,000 images in 10 classes", (classes, images) == (10, 27_000)
     elif sum("___" in name for name in counts) > 4:
-        name, published, equal = (
-            "CropDiseases",
-            "43,456 images in 38 classes",
-            (classes, images) == (38, 43_456),
-        )
+        name, published, equal = "CropDiseases", "43,456 images in 38 classes", (classes, images) == (38, 43_456)
         remark = " This is all of PlantVillage; the benchmark uses its train split." if images == 54_305 else ""
     elif 2 < classes <= 100 and all(re.fullmatch(r"n\d{8}", name) for name in counts):
         name, published = "miniImageNet", "64, 16 or 20 classes (train, val, test) of 600 images"

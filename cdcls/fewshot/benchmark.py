@@ -31,11 +31,7 @@ def choose_rows(dataset: Dataset, splits: dict[str, Any], part: PartChoice | Non
     rows = np.arange(len(dataset)) if part == "all" else np.array(stored[part]["rows"])
     selected = {digest for split in splits.values() for digest in split.get("select", {}).get("digests", ())}
     if part != "select" and (seen := sum(dataset.digests[row] in selected for row in rows)):
-        log.warning(
-            "%s: %s helped to choose this model, which flatters it.",
-            dataset.spec.path,
-            counted(seen, "image"),
-        )
+        log.warning("%s: %s helped to choose this model, which flatters it.", dataset.spec.path, counted(seen, "image"))
     return rows, part
 
 

@@ -28,12 +28,7 @@ class Pool:
 
     def episodes(self, evaluation: EvaluationSettings, shot: int) -> Episodes:
         if (evaluation, shot) not in self._episodes:
-            way, queries, count, seed = (
-                evaluation.way,
-                evaluation.queries,
-                evaluation.episodes,
-                evaluation.seed,
-            )
+            way, queries, count, seed = evaluation.way, evaluation.queries, evaluation.episodes, evaluation.seed
             groups = self.units if evaluation.disjoint_groups else None
             self._episodes[evaluation, shot] = sample_episodes(self.labels, way, shot, queries, count, seed, groups)
         return self._episodes[evaluation, shot]

@@ -39,10 +39,7 @@ def load_model(model: str | os.PathLike[str], *, architecture: str | None = None
 
 def load_backbone(settings: BackboneSettings, *, seed: int = 0) -> Backbone:
     """`seed` draws the CLS token of a checkpoint by the paper's authors, which has none."""
-    name, weights = (
-        os.path.expanduser(settings.name),
-        settings.weights and os.path.expanduser(settings.weights),
-    )
+    name, weights = os.path.expanduser(settings.name), settings.weights and os.path.expanduser(settings.weights)
     if not weights and _is_path(name):
         name, weights = DEFAULT_BACKBONE, name
     if weights and is_export(Path(weights)):

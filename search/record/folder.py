@@ -51,8 +51,7 @@ class Record:
         alive = not driving and has_driver(folder)  # asked first: a driver may finish while we read
         record = cls(folder, read_head(folder))
         last = max(
-            (int(path.stem) for path in (folder / "trials").glob("[0-9]*.json") if path.stem.isdecimal()),
-            default=-1,
+            (int(path.stem) for path in (folder / "trials").glob("[0-9]*.json") if path.stem.isdecimal()), default=-1
         )
         record.trials = [read_trial(folder, number) for number in range(last + 1)]
         for path in (folder / "trainings").glob("[!.]*.json"):

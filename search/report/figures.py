@@ -183,9 +183,7 @@ def compute(record: Record) -> Plot | None:
     axes.set_xlim(left=0)
     _legend(figure)
     return Plot(
-        "Best score against compute",
-        "The best of many noisy scores rises even when no trial is better.",
-        [figure],
+        "Best score against compute", "The best of many noisy scores rises even when no trial is better.", [figure]
     )
 
 

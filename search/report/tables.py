@@ -43,14 +43,7 @@ def leaderboard(record: Record) -> Table:
         + ([value_text(trial.params.get(name, "")) for name in axes] if searching else [str(trial.settings.train.seed)])
         for trial in sorted((trial for trial in record.trials if trial.kind != "confirm"), key=order)
     ]
-    header = [
-        "trial",
-        "name",
-        "state",
-        "epochs",
-        "score",
-        *(map(setting_text, axes) if searching else ["seed"]),
-    ]
+    header = ["trial", "name", "state", "epochs", "score", *(map(setting_text, axes) if searching else ["seed"])]
     return Table("Leaderboard", header, rows, "Scores are on selection images. Only complete trials rank.")
 
 
@@ -61,13 +54,7 @@ def confirmation(record: Record) -> Table:
             each = " ".join(score_text(seed.score) if seed.state == "complete" else seed.state for seed in seeds)
             tested = test_score(record, verdict.groups.get(trial.name, [])) if verdict else None
             rows.append(
-                [
-                    trial.name,
-                    score_text(trial.score),
-                    score_text(ranking.mean_score(seeds)),
-                    each,
-                    score_text(tested),
-                ]
+                [trial.name, score_text(trial.score), score_text(ranking.mean_score(seeds)), each, score_text(tested)]
             )
     note = "The winner is picked by its confirmed score. Only then are it and the controls tested."
     return Table("Confirmation", ["name", "in the search", "confirmed", "per seed", "test"], rows, note)
@@ -115,12 +102,7 @@ def arms(record: Record) -> Table:
                 )
             )
         rows.append(
-            [
-                name,
-                str(len(trials)),
-                *cells,
-                differences[name, None].against if (name, None) in differences else "",
-            ]
+            [name, str(len(trials)), *cells, differences[name, None].against if (name, None) in differences else ""]
         )
     note = "In brackets: the paired difference and its corrected 95% interval. A star marks one that excludes zero."
     return Table("Accuracy on the test images", ["arm", "seeds", *targets, "average", "against"], rows, note)

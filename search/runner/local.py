@@ -39,10 +39,7 @@ def local_size() -> Size:
 @contextmanager
 def local_ray(size: Size) -> Iterator[None]:
     # Read when Ray is imported. It binds every service to loopback, and so would prevent joining a cluster.
-    with (
-        patch.dict(os.environ, QUIET_RAY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}),
-        _watched_folder() as folder,
-    ):
+    with patch.dict(os.environ, QUIET_RAY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}), _watched_folder() as folder:
         import ray
         from ray._private import node, ray_constants
 

@@ -138,11 +138,7 @@ class Worker:
             trainer.save_optimizer(self.folder / optimizer)
         point = Point(losses=losses, time=time.time())
         return Trained(
-            epoch=trainer.epoch,
-            point=point,
-            weights=weights,
-            optimizer=optimizer,
-            images=trainer.epoch_images,
+            epoch=trainer.epoch, point=point, weights=weights, optimizer=optimizer, images=trainer.epoch_images
         )
 
     def _score(self, model: ClsViT, settings: TrialSettings) -> Scored:

@@ -146,8 +146,7 @@ class Coordinator:
         else:
             count = len(ranking.of_kind(self.record, "search"))
             log.warning(
-                "The space is exhausted after %d trials: every other point repeats a trial or a control.",
-                count,
+                "The space is exhausted after %d trials: every other point repeats a trial or a control.", count
             )
             self.head.exhausted = space_digest(self.record)
             self.record.save_head()

@@ -82,10 +82,7 @@ def _searched(head: Head, typical: TrialSettings, trials: float) -> Work:
 
 def _survivors(arrivals: float, reduction: int) -> float:
     """How many of so many trials in random order beat the percentile of those before them."""
-    chances = [
-        1.0,
-        *((1 + (earlier - 1) / reduction) / (earlier + 1) for earlier in range(1, int(arrivals) + 1)),
-    ]
+    chances = [1.0, *((1 + (earlier - 1) / reduction) / (earlier + 1) for earlier in range(1, int(arrivals) + 1))]
     return sum(chances[:-1]) + chances[-1] * (arrivals % 1)
 
 

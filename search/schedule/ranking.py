@@ -52,11 +52,7 @@ def basis(record: Record) -> str:
     study = record.head.study
     ended = [trial.number for trial in record.trials if trial.kind != "confirm" and trial.state != "failed"]
     return digest(
-        [
-            ended,
-            study.pairs() if study.arms else None,
-            study.seeds if study.arms else study.confirm.model_dump(),
-        ]
+        [ended, study.pairs() if study.arms else None, study.seeds if study.arms else study.confirm.model_dump()]
     )
 
 

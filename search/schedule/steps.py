@@ -112,8 +112,7 @@ def _advance(record: Record, trial: Trial, busy: Set[int]) -> Step | None:
         if baseline.unfinished:
             return None
         return Fail(
-            trial,
-            f"it needs the clusters of trial {baseline.number}: {baseline.error or 'its weights are gone'}",
+            trial, f"it needs the clusters of trial {baseline.number}: {baseline.error or 'its weights are gone'}"
         )
     if error := record.training_of(trial).error:
         return Fail(trial, error)

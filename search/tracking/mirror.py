@@ -63,9 +63,7 @@ class Mirror:
 
         with tempfile.TemporaryDirectory(prefix=".export-", suffix=".partial", dir=record.folder) as scratch:
             study = study_of_trial(record, best).model_dump(
-                mode="json",
-                include={"source", "model", "targets", "trial", "evaluation", "imports"},
-                exclude_none=True,
+                mode="json", include={"source", "model", "targets", "trial", "evaluation", "imports"}, exclude_none=True
             )
             Path(scratch, "best.yaml").write_text(yaml.safe_dump(study, sort_keys=False, allow_unicode=True), "utf-8")
             write_export(export_of(record, best), Path(scratch, "export"))

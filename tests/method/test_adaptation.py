@@ -65,10 +65,7 @@ def plain_finetune(vit, support, query, adapt):
 
     head = torch.nn.Linear(16, 3, bias=False)
     head.weight.data = F.normalize(prepared(support_features(), support_features()).view(3, 2, -1).mean(1)).detach()
-    optimizers = [
-        torch.optim.SGD(head.parameters(), adapt.lr, momentum=0.9),
-        torch.optim.Adam([tokens], adapt.cls_lr),
-    ]
+    optimizers = [torch.optim.SGD(head.parameters(), adapt.lr, momentum=0.9), torch.optim.Adam([tokens], adapt.cls_lr)]
     for _ in range(adapt.steps):
         features = support_features()
         loss = F.cross_entropy(10 * head(prepared(features, features)), LABELS)
@@ -98,10 +95,7 @@ def test_batched_finetuning_matches_a_plain_loop_and_changes_no_weight(toys, nea
     logits = adapted.logits(encoder.features(pixels, query.ravel(), tokens).view(4, 9, -1))
 
     images = encoder.module.prepare(pixels)
-    pool, evaluation = (
-        Pool(near, np.arange(len(near))),
-        EvaluationSettings(way=3, shots=2, queries=3, episodes=4),
-    )
+    pool, evaluation = Pool(near, np.arange(len(near))), EvaluationSettings(way=3, shots=2, queries=3, episodes=4)
     outcomes = Evaluator(encoder).outcomes(pool, evaluation, adapt)[2]
     for episode in range(4):
         expected, token = plain_finetune(timm_vit()[0], images[support[episode]], images[query[episode]], adapt)
@@ -167,12 +161,7 @@ def test_the_classifier_explains_misuse(toys, near):
 @pytest.mark.parametrize("device", ["cuda", "mps"])
 @pytest.mark.parametrize(
     "adapt",
-    [
-        {},
-        {"method": "finetune", "cls": "fix"},
-        {"method": "transductive"},
-        {"method": "finetune", "cls": "decouple"},
-    ],
+    [{}, {"method": "finetune", "cls": "fix"}, {"method": "transductive"}, {"method": "finetune", "cls": "decouple"}],
     ids=str,
 )
 def test_an_accelerator_evaluates_like_the_cpu(toys, near, device, adapt):

@@ -56,13 +56,7 @@ def test_earlier_blocks_see_no_cls_token(toys, block):
 def test_transformers_models_give_transformers_features(tmp_path, family, options, size):
     import transformers
 
-    shape = {
-        "hidden_size": 16,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 2,
-        "image_size": 16,
-        "patch_size": 4,
-    }
+    shape = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "image_size": 16, "patch_size": 4}
     torch.manual_seed(0)
     theirs = getattr(transformers, f"{family}Model")(
         getattr(transformers, f"{family}Config")(**shape, **options)

@@ -9,12 +9,7 @@ from cdcls.data.partition import halve
 from cdcls.fewshot.episodes import sample_episodes
 
 
-@given(
-    st.lists(st.integers(5, 12), min_size=3, max_size=7),
-    st.integers(2, 3),
-    st.integers(1, 2),
-    st.integers(0, 99),
-)
+@given(st.lists(st.integers(5, 12), min_size=3, max_size=7), st.integers(2, 3), st.integers(1, 2), st.integers(0, 99))
 def test_an_episode_has_distinct_classes_and_images(sizes, way, shot, seed):
     labels = np.random.default_rng(seed).permutation(np.repeat(np.arange(len(sizes)) * 2, sizes))
     images = np.concatenate(sample_episodes(labels, way, shot, 3, 20, seed), axis=2)

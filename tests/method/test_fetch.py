@@ -49,10 +49,7 @@ def test_fetch_leaves_class_folders_where_the_quick_study_looks(served, tmp_path
     assert cli("data", "fetch", "caltech101", "eurosat").out.split() == ["data/Caltech101", "data/EuroSAT"]
     quick = load_study("quick")
     assert cli("data", "check", quick.source.path, "--json").json()["classes"] == {"ant": 1, "bass": 1}
-    assert cli("data", "check", quick.targets["EuroSAT"].path, "--json").json()["classes"] == {
-        "Forest": 1,
-        "River": 1,
-    }
+    assert cli("data", "check", quick.targets["EuroSAT"].path, "--json").json()["classes"] == {"Forest": 1, "River": 1}
     shutil.rmtree(served)
     cli("data", "fetch", "eurosat")
 

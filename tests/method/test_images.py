@@ -96,19 +96,7 @@ def test_a_bad_file_is_named_and_can_be_skipped(toys, tmp_path, content, message
     (root / "class1" / "bad.tif").write_bytes(content)
     (problem,) = cli("data", "check", root, "--queries", 3, "--json", status=2).json()["problems"]
     assert "bad.tif" in problem and message in problem
-    evaluate = [
-        "evaluate",
-        toys.backbone,
-        "--data",
-        root,
-        "--way",
-        2,
-        "--queries",
-        3,
-        "--episodes",
-        5,
-        "--json",
-    ]
+    evaluate = ["evaluate", toys.backbone, "--data", root, "--way", 2, "--queries", 3, "--episodes", 5, "--json"]
     assert "bad.tif" in cli(*evaluate, status=2).err
     assert cli(*evaluate, "--skip-unreadable").json()["results"][0]["skipped_images"] == 1
 

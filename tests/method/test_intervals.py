@@ -15,11 +15,7 @@ def random_cell(seed=0, seeds=3):
 
 def test_the_interval_equals_its_formulas_written_as_loops():
     cell = random_cell()
-    (support, query), labels, groups = (
-        cell.episodes,
-        cell.labels,
-        np.unique(cell.groups, return_inverse=True)[1],
-    )
+    (support, query), labels, groups = (cell.episodes, cell.labels, np.unique(cell.groups, return_inverse=True)[1])
     x = cell.arm.mean(0) - cell.reference.mean(0)
     d = x.mean((1, 2))
     present = np.array([[c in labels[episode] for c in range(6)] for episode in support], float)

@@ -69,11 +69,7 @@ def save_as(form, source, root):
         paths = [f"D:\\elsewhere\\{file.parent.name}\\{file.name}" for file, _ in rows]
         (root / "novel.json").write_text(
             json.dumps(
-                {
-                    "label_names": names,
-                    "image_names": paths,
-                    "image_labels": [80 + 2 * label for _, label in rows],
-                }
+                {"label_names": names, "image_names": paths, "image_labels": [80 + 2 * label for _, label in rows]}
             )
         )
     elif form == "miniImageNet":
@@ -98,8 +94,7 @@ def save_as(form, source, root):
                 ]
             )
             pq.write_table(
-                table.replace_schema_metadata(described),
-                root / "data" / f"train-0000{shard}-of-00002.parquet",
+                table.replace_schema_metadata(described), root / "data" / f"train-0000{shard}-of-00002.parquet"
             )
     elif form == "ISIC":
         flat("Input")
@@ -111,10 +106,7 @@ def save_as(form, source, root):
         flat("part_1", "part_2")
         write_csv(
             root / "HAM10000_metadata.csv",
-            [
-                ("lesion_id", "image_id", "dx"),
-                *((f"L{file.stem}", file.stem, names[label]) for file, label in rows),
-            ],
+            [("lesion_id", "image_id", "dx"), *((f"L{file.stem}", file.stem, names[label]) for file, label in rows)],
         )
     elif form == "ChestX":
         flat("images_001/images", "images_002/images")
@@ -132,12 +124,7 @@ def save_as(form, source, root):
     elif form == "xlsx":
         flat("photos")
         book = openpyxl.Workbook()
-        for row in [
-            ("Inspection",),
-            (),
-            ("File name", "Class"),
-            *((file.stem, label) for file, label in rows),
-        ]:
+        for row in [("Inspection",), (), ("File name", "Class"), *((file.stem, label) for file, label in rows)]:
             book.active.append(row)
         book.save(root / "labels.xlsx")
     return root

@@ -17,12 +17,7 @@ from cdcls.training.objectives import prototypical_loss
 from tests.toys import timm_vit
 
 BASE = TrialSettings().replace(
-    {
-        "backbone.image_size": 16,
-        "train.batch_size": 16,
-        "train.backbone_lr_scale": 0.5,
-        "train.precision": "fp32",
-    }
+    {"backbone.image_size": 16, "train.batch_size": 16, "train.backbone_lr_scale": 0.5, "train.precision": "fp32"}
 )
 PROTONET = {"train.objective": "protonet", "train.way": 3, "train.shot": 2, "train.queries": 2}
 
@@ -117,10 +112,7 @@ def test_a_setting_changes_the_weights_and_their_name(trainer, change):
     ("common", "inert"),
     [
         ({}, {"domains.count": 6, "cls.at_test": "random", "adapt.method": "finetune", "train.way": 3}),
-        (
-            {"domains.count": 0},
-            {"domains.orth_weight": 3, "domains.lr_scale": 1, "domains.combine": "prompt"},
-        ),
+        ({"domains.count": 0}, {"domains.orth_weight": 3, "domains.lr_scale": 1, "domains.combine": "prompt"}),
         ({"domains.train": False}, {"domains.orth_weight": 3, "domains.lr_scale": 1}),
         ({"cls.init": "pretrained"}, {"cls.init_std": 1}),
         ({"cls.init_std": 0}, {"domains.orth_weight": 3}),

@@ -62,11 +62,7 @@ def test_components(ablate, toys):
     assert torch.equal(token(exports["paper"]), drawn) and torch.equal(token(exports["pretrained CLS"]), pretrained)
     assert 0 < (token(exports["baseline"]) - pretrained).abs().max() < 0.01
     assert 0 < (token(exports["trained CLS"]) - drawn).abs().max() < 0.01
-    assert [len(exports[arm].extras["domain_tokens"]) for arm in ("baseline", "no domains", "paper")] == [
-        0,
-        0,
-        6,
-    ]
+    assert [len(exports[arm].extras["domain_tokens"]) for arm in ("baseline", "no domains", "paper")] == [0, 0, 6]
     start = random_tokens(6, 16, 0.009, 0, "domains")
     assert torch.equal(exports["untrained tokens"].extras["domain_tokens"], start)
     assert not torch.equal(exports["paper"].extras["domain_tokens"], start)
@@ -113,22 +109,14 @@ def test_cluster_count(ablate):
     record, _, exports = ablate("cluster-count", "seeds=2")
     assert [len(export.extras["token_of_class"].unique()) for export in exports.values()] == [6, 1, 2, 4]
     baselines = [record.trials[trial.clusters_from] for trial in ranking.arms(record)["2 domains"]]
-    assert [(trial.settings.domains.count, trial.settings.train.seed) for trial in baselines] == [
-        (0, 0),
-        (0, 1),
-    ]
+    assert [(trial.settings.domains.count, trial.settings.train.seed) for trial in baselines] == [(0, 0), (0, 1)]
 
 
 def test_backbones(ablate, tmp_path, monkeypatch):
     monkeypatch.setenv("CDCLS_IBOT", str(write_backbone(tmp_path / "ibot", seed=1)))
     monkeypatch.setenv("CDCLS_VIT_B", str(write_backbone(tmp_path / "base", embed_dim=32)))
     record, _, exports = ablate("backbones")
-    assert [export.extras["domain_tokens"].shape for export in exports.values()] == [
-        (0, 16),
-        (6, 16),
-        (0, 32),
-        (6, 32),
-    ]
+    assert [export.extras["domain_tokens"].shape for export in exports.values()] == [(0, 16), (6, 16), (0, 32), (6, 32)]
     assert record.head.verdicts[0].pairs[-1] == ("ViT-B paper", "ViT-B baseline")
 
 

@@ -79,10 +79,7 @@ def test_stock_timm_loads_every_kind_of_backbone(tmp_path, name, eps):
     export = load_model(write_backbone(tmp_path / "vit", name, embed_dim=48))
     export.backbone.architecture = export.backbone.architecture.replace({"norm_eps": eps})
     write_timm(export, tmp_path / "timm")
-    images, stock = (
-        torch.randn(2, 3, 16, 16),
-        timm.create_model(f"local-dir:{tmp_path}/timm", pretrained=True).eval(),
-    )
+    images, stock = torch.randn(2, 3, 16, 16), timm.create_model(f"local-dir:{tmp_path}/timm", pretrained=True).eval()
     torch.testing.assert_close(stock(images), export.model()(images), atol=1e-4, rtol=0)
 
 

@@ -156,8 +156,7 @@ def test_the_first_trials_keep_each_default_half_the_time(toys, tmp_path, start,
 
 def test_the_gp_sampler_goes_past_its_random_start(toys, tmp_path):
     record = run_here(
-        write_study(tmp_path / "s.yaml", toys, {"search.sampler": "gp", "search.trials": 12}),
-        tmp_path / "out",
+        write_study(tmp_path / "s.yaml", toys, {"search.sampler": "gp", "search.trials": 12}), tmp_path / "out"
     )
     assert len({trial.identity for trial in ranking.of_kind(record, "search")}) == 12
 
@@ -183,11 +182,7 @@ def test_a_finished_search_can_be_extended_widened_moved_and_confirmed(toys, tmp
     shutil.move(tmp_path / "first", tmp_path / "out")
     for name in ("near", "backbone"):
         shutil.copytree(getattr(toys, name), tmp_path / name)
-    moved = [
-        f"targets.near={tmp_path / 'near'}",
-        f"trial.backbone.name={tmp_path / 'backbone'}",
-        "resources.cpus=2",
-    ]
+    moved = [f"targets.near={tmp_path / 'near'}", f"trial.backbone.name={tmp_path / 'backbone'}", "resources.cpus=2"]
     wider = [
         "search.trials=5",
         "space.cls.init=[random, pretrained]",
@@ -241,12 +236,7 @@ def test_a_model_study_trains_nothing_and_keeps_the_models_token(toys, searched,
         f"targets={{near: {toys.near}, far: {toys.far}}}",
         "trial.train.precision=fp32",
     ]
-    evaluation = [
-        "evaluation.way=3",
-        "evaluation.shots=[1, 2]",
-        "evaluation.queries=3",
-        "evaluation.episodes=60",
-    ]
+    evaluation = ["evaluation.way=3", "evaluation.shots=[1, 2]", "evaluation.queries=3", "evaluation.episodes=60"]
     record = run_here("adapt", tmp_path / "out", *data, *evaluation, "search.trials=5", "confirm.finalists=1")
     assert [(control.name, control.score) for control in ranking.of_kind(record, "control")] == [
         ("prototypes", trial.score)
@@ -255,25 +245,14 @@ def test_a_model_study_trains_nothing_and_keeps_the_models_token(toys, searched,
     assert sum(each.images for each in record.trials) == 70 + 48  # every image is embedded once
     search.export(tmp_path / "out", tmp_path / "adapted")
     again = cli(
-        "evaluate",
-        tmp_path / "adapted",
-        "--data",
-        toys.near,
-        "--data",
-        toys.far,
-        "--part",
-        "select",
-        "--json",
+        "evaluate", tmp_path / "adapted", "--data", toys.near, "--data", toys.far, "--part", "select", "--json"
     ).json()
     assert again["accuracy"] == pytest.approx(ranking.best_trial(record).score)
 
 
 def test_trials_that_may_train_a_token_all_meet_the_same_few_episodes(toys, tmp_path):
     study = write_study(
-        tmp_path / "s.yaml",
-        toys,
-        {"trial.adapt.steps": 2},
-        space={"adapt.method": ["finetune", "transductive"]},
+        tmp_path / "s.yaml", toys, {"trial.adapt.steps": 2}, space={"adapt.method": ["finetune", "transductive"]}
     )
     record = run_here(study, tmp_path / "out")
     assert {

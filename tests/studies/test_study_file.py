@@ -23,12 +23,7 @@ def test_layers_merge_and_paths_follow_their_file(tmp_path, monkeypatch):
     monkeypatch.chdir("/")
     text = "extends: paper\ntargets: {007: '${ABSENT:-mine}'}\ntrial: {cls.block: 2, train: {lr: 1e-4}}"
     study = load(
-        tmp_path,
-        text,
-        "targets.other=here",
-        "targets.007.role=test",
-        "space.domains.count=null",
-        "search.trials=80",
+        tmp_path, text, "targets.other=here", "targets.007.role=test", "space.domains.count=null", "search.trials=80"
     )
     assert study.source.path == "/big/miniImagenet"
     assert {name: (spec.path, spec.role) for name, spec in study.targets.items()} == {
@@ -65,14 +60,7 @@ def test_an_ablation_drops_the_search_that_it_inherits(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [
-        ("90", 90),
-        ("1.5h", 5400),
-        ("1d12h", 129_600),
-        ("01:30:00", 5400),
-        ("2-00:00:05", 172_805),
-        ("10 min", 600),
-    ],
+    [("90", 90), ("1.5h", 5400), ("1d12h", 129_600), ("01:30:00", 5400), ("2-00:00:05", 172_805), ("10 min", 600)],
 )
 def test_durations(tmp_path, text, seconds):
     assert load(tmp_path, DATA + f"search:\n  time: {text}").search.time == seconds
@@ -88,10 +76,7 @@ def test_a_shipped_study_survives_being_printed_saved_and_resolved(tmp_path, mon
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        (
-            "trial: {domains: {orth_wieght: 1}}",
-            "trial.domains: unknown key 'orth_wieght'. Did you mean 'orth_weight'",
-        ),
+        ("trial: {domains: {orth_wieght: 1}}", "trial.domains: unknown key 'orth_wieght'. Did you mean 'orth_weight'"),
         ("serach: {}", "Did you mean 'search'"),
         ("space: {orth_weight: [1]}", "Did you mean 'domains.orth_weight'"),
         ("source: again", "line 3: duplicate key 'source'"),
@@ -200,13 +185,7 @@ def test_what_can_be_known_beforehand_is_refused_before_anything_is_written(
 
     monkeypatch.setenv("CDCLS_DEVICE", "cpu")
     ended = cli(
-        "search",
-        write_study(tmp_path / "study.yaml", toys),
-        "--out",
-        tmp_path / "out",
-        "--set",
-        override,
-        status=2,
+        "search", write_study(tmp_path / "study.yaml", toys), "--out", tmp_path / "out", "--set", override, status=2
     )
     assert re.search(message, ended.err), ended.err
     assert not (tmp_path / "out").exists()
@@ -214,15 +193,7 @@ def test_what_can_be_known_beforehand_is_refused_before_anything_is_written(
 
 def test_a_dry_run_prints_the_plan_and_drops_impossible_counts(toys, tmp_path):
     study = write_study(tmp_path / "study.yaml", toys, {"confirm.finalists": 1})
-    dry = [
-        "search",
-        study,
-        "--out",
-        tmp_path / "out",
-        "--dry-run",
-        "--set",
-        "space.domains.count=[2, 6, 8, classes]",
-    ]
+    dry = ["search", study, "--out", tmp_path / "out", "--dry-run", "--set", "space.domains.count=[2, 6, 8, classes]"]
     ended = cli(*dry, "--json")
     assert ended.json()["study"]["space"]["domains.count"] == [2, "classes"] and "6 classes: 8" in ended.err
     assert ended.json()["stages"]["confirmation"]["trainings"] == 9

@@ -53,21 +53,14 @@ def test_a_search_logs_the_truth_and_stays_on_loopback(toys, tmp_path):
     assert len(runs) == len(status["trials"]) == 11
     for trial, run in zip(status["trials"], runs, strict=True):
         assert run.info.status == {"complete": "FINISHED", "pruned": "KILLED"}[trial["state"]]
-        assert (run.data.tags["state"], run.data.tags["mlflow.parentRunId"]) == (
-            trial["state"],
-            parent.info.run_id,
-        )
+        assert (run.data.tags["state"], run.data.tags["mlflow.parentRunId"]) == (trial["state"], parent.info.run_id)
         assert run.data.metrics["score"] == pytest.approx(trial["score"])
         assert [point.step for point in client.get_metric_history(run.info.run_id, "loss/total")] == [
             *range(1, trial["epochs"] + 1)
         ]
     assert runs[1].data.params["lr.domains"] == "1e-05" and "select/near/2-shot" in runs[1].data.metrics
     assert parent.data.tags["best.trial"] == str(status["best"]) and len(parent.inputs.dataset_inputs) == 3
-    assert {file.path for file in client.list_artifacts(parent.info.run_id)} == {
-        "best.yaml",
-        "export",
-        "report.html",
-    }
+    assert {file.path for file in client.list_artifacts(parent.info.run_id)} == {"best.yaml", "export", "report.html"}
     assert not list(out.rglob("*.pkl"))
 
 
@@ -135,12 +128,7 @@ def test_a_killed_worker_is_replaced_and_a_failure_is_shown(toys, tmp_path):
 @pytest.mark.parametrize(("fault", "message"), [("full", "The disk is full"), ("until mended", "not mended yet")])
 def test_a_study_that_cannot_go_on_stops_and_resumes_once_mended(toys, tmp_path, fault, message):
     changes = faulty(fault, tmp_path / "mended") | TWO_AT_A_TIME | {"search.trials": 12, "trial.train.epochs": 1}
-    search_command = [
-        "search",
-        write_study(tmp_path / "study.yaml", toys, changes),
-        "--out",
-        tmp_path / "out",
-    ]
+    search_command = ["search", write_study(tmp_path / "study.yaml", toys, changes), "--out", tmp_path / "out"]
     assert message in command(*search_command, status=1).stderr
     assert search.status(tmp_path / "out")["state"] == ("interrupted" if fault == "full" else "failed")
     (tmp_path / "mended").touch()

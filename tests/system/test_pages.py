@@ -63,10 +63,7 @@ def test_the_report_works_on_an_interrupted_study(browser, searched, tmp_path, r
 def test_names_stay_text_everywhere(browser, toys, tmp_path):
     arms = {name: {"cls.block": block} for block, name in enumerate(AWKWARD, start=1)}
     targets = {"a@b (c)": str(toys.near), "a%b [c]": str(toys.far)}
-    run_here(
-        write_study(tmp_path / "study.yaml", toys, arms=arms, targets=targets, seeds=1),
-        out := tmp_path / "out",
-    )
+    run_here(write_study(tmp_path / "study.yaml", toys, arms=arms, targets=targets, seeds=1), out := tmp_path / "out")
     assert open_report(browser, out).locator("#arms td:first-child").all_inner_texts() == AWKWARD
     assert [row[0] for row in csv.reader((out / "report/arms.csv").read_text("utf-8-sig").splitlines())] == [
         "arm",
@@ -92,10 +89,7 @@ def test_the_ui_opens_on_the_trials_of_a_copied_study_even_if_its_port_is_busy(b
     with socket.create_server(("127.0.0.1", 0)) as busy:
         port = busy.getsockname()[1]
         with subprocess.Popen(
-            [*COMMAND, "ui", out, "--port", str(port)],
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
+            [*COMMAND, "ui", out, "--port", str(port)], stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
         ) as server:
             try:
                 page = browser.new_page(viewport={"width": 1700, "height": 1300})

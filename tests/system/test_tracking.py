@@ -25,15 +25,7 @@ def mlflow_server(folder, port):
         f"sqlite:///{folder}/server.db",
     ]
     with subprocess.Popen(
-        [
-            "env",
-            "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false",
-            sys.executable,
-            "-m",
-            "mlflow",
-            "server",
-            *arguments,
-        ],
+        ["env", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false", sys.executable, "-m", "mlflow", "server", *arguments],
         cwd=folder,
     ) as server:
         try:
@@ -47,12 +39,7 @@ def mlflow_server(folder, port):
 def test_a_server_that_is_down_or_hangs_holds_nothing_up_and_catches_up(toys, tmp_path):
     port = free_port(5700)
     uri, out = f"http://user:s3cret-word@127.0.0.1:{port}", tmp_path / "out"
-    train = [
-        "train",
-        write_study(tmp_path / "study.yaml", toys, {"trial.domains.count": 2}, space=None),
-        "--out",
-        out,
-    ]
+    train = ["train", write_study(tmp_path / "study.yaml", toys, {"trial.domains.count": 2}, space=None), "--out", out]
     down = command(*train, MLFLOW_TRACKING_URI=uri)
     assert "MLflow is behind" in down.stderr and "finished" in down.stdout
     with mlflow_server(tmp_path, port) as server:
