@@ -25,7 +25,7 @@ from cdcls.settings import EvaluationSettings, TrialSettings
 from cdcls.training import Source, Trainer
 
 GRID = {
-    "cls.block": [1, 2, 4, 12],
+    "cls.block": [1, 2, 12],
     "cls.init": ["random", "pretrained"],
     "domains.lr_scale": [1e-6, 1e-2, 1],
     "train.backbone_lr_scale": [1e-5, 1e-3, 1e-2, 1e-1],
@@ -35,10 +35,12 @@ FIXED = {"backbone.image_size": 42, "train.batch_size": 32}
 
 
 def rows():
-    """The grid in bf16. Half of block 1 is repeated in fp32, and with another seed to compare that with."""
+    """Blocks 1 and 2 in bf16, block 12 in fp32. Half of block 1 is repeated in fp32, and with another seed."""
     grid = [dict(zip(GRID, values, strict=True)) for values in product(*GRID.values())]
     repeated = [point for point in grid if point["cls.block"] == 1 and point["train.backbone_lr_scale"] in (1e-5, 1e-2)]
-    for points, precision, seed in [(repeated, "fp32", 0), (repeated, "bf16", 1), (grid, "bf16", 0)]:
+    early, late = ([point for point in grid if point["cls.block"] in blocks] for blocks in [(1, 2), (12,)])
+    parts = [(repeated, "fp32", 0), (repeated, "bf16", 1), (early, "bf16", 0), (late, "fp32", 0)]
+    for points, precision, seed in parts:
         yield from (point | {"train.precision": precision, "train.seed": seed} for point in points)
 
 

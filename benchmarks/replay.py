@@ -39,7 +39,7 @@ STRATEGIES = [
     ["sampler=gp"],
 ]
 table = pd.read_csv(Path(__file__).with_name("curves.csv")).set_index(["train.precision", "train.seed", *GRID])
-grid = table.loc["bf16", 0]
+grid = table.loc["bf16", 0].combine_first(table.loc["fp32", 0])
 
 
 def position(name, value):
@@ -96,7 +96,7 @@ print(
     "Places after the first epoch of the final top ten:", first.rank(ascending=False)[last.nlargest(10).index].tolist()
 )
 
-other = table.loc["fp32", 0].iloc[:, -1]
+other = table.loc["fp32", 0].loc[[1]].iloc[:, -1]
 for name, scores in [("fp32", other), ("another seed", table.loc["bf16", 1].iloc[:, -1])]:
     gap = scores - last[scores.index]
     print(
