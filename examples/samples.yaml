@@ -6,6 +6,6 @@ targets:
   CropDiseases: ${CDCLS_SAMPLES}/CropDiseases
   skin: ${CDCLS_SAMPLES}/skin28
 trial:
-  backbone: {name: facebook/dinov2-small, image_size: 56}
-  train: {epochs: 3}
-search: {trials: 30}
+  backbone: {name: facebook/dinov2-small, image_size: 42}
+  train: {epochs: 2}
+search: {trials: 20}

@@ -96,7 +96,7 @@ def test_the_ui_opens_on_the_trials_of_a_copied_study_even_if_its_port_is_busy(b
                 page.goto(server.stdout.readline())
                 best = searched.trials[search.status(out)["best"]]
                 expect(page.get_by_role("link", name=f"{best.number} {best.name} seed")).to_be_visible(timeout=90_000)
-                expect(page.get_by_role("columnheader", name="cls.block")).to_be_visible()
+                expect(page.get_by_role("columnheader", name="cls.block").first).to_be_visible()
             finally:
                 server.send_signal(signal.SIGINT)
             notices = server.communicate(timeout=60)[1]
