@@ -15,13 +15,13 @@ def thinned(dataset, per_class, folder):
 
 
 def write_study(samples, folder, per_class, **keys):
-    """The `paper` study from a part of the Caltech sample to two targets, for nine epochs at 56 px."""
+    """The `paper` study from a part of the Caltech sample to the EuroSAT sample, for nine epochs at 42 px."""
     source = folder / "source"
     study = {
         "extends": "paper",
         "source": str(source if source.exists() else thinned(samples / "caltech/train", per_class, source)),
-        "targets": {name: str(samples.absolute() / name) for name in ("EuroSAT", "CropDiseases")},
-        "trial": {"backbone": {"name": "facebook/dinov2-small", "image_size": 56}, "train": {"epochs": 9}},
+        "targets": {"EuroSAT": str(samples.absolute() / "EuroSAT")},
+        "trial": {"backbone": {"name": "facebook/dinov2-small", "image_size": 42}, "train": {"epochs": 9}},
         "confirm": {"finalists": 0},
     }
     (path := folder / "study.yaml").write_text(yaml.safe_dump(study | keys, sort_keys=False))
