@@ -6,7 +6,7 @@ python -m benchmarks.replay [--seeds 40]
 """
 
 import argparse
-from itertools import count
+from itertools import count, islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -18,13 +18,14 @@ from benchmarks.curves import GRID, SCORED
 from search.record import DataFacts, Head, Point, Record, Result
 from search.record.entries import backbone_key
 from search.schedule.design import Wanted
+from search.schedule.forecast import forecast
 from search.schedule.rungs import falls_at_rung
 from search.schedule.sampler import Sampler
 from search.study import load_study
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--seeds", type=int, default=40)
-arguments = parser.parse_args()
+seeds = range(parser.parse_args().seeds)
 
 BUDGETS = (45, 90)  # epochs: five and ten whole trainings
 STRATEGIES = [
@@ -38,7 +39,8 @@ STRATEGIES = [
     ["sampler=gp", "start=uniform"],
     ["sampler=gp"],
 ]
-table = pd.read_csv(Path(__file__).with_name("curves.csv")).set_index(["train.precision", "train.seed", *GRID])
+index = ["train.precision", "train.seed", *GRID]
+table = pd.read_csv(Path(__file__).with_name("curves.csv"), index_col=index).sort_index()
 grid = table.loc["bf16", 0].combine_first(table.loc["fp32", 0])
 
 
@@ -59,7 +61,7 @@ def empty_record(strategy, seed):
     }
     overrides = ["trial.train.epochs=9", f"search.seed={seed}", *(f"search.{each}" for each in strategy)]
     study = load_study("paper", overrides).updated(space=space)
-    source = DataFacts(fingerprint="", layout="", images=0, classes=[""] * 64, groups=None, skipped_images=0, notes=[])
+    source = DataFacts(fingerprint="", layout="", images=1, classes=[""] * 64, groups=None, skipped_images=0, notes=[])
     backbones = {backbone_key(study.trial.backbone): ""}
     return Record(
         Path(), Head(id="", name="", kind="search", study=study, source=source, targets={}, backbones=backbones)
@@ -82,8 +84,7 @@ def replay(strategy, seed):
         else:
             trial.state = "complete"
             trial.results["select"] = Result(accuracies={"": {0: curve[-1]}}, outcomes="", time=0)
-        if (spent := spent + len(trial.curve)) > max(BUDGETS):
-            return
+        spent += len(trial.curve)
         yield spent, trial.state == "complete", curve[-1]
 
 
@@ -99,14 +100,17 @@ print(
 other = table.loc["fp32", 0].loc[[1]].iloc[:, -1]
 for name, scores in [("fp32", other), ("another seed", table.loc["bf16", 1].iloc[:, -1])]:
     gap = scores - last[scores.index]
-    print(
-        f"{name} − bf16 over {len(gap)} settings: mean {gap.mean():+.2f}, mean absolute {gap.abs().mean():.2f}, "
-        f"largest {gap.abs().max():.2f}, rank correlation {spearmanr(scores, last[scores.index])[0]:.2f}"
-    )
+    print(f"{name} against bf16, {len(gap)} settings: rank correlation {spearmanr(scores, last[scores.index])[0]:.2f}")
+    print(gap.abs().groupby("train.backbone_lr_scale").agg(["mean", "max"]).round(2))
+
+spent = np.array([[row[0] for row in islice(replay([], seed), 50)] for seed in seeds])
+for trials in (16, 50):
+    expected = forecast(empty_record([f"trials={trials}"], 0).head)["search"].trained
+    print(f"{trials} trials take {spent[:, trials - 1].mean():.0f} epochs, and --dry-run expects {expected:.0f}")
 
 print(f"Best complete trial after {BUDGETS} epochs (± standard error); runs that stopped their best, and its lead")
 for strategy in STRATEGIES:
-    runs = [np.array(list(replay(strategy, seed))).T for seed in range(arguments.seeds)]
+    runs = [np.array(list(takewhile(lambda row: row[0] <= max(BUDGETS), replay(strategy, seed)))).T for seed in seeds]
     bests = np.array([[(done * scores)[spent <= most].max() for most in BUDGETS] for spent, done, scores in runs])
     lost = np.array([scores.max() for _, _, scores in runs]) - bests[:, -1]
     found = "  ".join(f"{mean:.2f} ± {error:.2f}" for mean, error in zip(bests.mean(0), sem(bests), strict=True))
