@@ -15,12 +15,14 @@ def thinned(dataset, per_class, folder):
 
 
 def write_study(samples, folder, per_class, **keys):
-    """The `paper` study from a part of the Caltech sample to the EuroSAT sample, for nine epochs at 42 px."""
-    source = folder / "source"
+    """The `paper` study on parts of two samples, for nine epochs at 42 px.
+
+    As in the paper, there are about 2.7 images to evaluate for each one to train on.
+    """
     study = {
         "extends": "paper",
-        "source": str(source if source.exists() else thinned(samples / "caltech/train", per_class, source)),
-        "targets": {"EuroSAT": str(samples.absolute() / "EuroSAT")},
+        "source": str(thinned(samples / "caltech/train", per_class, folder / "source")),
+        "targets": {"EuroSAT": str(thinned(samples / "EuroSAT/2750", 35 * per_class, folder / "target"))},
         "trial": {"backbone": {"name": "facebook/dinov2-small", "image_size": 42}, "train": {"epochs": 9}},
         "confirm": {"finalists": 0},
     }

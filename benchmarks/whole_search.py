@@ -1,9 +1,8 @@
 """Wall clock of a 16-trial, 9-epoch search against the plain one, each a command of its own with a cold cache.
 
-Ours includes its three controls, the test of the winner, MLflow and the report. By default there are 2.6 images to
-evaluate for each one to train on; the paper has 2.8.
+Ours includes its three controls, the test of the winner, MLflow and the report.
 
-python -m benchmarks.whole_search SAMPLES [--per-class 6]
+python -m benchmarks.whole_search SAMPLES [--per-class 4]
 """
 
 import argparse
@@ -22,7 +21,7 @@ from search.schedule import ranking
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("samples", type=Path)
-parser.add_argument("--per-class", type=int, default=6, help="source images")
+parser.add_argument("--per-class", type=int, default=4, help="source images")
 arguments = parser.parse_args()
 
 
