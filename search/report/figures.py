@@ -71,8 +71,8 @@ def settings(record: Record) -> Plot | None:
             places = [_place(axis, trial.settings.dotted().get(name)) for trial in chosen]
             axes.scatter(places, [trial.score for trial in chosen], s=16, linewidths=1, label=state, **style)  # type: ignore[arg-type]
         if isinstance(axis, Range):
-            axes.set_xscale("log" if axis.log else "linear")
             axes.update_datalim([(axis.low, 0), (axis.high, 0)], updatey=False)
+            axes.set_xscale("log" if axis.log else "linear")
             if axis.log:  # the default labels are formulas, which this style does not parse
                 axes.xaxis.set(major_formatter="{x:g}", minor_formatter="")
             elif isinstance(axis.low, int):
@@ -137,7 +137,7 @@ def curves(record: Record) -> Plot | None:
             )
             if points := list(points_of(trial).items()):
                 groups.setdefault(group, []).append(points)
-        for group, lines in sorted(groups.items(), key=lambda item: item[0] != "pruned"):
+        for group, lines in sorted(groups.items(), key=lambda item: (item[0] in _CONTROL_STYLES, item[0] != "pruned")):
             colour = _CONTROL_STYLES.get(group, (GREY if group == "pruned" else BLUE,))[0]
             axes.add_collection(LineCollection(lines, colors=colour, linewidths=1, alpha=0.7))
             last_epochs, last_values = np.transpose([line[-1] for line in lines])

@@ -9,7 +9,7 @@ _SHORT = {
     "cls.block": "block",
     "cls.init": "init",
     "cls.init_std": "init_std",
-    "train.backbone_lr_scale": "backbone_lr",
+    "train.backbone_lr_scale": "backbone_scale",
 }
 
 

@@ -14,17 +14,18 @@ from cdcls.cli.console import printable
 from search.record import Record, Trial
 from search.report.labels import duration_text, params_text, score_text
 from search.schedule import ranking
-from search.schedule.forecast import forecast
+from search.schedule.forecast import epoch_images, forecast
 
 log = logging.getLogger(__name__)
 
+_BACKWARD = 2  # what a backward pass costs, in forward passes
 _QUIET_SECONDS = 60  # off a terminal, an epoch is worth a line only after so long a silence
 
 
 class Progress:
     def __init__(self, record: Record) -> None:
         self.record, self.started, self.spoke = record, time.monotonic(), time.monotonic()
-        self.expected = sum(work.images for work in forecast(record.head).values())
+        self.expected = sum(work.images + _BACKWARD * work.trained for work in forecast(record.head).values())
         self.done_before = self._done()
         self.left: tuple[float, float] | None = None  # seconds, and when that was estimated
         self.announced = {trial.number for trial in record.trials if not trial.unfinished}
@@ -64,7 +65,10 @@ class Progress:
             log.info("%s%s", _describe(trial), "" if self.live else f" [{self._standing()}]")
 
     def _done(self) -> int:
-        return sum(trial.images for trial in self.record.trials)
+        """In forward passes."""
+        head, epochs = self.record.head, sum(len(training.curve) for training in self.record.trainings.values())
+        trained = epochs * epoch_images(head, head.study.trial)
+        return sum(trial.images for trial in self.record.trials) + _BACKWARD * trained
 
     def _standing(self) -> str:
         record, best = self.record, ranking.best_trial(self.record)

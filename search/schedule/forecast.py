@@ -87,11 +87,15 @@ def _survivors(arrivals: float, reduction: int) -> float:
 
 
 def _epochs(head: Head, settings: TrialSettings, epochs: int) -> Work:
+    return Work(trained=epochs * epoch_images(head, settings))
+
+
+def epoch_images(head: Head, settings: TrialSettings) -> int:
     styles = settings.train.styles
     copies = 1 + (
         sum("select" in facts.parts for facts in head.targets.values()) if styles == "targets" else len(styles)
     )
-    return Work(trained=epochs * copies * head.source.images if head.source else 0)
+    return copies * head.source.images if head.source else 0
 
 
 def _evaluation(head: Head, settings: TrialSettings, part: Part, per_class: int | None = None) -> Work:
