@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 from statistics import fmean
 
-import torch
 from safetensors.numpy import load_file
+from torch import get_num_threads  # with `torch` itself in sight, Ray cannot pickle `objective`
 
 from benchmarks import plain
 from cdcls import hardware
@@ -36,7 +36,7 @@ def objective(params, record, source, pools, classifier):
     token_of_class = list(range(classes)) if count == "classes" else cluster_classes(classifier, count)
     vit = Backbone.open(backbone_path(record.folder, record.head.backbone(settings))).build(size)
     model = plain.Model(vit, settings, token_of_class).to(device)
-    optimizer, workers = plain.optimizer_for(model, settings), 0 if device.type == "cpu" else torch.get_num_threads()
+    optimizer, workers = plain.optimizer_for(model, settings), 0 if device.type == "cpu" else get_num_threads()
     batches = plain.training_loader(source.paths, source.labels, size, settings.train.batch_size, workers)
     loaders = {
         pool: plain.evaluation_loader([pool.dataset.paths[row] for row in pool.rows], pool.labels, size, workers)
