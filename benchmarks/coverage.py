@@ -18,6 +18,7 @@ CLASSES, WIDTH, SEEDS, EPISODES = 8, 8, 3, 300
 SCENARIOS = {
     "images dominate": {"per_class": 20, "luck": 0.005},
     "seeds dominate": {"per_class": 100, "luck": 0.1},
+    "both arms share most of a seed's luck": {"per_class": 20, "luck": 0.005, "shared_luck": 0.1},
     "groups of four": {"per_class": 40, "luck": 0.01, "group": 4},
     "two targets and two shots": {"per_class": 24, "luck": 0.01, "targets": 2, "shots": (1, 5)},
     "all at once": {"per_class": 40, "luck": 0.04, "group": 4, "targets": 2, "shots": (1, 5)},
@@ -30,9 +31,10 @@ def outcomes(features, episodes):
     return closeness.argmax(-1) == np.arange(5)[:, None]
 
 
-def one_run(rng, advantage, per_class, luck, group=1, targets=1, shots=(5,)):
+def one_run(rng, advantage, per_class, luck, shared_luck=0, group=1, targets=1, shots=(5,)):
     labels, groups = np.arange(CLASSES * per_class) // per_class, np.arange(CLASSES * per_class) // group
-    scales = np.array([[1], [1 - advantage]]) * np.exp(luck * rng.normal(size=(2, SEEDS)))
+    lucks = luck * rng.normal(size=(2, SEEDS)) + shared_luck * rng.normal(size=SEEDS)
+    scales = np.array([[1], [1 - advantage]]) * np.exp(lucks)
 
     def noise():
         return (rng.normal(size=(len(labels), WIDTH)) + rng.normal(size=(len(labels), WIDTH))[groups]) / np.sqrt(2)

@@ -1,6 +1,6 @@
 """A paired interval that covers training seeds and the finite pool of images, not just the episode sampler.
 
-It is an infinitesimal jackknife over images (over groups, where there are groups) plus Welch's terms for
+It is an infinitesimal jackknife over images (over groups, where there are groups) plus terms for
 seeds; docs/statistics.md has the formulas. The shots of one target share its images, so their influences are
 added before they are squared. Targets are independent.
 """
@@ -14,6 +14,10 @@ import numpy as np
 from scipy import sparse, stats
 
 from cdcls.fewshot.episodes import Episodes
+
+Term = tuple[float, float]  # a variance, and its degrees of freedom
+
+_PAIRED_SHARE = 0.1  # of the error rate
 
 
 @dataclass(eq=False)
@@ -49,25 +53,42 @@ def paired_interval(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> I
     sampler = weight**2 * sum(_sampler_variance(x) for x in differences)
 
     of_images = [_image_term(target, weight) for target in targets]
-    of_seeds = []
-    for side in ([cell.reference for cell in cells], [cell.arm for cell in cells]):
-        accuracies = np.mean([outcomes.mean((1, 2, 3)) for outcomes in side], axis=0)
-        if len(accuracies) > 1:
-            of_seeds.append((accuracies.var(ddof=1) / len(accuracies), len(accuracies) - 1.0))
-
-    variance = sum(part for part, _ in of_images + of_seeds)
-    spread = sum(part**2 / freedom for part, freedom in of_images + of_seeds)
-    half = stats.t.ppf((1 + level) / 2, variance**2 / spread) * math.sqrt(variance) if spread else 0.0
+    half, of_seeds = min(
+        (_half_width(of_images + terms, share * (1 - level)), terms) for terms, share in _seed_terms(cells)
+    )
     errors = (math.sqrt(sum(part for part, _ in terms)) for terms in (of_images, of_seeds))
     values = (difference, difference - half, difference + half, 1.96 * math.sqrt(sampler), *errors)
     return Interval(*(100 * float(value) for value in values))
+
+
+def _half_width(terms: list[Term], error_rate: float) -> float:
+    variance, spread = sum(part for part, _ in terms), sum(part**2 / freedom for part, freedom in terms)
+    return stats.t.ppf(1 - error_rate / 2, variance**2 / spread) * math.sqrt(variance) if spread else 0.0
+
+
+def _seed_terms(cells: Sequence[Cell]) -> list[tuple[list[Term], float]]:
+    """The ways to account for seeds, each with a share of the error rate, so that the narrowest may be taken.
+
+    Arm by arm (Welch) has more degrees of freedom. Seed by seed cancels luck that both arms have from one seed,
+    such as its random CLS token.
+    """
+
+    def term(values: np.ndarray) -> Term:
+        return values.var(ddof=1) / len(values), len(values) - 1
+
+    reference = np.mean([cell.reference.mean((1, 2, 3)) for cell in cells], axis=0)
+    arm = np.mean([cell.arm.mean((1, 2, 3)) for cell in cells], axis=0)
+    apart = [term(side) for side in (reference, arm) if len(side) > 1]
+    if len(arm) == len(reference) > 1:
+        return [(apart, 1 - _PAIRED_SHARE), ([term(arm - reference)], _PAIRED_SHARE)]
+    return [(apart, 1)]
 
 
 def _sampler_variance(x: np.ndarray) -> float:
     return x.mean((1, 2)).var(ddof=1) / len(x)
 
 
-def _image_term(cells: Sequence[Cell], weight: float) -> tuple[float, float]:
+def _image_term(cells: Sequence[Cell], weight: float) -> Term:
     """One target's variance from its images and its episodes, and the degrees of freedom of that."""
     labels, groups = (np.unique(ids, return_inverse=True)[1] for ids in (cells[0].labels, cells[0].groups))
     sizes = np.bincount(labels)

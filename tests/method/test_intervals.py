@@ -13,8 +13,11 @@ def random_cell(seed=0, seeds=3):
     return Cell(episodes, labels, groups, reference, arm)
 
 
-def test_the_interval_equals_its_formulas_written_as_loops():
+@pytest.mark.parametrize("shared_luck", [False, True])
+def test_the_interval_equals_its_formulas_written_as_loops(shared_luck):
     cell = random_cell()
+    if shared_luck:
+        cell.reference[0, :, :2] = cell.arm[0, :, :2] = True
     (support, query), labels, groups = (cell.episodes, cell.labels, np.unique(cell.groups, return_inverse=True)[1])
     x = cell.arm.mean(0) - cell.reference.mean(0)
     d = x.mean((1, 2))
@@ -34,8 +37,13 @@ def test_the_interval_equals_its_formulas_written_as_loops():
     raw = (a.sum(0) ** 2).sum() / 80**2
     v0 = max(0, raw - (a**2).sum() / 80**2) + d.var(ddof=1) / 80
     nu0 = max(4, min(a.shape[1] - 1, (1 / h - 1).sum()) * (v0 / raw) ** 2)
-    v = np.array([side.mean((1, 2, 3)).var(ddof=1) / 3 for side in (cell.reference, cell.arm)])
-    half = stats.t.ppf(0.975, (v0 + v.sum()) ** 2 / (v0**2 / nu0 + (v**2).sum() / 2)) * np.sqrt(v0 + v.sum())
+    accuracies = np.array([side.mean((1, 2, 3)) for side in (cell.reference, cell.arm)])
+    apart, paired = (
+        stats.t.ppf(quantile, (v0 + v.sum()) ** 2 / (v0**2 / nu0 + (v**2).sum() / 2)) * np.sqrt(v0 + v.sum())
+        for quantile, v in [(0.9775, accuracies.var(1, ddof=1) / 3), (0.9975, np.diff(accuracies.T).var(ddof=1) / 3)]
+    )
+    assert (paired < apart) == shared_luck
+    half = min(apart, paired)
     assert paired_interval([[cell]])[:3] == pytest.approx(100 * (d.mean() + np.array([0, -half, half])))
 
 
