@@ -75,10 +75,11 @@ def optimizer_for(model, settings):
     return torch.optim.AdamW([{"params": parameters, "lr": rates[name]} for name, parameters in groups.items()])
 
 
-def train_epoch(model, optimizer, loader, device):
+def train_epoch(model, optimizer, loader, device, precision="fp32"):
     total = 0
     for batch in loader:
-        loss = model.loss(*(tensor.to(device, non_blocking=True) for tensor in batch))
+        with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+            loss = model.loss(*(tensor.to(device, non_blocking=True) for tensor in batch))
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
@@ -87,8 +88,9 @@ def train_epoch(model, optimizer, loader, device):
 
 
 @torch.inference_mode()
-def embed(model, loader, device):
-    return torch.cat([model(images.to(device, non_blocking=True)) for images, _ in loader]).cpu()
+def embed(model, loader, device, precision="fp32"):
+    with torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"):
+        return torch.cat([model(images.to(device, non_blocking=True)) for images, _ in loader]).cpu()
 
 
 def accuracy(features, episodes):

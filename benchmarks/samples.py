@@ -5,12 +5,12 @@ import shutil
 import yaml
 
 
-def thinned(dataset, per_class, folder):
+def thinned(dataset, per_class, folder, prefix=""):
     """A copy of a dataset of class folders, with the first images of each class."""
     for images in sorted(dataset.iterdir()):
-        (folder / images.name).mkdir(parents=True)
+        (folder / images.name).mkdir(parents=True, exist_ok=True)
         for image in sorted(images.iterdir())[:per_class]:
-            shutil.copy(image, folder / images.name)
+            shutil.copy(image, folder / images.name / f"{prefix}{image.name}")
     return folder
 
 

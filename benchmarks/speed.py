@@ -6,6 +6,7 @@ python -m benchmarks.speed SAMPLES [--rows episodes training embedding batches]
 import argparse
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from statistics import median
 from unittest.mock import patch
@@ -16,6 +17,7 @@ import torch
 from benchmarks import plain
 from benchmarks.samples import thinned
 from cdcls import hardware
+from cdcls.cores import usable_cores
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
 from cdcls.fewshot.episodes import sample_episodes
 from cdcls.fewshot.evaluation import accuracy, feature_outcomes
@@ -29,17 +31,20 @@ parser.add_argument("samples", type=Path)
 parser.add_argument("--model", default="facebook/dinov2-small")
 parser.add_argument("--image-size", type=int, default=112)
 parser.add_argument("--per-class", type=int, default=4, help="images in a round of training and of embedding")
+parser.add_argument("--copies", type=int, default=1, help="of each of those, for rounds that are long enough on a GPU")
 parser.add_argument("--rounds", type=int, default=5)
 parser.add_argument("--rows", nargs="+", default=["episodes", "training", "embedding", "batches"])
 arguments = parser.parse_args()
 
 device, size = hardware.pick_device(), arguments.image_size
 precisions = ["fp32", "bf16"] if hardware.has_bf16(device) else ["fp32"]
-workers = 0 if device.type == "cpu" else torch.get_num_threads()  # on a CPU they would take the model's cores
+workers = 0 if device.type == "cpu" else usable_cores()  # on a CPU they would take the model's cores
 backbone = load_model(arguments.model).backbone
 source = open_dataset(DataSpec(path=str(arguments.samples / "caltech/train")))
 scratch = tempfile.TemporaryDirectory()
-some = open_dataset(DataSpec(path=str(thinned(Path(source.spec.path), arguments.per_class, Path(scratch.name)))))
+for copy in range(arguments.copies):
+    thinned(Path(source.spec.path), arguments.per_class, Path(scratch.name), prefix=f"{copy}-")
+some = open_dataset(DataSpec(path=scratch.name))
 settings = TrialSettings().replace({"backbone.image_size": size})
 
 
@@ -96,7 +101,9 @@ def training():
     model = plain_model()
     optimizer = plain.optimizer_for(model, settings)
     loader = plain.training_loader(some.paths, some.labels, size, settings.train.batch_size, workers)
-    contenders = {"plain": lambda: plain.train_epoch(model, optimizer, loader, device)}
+    contenders = {
+        f"plain {each}": partial(plain.train_epoch, model, optimizer, loader, device, each) for each in precisions
+    }
     for precision in precisions:
         trainer = Trainer(backbone, settings.replace({"train.precision": precision}), Source(some), device)
         contenders[f"cdcls {precision}"] = trainer.run_epoch
@@ -105,7 +112,8 @@ def training():
 
 def embedding():
     model, loader = plain_model(), plain.evaluation_loader(some.paths, some.labels, size, workers)
-    contenders, pixels = {"plain": lambda: plain.embed(model, loader, device)}, evaluation_pixels(some, size)
+    contenders = {f"plain {each}": partial(plain.embed, model, loader, device, each) for each in precisions}
+    pixels = evaluation_pixels(some, size)
     for precision in precisions:
         encoder = Encoder(build_model(backbone, settings).to(device), precision)
         contenders[f"cdcls {precision}"] = lambda encoder=encoder: encoder.features(pixels).cpu()

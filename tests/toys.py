@@ -21,6 +21,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from cdcls.schema import flatten, nest
+from cdcls.settings import TrialSettings
 from search.cli import main
 from search.opening import open_record, refuse_incomparable
 from search.plan import make_plan
@@ -37,6 +38,12 @@ FOUR_AXES = {
     "domains.lr_scale": {"low": 1e-6, "high": 1, "log": True},
     "cls.block": {"low": 1, "high": 3},
 }
+TRAINING = TrialSettings().replace(
+    {"backbone.image_size": 16, "train.batch_size": 16, "train.backbone_lr_scale": 0.5, "train.precision": "fp32"}
+)
+PROTONET = {"train.objective": "protonet", "train.way": 3, "train.shot": 2, "train.queries": 2}
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a cuda device")
 
 
 def sample(name):

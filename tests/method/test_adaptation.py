@@ -9,7 +9,7 @@ from sklearn.preprocessing import normalize
 from torch.nn import functional as F
 
 import cdcls
-from cdcls.data import DataSpec, evaluation_pixels, open_dataset
+from cdcls.data import evaluation_pixels
 from cdcls.fewshot import Evaluator, Pool
 from cdcls.fewshot.adaptation import Adapted
 from cdcls.fewshot.episodes import sample_episodes
@@ -20,11 +20,6 @@ from tests.toys import timm_vit
 
 LABELS = torch.tensor([0, 0, 1, 1, 2, 2])
 TARGETS = F.one_hot(LABELS).float()
-
-
-@pytest.fixture
-def near(toys):
-    return open_dataset(DataSpec(path=str(toys.near)))
 
 
 @pytest.mark.parametrize("normalization", ["none", "center"])
@@ -156,20 +151,3 @@ def test_the_classifier_explains_misuse(toys, near):
         cdcls.FewShotClassifier(toys.backbone, method="transductive", steps=0).fit(near.paths[:2], "ab").predict(
             near.paths[:1]
         )
-
-
-@pytest.mark.parametrize("device", ["cuda", "mps"])
-@pytest.mark.parametrize(
-    "adapt",
-    [{}, {"method": "finetune", "cls": "fix"}, {"method": "transductive"}, {"method": "finetune", "cls": "decouple"}],
-    ids=str,
-)
-def test_an_accelerator_evaluates_like_the_cpu(toys, near, device, adapt):
-    if not getattr(torch, device).is_available():
-        pytest.skip(f"needs a {device} device")
-    pool, evaluation = Pool(near, np.arange(len(near))), EvaluationSettings(shots=2, queries=5, episodes=20)
-    there, here = (
-        Evaluator(cdcls.load(toys.backbone, device=name)).outcomes(pool, evaluation, AdaptSettings(**adapt))[2]
-        for name in (device, "cpu")
-    )
-    assert (there == here).mean() > 0.97

@@ -8,30 +8,11 @@ from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as TF
 
 from cdcls.canonical import adapt_form, digest, training_form
-from cdcls.data import DataSpec, evaluation_pixels, open_dataset
-from cdcls.model import load_model
 from cdcls.settings import AdaptSettings, TrialSettings
-from cdcls.training import Source, Trainer, cluster_classes
+from cdcls.training import cluster_classes
 from cdcls.training.augment import augment_batch, augment_image, coefficients, draw, restyle
 from cdcls.training.objectives import prototypical_loss
-from tests.toys import timm_vit
-
-BASE = TrialSettings().replace(
-    {"backbone.image_size": 16, "train.batch_size": 16, "train.backbone_lr_scale": 0.5, "train.precision": "fp32"}
-)
-PROTONET = {"train.objective": "protonet", "train.way": 3, "train.shot": 2, "train.queries": 2}
-
-
-@pytest.fixture
-def trainer(toys):
-    def make(changes=None, clusters=None, device="cpu"):
-        settings = BASE.replace(changes or {})
-        target = open_dataset(DataSpec(path=str(toys.near)))
-        styles = [(evaluation_pixels(target, 16), np.arange(len(target)))] * bool(settings.train.styles)
-        source = Source(open_dataset(DataSpec(path=str(toys.source))), styles)
-        return Trainer(load_model(toys.backbone).backbone, settings, source, torch.device(device), clusters)
-
-    return make
+from tests.toys import PROTONET, TRAINING, timm_vit
 
 
 def weights(trainer, epochs=1):
@@ -105,7 +86,7 @@ def test_each_group_moves_at_its_own_rate(trainer):
 def test_a_setting_changes_the_weights_and_their_name(trainer, change):
     assert torch.equal(weights(trainer(change)), weights(trainer(change)))
     assert not torch.equal(weights(trainer(change)), weights(trainer()))
-    assert training_form(BASE.replace(change), 6) != training_form(BASE, 6)
+    assert training_form(TRAINING.replace(change), 6) != training_form(TRAINING, 6)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +103,7 @@ def test_a_setting_changes_the_weights_and_their_name(trainer, change):
     ids=str,
 )
 def test_what_the_name_drops_really_is_inert(trainer, common, inert):
-    assert training_form(BASE.replace(common | inert), 6) == training_form(BASE.replace(common), 6)
+    assert training_form(TRAINING.replace(common | inert), 6) == training_form(TRAINING.replace(common), 6)
     assert torch.equal(weights(trainer(common | inert)), weights(trainer(common)))
 
 
@@ -203,17 +184,3 @@ def test_both_augmentation_paths_apply_the_draws_as_torchvision_does():
         expected = TF.hflip(expected) if draws.flips[row] else expected
         np.testing.assert_array_equal(augment_image(image, draws, row, 32), expected)
         assert (batched[row] - TF.to_tensor(expected)).abs().mean() < 0.012
-
-
-@pytest.mark.parametrize("device", ["cuda", "mps"])
-@pytest.mark.parametrize("change", [{}, PROTONET, {"train.styles": "targets"}, {"train.precision": "auto"}], ids=str)
-def test_an_accelerator_trains_like_the_cpu(trainer, tmp_path, device, change):
-    if not getattr(torch, device).is_available():
-        pytest.skip(f"needs a {device} device")
-    ours = trainer(change, device=device)
-    assert ours.run_epoch()["total"] == pytest.approx(trainer(change).run_epoch()["total"], rel=0.05)
-    ours.save_weights(tmp_path / "weights")
-    ours.save_optimizer(tmp_path / "optimizer")
-    resumed = trainer(change, device=device)
-    resumed.resume(1, tmp_path / "weights", tmp_path / "optimizer")
-    assert resumed.run_epoch()["total"] == pytest.approx(ours.run_epoch()["total"], rel=0.01)

@@ -1,0 +1,120 @@
+"""What only a real GPU can show. The CPU is the reference."""
+
+import csv
+import gc
+
+import numpy as np
+import pytest
+import torch
+
+import cdcls
+from cdcls.data import DataSpec, open_dataset
+from cdcls.fewshot import Evaluator, Pool
+from cdcls.model import load_model
+from cdcls.settings import AdaptSettings, EvaluationSettings
+from cdcls.training import Source, Trainer
+from tests.toys import PROTONET, TRAINING, cli, needs_cuda, write_backbone
+
+TRAININGS = [
+    {},
+    PROTONET,
+    {"train.styles": "targets"},
+    {"train.precision": "auto"},
+    {"train.augment": "exact"},
+    {"cls.block": 2, "cls.train": True, "domains.combine": "prompt"},
+]
+
+
+@pytest.fixture(params=["cuda", "mps"])
+def device(request):
+    if not getattr(torch, request.param).is_available():
+        pytest.skip(f"needs a {request.param} device")
+    return request.param
+
+
+@pytest.mark.parametrize("change", TRAININGS, ids=str)
+def test_it_trains_and_resumes_like_the_cpu(trainer, tmp_path, device, change):
+    ours, reference = trainer(change, device=device), trainer(change)
+    assert ours.run_epoch()["total"] == pytest.approx(reference.run_epoch()["total"], rel=0.02)
+    ours.save_weights(tmp_path / "weights")
+    ours.save_optimizer(tmp_path / "optimizer")
+    expected = ours.run_epoch()["total"]
+    for place in (device, "cpu"):
+        resumed = trainer(change, device=place)
+        resumed.resume(1, tmp_path / "weights", tmp_path / "optimizer")
+        assert resumed.run_epoch()["total"] == pytest.approx(expected, rel=0.02)
+
+
+@needs_cuda
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+@pytest.mark.parametrize("change", [*TRAININGS, {"domains.assign": "random", "cls.redraw": True}], ids=str)
+def test_no_step_waits_for_the_gpu(trainer, change):
+    ours = trainer(change, device="cuda")
+    ours.run_epoch()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = [ours.step(batch)["total"] for batch in ours.batches.epoch(2)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert len(losses) > 1 and all(map(torch.isfinite, losses))
+
+
+@needs_cuda
+@pytest.mark.parametrize("change", [{}, PROTONET | {"train.way": 6, "train.queries": 6}], ids=str)
+def test_a_gpu_that_really_runs_out_of_memory_gives_the_same_gradients(toys, tmp_path, change):
+    backbone = load_model(write_backbone(tmp_path / "wide", img_size=128, embed_dim=128)).backbone
+    settings = TRAINING.replace({"backbone.image_size": 128, "train.batch_size": 48} | change)
+    source = Source(open_dataset(DataSpec(path=str(toys.source))))
+
+    def first_step():
+        gc.collect()
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        ours = Trainer(backbone, settings, source, torch.device("cuda"))
+        ours.step(next(ours.batches.epoch(1)))
+        return ours.chunk_size, ours.model.vit.blocks[0].mlp.fc1.weight.grad.cpu()
+
+    _, whole = first_step()
+    needed = torch.cuda.max_memory_reserved() / torch.cuda.get_device_properties(0).total_memory
+    torch.cuda.set_per_process_memory_fraction(0.6 * needed)
+    try:
+        chunk_size, chunked = first_step()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert chunk_size < 48
+    assert (whole - chunked).norm() < 1e-3 * whole.norm()
+
+
+@pytest.mark.parametrize(
+    "adapt",
+    [{}, {"method": "transductive"}, *({"method": "finetune", "cls": cls} for cls in ("fix", "train", "decouple"))],
+    ids=str,
+)
+def test_it_evaluates_and_predicts_like_the_cpu(toys, near, device, adapt):
+    pool, evaluation = Pool(near, np.arange(len(near))), EvaluationSettings(shots=2, queries=5, episodes=20)
+
+    def answers(place):
+        encoder = cdcls.load(toys.backbone, device=place)
+        classifier = cdcls.FewShotClassifier(encoder, **adapt).fit(near.paths[::3], near.labels[::3])
+        outcomes = Evaluator(encoder).outcomes(pool, evaluation, AdaptSettings(**adapt))[2]
+        return outcomes, classifier.predict_proba(near.paths)
+
+    (outcomes, probabilities), (expected_outcomes, expected_probabilities) = answers(device), answers("cpu")
+    assert (outcomes == expected_outcomes).mean() > 0.99
+    np.testing.assert_allclose(probabilities, expected_probabilities, atol=0.02)
+
+
+def test_it_analyses_like_the_cpu(toys, searched, tmp_path, device):
+    cli("export", searched.folder, "--trial", 1, "--out", tmp_path / "model")
+
+    def numbers(place):
+        data = ["--source", toys.source, "--data", toys.near]
+        cli("analyze", tmp_path / "model", *data, "--out", tmp_path / place, "--device", place)
+        columns = {"similarity": "cka", "maps": "cosine", "frequency": "mean_cosine"}
+        return [
+            float(row[column])
+            for name, column in columns.items()
+            for row in csv.DictReader((tmp_path / place / f"{name}.csv").read_text().splitlines())
+        ]
+
+    np.testing.assert_allclose(numbers(device), numbers("cpu"), atol=0.01)
