@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cdcls.errors import InputError
+from cdcls.settings import EvaluationSettings
 
 
 class Episodes(NamedTuple):
@@ -13,6 +14,13 @@ class Episodes(NamedTuple):
 
     def first(self, count: int) -> "Episodes":
         return Episodes(self.support[:count], self.query[:count])
+
+
+def evaluation_episodes(evaluation: EvaluationSettings, shot: int, labels: np.ndarray, units: np.ndarray) -> Episodes:
+    groups = units if evaluation.disjoint_groups else None
+    return sample_episodes(
+        labels, evaluation.way, shot, evaluation.queries, evaluation.episodes, evaluation.seed, groups
+    )
 
 
 def sample_episodes(

@@ -6,7 +6,7 @@ import numpy as np
 
 from cdcls.data import Dataset
 from cdcls.data.partition import halve, usable_classes
-from cdcls.fewshot.episodes import Episodes, sample_episodes
+from cdcls.fewshot.episodes import Episodes, evaluation_episodes
 from cdcls.settings import EvaluationSettings, Part, Role
 
 
@@ -28,9 +28,7 @@ class Pool:
 
     def episodes(self, evaluation: EvaluationSettings, shot: int) -> Episodes:
         if (evaluation, shot) not in self._episodes:
-            way, queries, count, seed = evaluation.way, evaluation.queries, evaluation.episodes, evaluation.seed
-            groups = self.units if evaluation.disjoint_groups else None
-            self._episodes[evaluation, shot] = sample_episodes(self.labels, way, shot, queries, count, seed, groups)
+            self._episodes[evaluation, shot] = evaluation_episodes(evaluation, shot, self.labels, self.units)
         return self._episodes[evaluation, shot]
 
     def thinned(self, per_class: int, seed: int) -> "Pool":

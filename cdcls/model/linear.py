@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN on AMD processors, where PyTorch's default fp32 product (MKL's) is half as fast."""
+"""Linear layers through oneDNN on AMD processors, where PyTorch's default fp32 product can be half as fast."""
 
 from functools import cache
 from typing import Any

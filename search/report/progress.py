@@ -66,9 +66,11 @@ class Progress:
 
     def _done(self) -> int:
         """In forward passes."""
-        head, epochs = self.record.head, sum(len(training.curve) for training in self.record.trainings.values())
-        trained = epochs * epoch_images(head, head.study.trial)
-        return sum(trial.images for trial in self.record.trials) + _BACKWARD * trained
+        head, trials = self.record.head, self.record.trials
+        trained = {
+            trial.training: len(trial.curve) * epoch_images(head, trial.settings) for trial in trials if trial.curve
+        }
+        return sum(trial.images for trial in trials) + _BACKWARD * sum(trained.values())
 
     def _standing(self) -> str:
         record, best = self.record, ranking.best_trial(self.record)

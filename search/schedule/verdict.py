@@ -5,8 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from cdcls.fewshot import Cell, Episodes, paired_interval
-from cdcls.fewshot.episodes import sample_episodes
+from cdcls.fewshot import Cell, Episodes, evaluation_episodes, paired_interval
 from search.record import Comparison, Record, Verdict
 from search.record.arrays import outcome_key, read_arrays
 from search.record.folder import target_path
@@ -43,9 +42,7 @@ def compare(record: Record, verdict: Verdict) -> list[Comparison]:
     def pool(target: str, shot: int) -> tuple[Episodes, np.ndarray, np.ndarray]:
         split = read_arrays(target_path(record.folder, head, target))
         labels, units = split["labels"][split["test"]], split["units"][split["test"]]
-        groups = units if evaluation.disjoint_groups else None
-        way, queries, count, seed = evaluation.way, evaluation.queries, evaluation.episodes, evaluation.seed
-        return sample_episodes(labels, way, shot, queries, count, seed, groups), labels, units
+        return evaluation_episodes(evaluation, shot, labels, units), labels, units
 
     def cell(sides: list[list[dict[str, np.ndarray]]], target: str, shot: int) -> Cell:
         arm, reference = (np.stack([seed[outcome_key(head.targets, target, shot)] for seed in side]) for side in sides)
