@@ -16,7 +16,7 @@ from cdcls.errors import InputError, counted, some, suggest
 from cdcls.fewshot import Target, split_target
 from cdcls.model import Backbone, load_backbone, load_model
 from cdcls.schema import nest
-from cdcls.settings import AdaptSettings, BackboneSettings, TrialSettings
+from cdcls.settings import BackboneSettings, TrialSettings
 from cdcls.training import import_term
 from search.record import DataFacts, Head, Record
 from search.record.entries import StudyKind, backbone_key
@@ -156,12 +156,7 @@ def _fit_cluster_counts(study: Study, classes: int) -> Study:
 
 def _share_episodes(study: Study) -> Study:
     """Trials are ranked against each other, so all have to meet the same episodes."""
-    axes = {
-        name.removeprefix("adapt."): extremes(axis) for name, axis in study.space.items() if name.startswith("adapt.")
-    }
-    corners = (dict(zip(axes, values, strict=True)) for values in product(*axes.values()))
-    adapts = (AdaptSettings.parse(study.trial.adapt.model_dump() | corner) for corner in corners)
-    episodes = min(study.evaluation.episodes_for(adapt) for adapt in adapts)
+    episodes = min(map(study.evaluation.episodes_for, study.adaptations()))
     if episodes < study.evaluation.episodes:
         log.warning("Trials may train a token, so all are scored on evaluation.finetune_episodes: %d.", episodes)
     return study.updated(evaluation=study.evaluation.replace({"episodes": episodes}))

@@ -1,6 +1,7 @@
 """How much work a study is expected to take, counted in passes of an image through the backbone."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 from cdcls.canonical import token_form
 from cdcls.settings import Part, TrialSettings
@@ -35,13 +36,16 @@ def forecast(head: Head) -> dict[str, Work]:
         return stages | ({"test": _distinct(head, opening, "test", train=False)} if head.kind == "ablation" else {})
 
     typical, trials = _typical_trial(head), min(study.search.trials, size(study.space) if study.space else 1)
-    stages = {"controls": _distinct(head, opening, "select"), "search": _searched(head, typical, trials)}
+    one_model = all(name.startswith("adapt.") for name in study.space)
+    searched = _adapted(head, typical, opening, trials) if one_model else _searched(head, typical, trials)
+    stages = {"controls": _distinct(head, opening, "select"), "search": searched}
     finalists = min(study.confirm.finalists, trials)
     seeded = [design.reseeded(head, each, design.FRESH_SEEDS, study.confirm.seeds) for each in [typical, *opening]]
     if study.confirm.finalists:
         one, *of_controls = (_distinct(head, runs, "select") for runs in seeded)
         stages["confirmation"] = sum(of_controls, one * finalists)
     tested = seeded if study.confirm.finalists else [runs[:1] for runs in seeded]
+    tested = [list(chain(*tested))] if one_model else tested
     stages["test"] = sum((_distinct(head, runs, "test", train=False) for runs in tested), Work())
     return stages
 
@@ -66,6 +70,14 @@ def _distinct(head: Head, trials: list[TrialSettings], part: Part, *, train: boo
     for settings in trainings.values() if train else ():
         work += _epochs(head, settings, settings.train.epochs) + Work(trainings=float(settings.train.epochs > 0))
     return work
+
+
+def _adapted(head: Head, typical: TrialSettings, controls: list[TrialSettings], trials: float) -> Work:
+    """All trials share one model and its features, perhaps a control's. Only training a token costs more."""
+    corners = [typical.model_copy(update={"adapt": adapt}) for adapt in head.study.adaptations()]
+    tokens = sum((_evaluation(head, each, "select") for each in corners if each.adapt.trains_tokens), Work())
+    shared = _distinct(head, [*controls, typical], "select") + _distinct(head, controls, "select") * -1
+    return shared + tokens * (trials / len(corners))
 
 
 def _searched(head: Head, typical: TrialSettings, trials: float) -> Work:

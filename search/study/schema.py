@@ -2,6 +2,7 @@
 
 import math
 import re
+from itertools import product
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -9,8 +10,8 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from cdcls.data import DataSpec
 from cdcls.errors import suggest
 from cdcls.schema import Settings
-from cdcls.settings import EvaluationSettings, Role, Seed, TrialSettings
-from search.study.space import Axis, read_axis, size
+from cdcls.settings import AdaptSettings, EvaluationSettings, Role, Seed, TrialSettings
+from search.study.space import Axis, extremes, read_axis, size
 
 Arm: TypeAlias = dict[str, Any]  # dotted settings, and optionally `against`: the arm to compare with
 
@@ -146,6 +147,11 @@ class Study(Settings):
         """Each arm but the first, with the arm that it is compared with."""
         reference, *others = self.arms
         return [(name, str(self.arms[name].get("against", reference))) for name in others]
+
+    def adaptations(self) -> list[AdaptSettings]:
+        """`adapt.*` at each corner of the space."""
+        axes = {name: extremes(axis) for name, axis in self.space.items() if name.startswith("adapt.")}
+        return [self.trial.replace(dict(zip(axes, values, strict=True))).adapt for values in product(*axes.values())]
 
     def rungs(self) -> list[int]:
         """The epochs at which a search trial can be stopped. One in the last third would save too little."""

@@ -95,6 +95,16 @@ def test_the_winner_is_picked_over_fresh_seeds_and_only_then_tested(searched):
         assert each["low"] <= each["difference"] == pytest.approx(ours - theirs)
 
 
+@pytest.mark.parametrize("ready_model", [True, False])
+def test_the_forecast_knows_that_adapting_shares_features(toys, tmp_path, ready_model):
+    model = {"source": None, "model": str(toys.backbone), "trial": {"adapt": {"cls": "fix", "method": "finetune"}}}
+    space = {"adapt.normalize": ["none", "center"], "adapt.steps": {"low": 1, "high": 9}}
+    study = write_study(tmp_path / "study.yaml", toys, space=space, **(model if ready_model else {}))
+    record = run_here(study, tmp_path / "out")
+    expected = sum(work.images for work in forecast(record.head).values())
+    assert expected == pytest.approx(sum(trial.images for trial in record.trials), rel=0.2)
+
+
 def test_the_forecast_is_near_the_real_count(searched):
     expected = sum(work.images for work in forecast(searched.head).values())
     assert sum(trial.images for trial in searched.trials) == pytest.approx(expected, rel=0.2)
