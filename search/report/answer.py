@@ -13,6 +13,13 @@ def current_comparisons(record: Record) -> list[Comparison]:
     return (verdict.comparisons if verdict else None) or []
 
 
+def distinct_comparisons(record: Record) -> list[Comparison]:
+    """With one target, its comparisons only repeat the overall ones."""
+    found = current_comparisons(record)
+    several = len({each.target for each in found if each.target}) > 1
+    return [each for each in found if several or each.target is None]
+
+
 def coverage_text(record: Record) -> str:
     """What the intervals account for."""
     verdict = ranking.current_verdict(record)

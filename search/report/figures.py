@@ -17,7 +17,7 @@ from scipy.stats import spearmanr
 
 from cdcls.plotting import BLUE, GREEN, GREY, ORANGE, RED
 from search.record import Record, Trial
-from search.report.answer import coverage_text, current_comparisons
+from search.report.answer import coverage_text, distinct_comparisons
 from search.report.labels import setting_text, value_text
 from search.schedule import ranking
 from search.study import Axis, Range
@@ -39,8 +39,7 @@ class Plot(NamedTuple):
 
 def differences(record: Record) -> Plot | None:
     ablation = record.head.kind == "ablation"
-    single = sum("test" in facts.parts for facts in record.head.targets.values()) == 1
-    shown = [each for each in current_comparisons(record) if each.target is None or not (ablation or single)]
+    shown = [each for each in distinct_comparisons(record) if each.target is None or not ablation]
     if not shown:
         return None
     figure, axes = _panel(5.6, 0.9 + 0.26 * len(shown))

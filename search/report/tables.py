@@ -4,7 +4,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from search.record import Record, Trial
-from search.report.answer import coverage_text, current_comparisons, test_score
+from search.report.answer import coverage_text, current_comparisons, distinct_comparisons, test_score
 from search.report.labels import score_text, setting_text, value_text
 from search.schedule import ranking
 
@@ -71,7 +71,7 @@ def comparisons(record: Record) -> Table:
             each.verdict,
             f"{each.episode_ci95:.2f}",
         ]
-        for each in current_comparisons(record)
+        for each in distinct_comparisons(record)
     ]
     note = f"The interval covers {coverage_text(record)}"
     note += ", and is corrected for the number of comparisons (Bonferroni)" * (record.head.kind == "ablation")
