@@ -24,6 +24,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data")
 parser.add_argument("--model", default="facebook/dinov2-small")
 parser.add_argument("--image-size", type=int, default=112)
+parser.add_argument("--token-episodes", type=int, default=6, help="at 1-shot; 5-shot gets a third as many")
 parser.add_argument("--rounds", type=int, default=3)
 arguments = parser.parse_args()
 
@@ -78,7 +79,8 @@ def ours(evaluation, adapt):
 
 
 print(f"{hardware.describe(device)}, {torch.get_num_threads()} threads, {arguments.image_size} px")
-for mode, shot, episodes in [("fix", 1, 500), ("fix", 5, 500), ("train", 1, 6), ("train", 5, 2)]:
+few = arguments.token_episodes
+for mode, shot, episodes in [("fix", 1, 500), ("fix", 5, 500), ("train", 1, few), ("train", 5, few // 3)]:
     evaluation, adapt = EvaluationSettings(shots=shot, episodes=episodes), AdaptSettings(method="finetune", cls=mode)
     rates, results = {method: [] for method in ([plain, frozen, ours] if mode == "train" else [plain, ours])}, {}
     for method in [*rates] * arguments.rounds:

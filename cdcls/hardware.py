@@ -1,4 +1,4 @@
-"""Choosing the device and the precision."""
+"""The device: choosing it and its precision, and feeding it."""
 
 import ctypes
 import os
@@ -6,7 +6,9 @@ import platform
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
 import torch
+from torch import Tensor
 
 from cdcls.errors import InputError
 from cdcls.settings import Precision
@@ -46,6 +48,23 @@ def resolve_precision(precision: Precision, device: torch.device) -> Literal["fp
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     enabled = resolve_precision(precision, device) == "bf16"
     return torch.autocast(device.type, dtype=torch.bfloat16, enabled=enabled)
+
+
+def rows_for(device: torch.device, pixels: np.ndarray, rows: np.ndarray) -> Tensor:
+    """`pixels[rows]` on the host, in memory that `send` can copy to a GPU without waiting for it."""
+    taken = torch.empty(len(rows), *pixels.shape[1:], dtype=torch.uint8, pin_memory=device.type == "cuda")
+    np.take(pixels, rows, axis=0, out=taken.numpy(), mode="clip")  # "raise" would copy twice
+    return taken
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    if device.type == "cuda":
+        return tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.to(device)
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    return "out of memory" in str(error)  # MPS has no type of error for it
 
 
 def keep_freed_memory() -> None:

@@ -53,7 +53,8 @@ def _images_per_second(plan: Plan, device: torch.device) -> tuple[float, float]:
     backbone, size = plan.backbones[plan.head.backbone(settings)], settings.backbone.image_size
     encoder = Encoder(build_model(backbone, settings).to(device), settings.train.precision)
     count = min(encoder.batch_size, settings.train.batch_size)
-    embedded = count / _seconds(lambda: encoder.features(np.zeros((count, size, size, 3), np.uint8)))
+    blank = np.zeros((count if device.type == "cpu" else 8 * encoder.batch_size, size, size, 3), np.uint8)
+    embedded = len(blank) / _seconds(lambda: encoder.features(blank))
     if plan.source is None:
         return embedded / 2, embedded  # finetuning's backward pass has no weight gradients
     trainer = Trainer(backbone, settings.model_copy(update={"losses": {}}), Source(plan.source), device)

@@ -43,7 +43,7 @@ class Evaluator:
         pixels = evaluation_pixels(pool.dataset, encoder.image_size)
         targets = _targets(way, shot, encoder.module.device)
         answers = []
-        for support, query in _batches(episodes, max(1, encoder.batch_size // (way * shot))):
+        for support, query in _batches(episodes, max(1, encoder.module.images_per_pass // (way * shot))):
             adapted = Adapted.to_pixels(encoder, pixels[pool.rows[support.ravel()]], targets, adapt)
             assert adapted.tokens is not None
             if adapt.cls == "decouple":  # the queries meet the unchanged CLS token

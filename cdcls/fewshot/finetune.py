@@ -81,4 +81,4 @@ def fit_tokens(encoder: Encoder, images: Tensor, targets: Tensor, adapt: AdaptSe
 
 def held_images(encoder: Encoder) -> int:
     """How many images' activations may be kept for a backward pass."""
-    return max(encoder.batch_size, 128)
+    return max(encoder.module.images_per_pass, 128)

@@ -35,7 +35,8 @@ class Encoder:
 
     @property
     def batch_size(self) -> int:
-        return self.module.images_per_pass
+        """A pass without gradients is short. A GPU gets more images, or it would wait for its kernels' launches."""
+        return self.module.images_per_pass * (2 if self.module.device.type == "cuda" else 1)
 
     def embed(self, images: Iterable[ImageLike]) -> np.ndarray:
         """Paths, PIL images or uint8 arrays → float32 features, one row per image."""
@@ -61,7 +62,7 @@ class Encoder:
         with self.autocast():
             for start in range(0, len(rows), self.batch_size):
                 batch = slice(start, start + self.batch_size)
-                images = self.module.prepare(pixels[rows[batch]])
+                images = self.module.prepare(pixels, rows[batch])
                 features[batch] = self.module(images, None if tokens is None else tokens[batch])
         if not features.isfinite().all():
             raise FloatingPointError("the model's features are not finite (NaN); lower the learning rates")

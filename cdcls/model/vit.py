@@ -2,13 +2,15 @@
 
 import copy
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from cdcls import hardware
 from cdcls.model.backbone import Backbone
 from cdcls.model.blocks import every_token, first_token_only
 from cdcls.model.linear import Linear
@@ -22,7 +24,7 @@ class ClsViT(nn.Module):
     def __init__(self, backbone: Backbone, image_size: int, block: int = 1) -> None:
         super().__init__()
         self.architecture, self.image_size, self.block = backbone.architecture, image_size, block
-        self.vit = backbone.build(image_size)
+        self.vit, self.run_block = backbone.build(image_size), every_token
         for layer in self.vit.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = Linear
@@ -48,9 +50,20 @@ class ClsViT(nn.Module):
         """(B, 3, H, W) in [0, 1] → the backbone's input."""
         return (images - self.mean) / self.std
 
-    def prepare(self, pixels: np.ndarray) -> Tensor:
-        """(B, H, W, 3) uint8 → the backbone's input, on its device."""
-        return self.normalize(torch.tensor(pixels, device=self.device).permute(0, 3, 1, 2) / 255)
+    def prepare(self, pixels: np.ndarray, rows: np.ndarray | None = None) -> Tensor:
+        """(B, H, W, 3) uint8, or some rows of it → the backbone's input, on its device."""
+        taken = hardware.rows_for(self.device, pixels, np.arange(len(pixels)) if rows is None else rows)
+        return self.normalize(hardware.send(taken, self.device).permute(0, 3, 1, 2) / 255)
+
+    @contextmanager
+    def compiled_blocks(self, enabled: bool) -> Iterator[None]:
+        """All blocks share one compiled function, so a new trial or block position seldom compiles again."""
+        if enabled:
+            self.run_block = torch.compile(every_token, dynamic=False, options={"compile_threads": 1})
+        try:
+            yield
+        finally:
+            self.run_block = every_token
 
     def forward(self, images: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None) -> Tensor:
         """(B, 3, H, W) → (B, D). `tokens` (B, D) replace the CLS token; `prompts` (B, D) are extra tokens."""
@@ -63,7 +76,7 @@ class ClsViT(nn.Module):
             x = torch.cat([self.vit.reg_token.expand(x.shape[0], -1, -1), x], dim=1)
         x = self.vit.norm_pre(x + self.vit.get_parameter("pos_embed")[:, 1:])
         for block in list(self.vit.blocks)[: self.block - 1]:
-            x = every_token(block, x)
+            x = self.run_block(block, x)
         return x
 
     def after_join(self, x: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None) -> Tensor:
@@ -74,7 +87,7 @@ class ClsViT(nn.Module):
         x = torch.cat([self.vit.norm_pre(joining), x], dim=1)
         *blocks, last = list(self.vit.blocks)[self.block - 1 :]
         for block in blocks:
-            x = every_token(block, x)
+            x = self.run_block(block, x)
         return self.vit.norm(first_token_only(last, x)).float()
 
     def as_backbone(self) -> Backbone:

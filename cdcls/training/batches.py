@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdcls import hardware
 from cdcls.data import Dataset, Pixels, read_image, training_pixels
 from cdcls.data.cache import in_threads
 from cdcls.fewshot.episodes import sample_episodes
@@ -68,7 +69,6 @@ class Batches:
             lenders = [self.styles[style - 1] for style in styles[arrays["restyled"]]]
             lent = [pixels[rng.choice(allowed)] for pixels, allowed in lenders]
             arrays["lent"] = np.array(lent, np.uint8).reshape(-1, self.size, self.size, 3)
-        pinned = self.device.type == "cuda"
         if self.pixels is None:
 
             def augmented(index: int) -> np.ndarray:
@@ -77,14 +77,12 @@ class Batches:
             pixels = torch.from_numpy(np.stack(list(in_threads(augmented, range(len(rows))))))
         else:
             arrays["geometry"], arrays["colour"] = coefficients(draws, sizes)
-            pixels = torch.empty(len(rows), *self.pixels.shape[1:], dtype=torch.uint8, pin_memory=pinned)
-            np.take(self.pixels, rows, axis=0, out=pixels.numpy(), mode="clip")  # "raise" would copy twice
-        host = {name: torch.from_numpy(array) for name, array in arrays.items()} | {"pixels": pixels}
-        return {name: tensor.pin_memory() for name, tensor in host.items()} if pinned else host
+            pixels = hardware.rows_for(self.device, self.pixels, rows)
+        return {name: torch.from_numpy(array) for name, array in arrays.items()} | {"pixels": pixels}
 
     def finish(self, host: dict[str, Tensor]) -> Batch:
         """The device's share."""
-        moved = {name: tensor.to(self.device, non_blocking=tensor.is_pinned()) for name, tensor in host.items()}
+        moved = {name: hardware.send(tensor, self.device) for name, tensor in host.items()}
         images = moved["pixels"].permute(0, 3, 1, 2) / 255
         if self.pixels is not None:
             images = augment_batch(images, moved["geometry"], moved["colour"], self.size)

@@ -13,6 +13,7 @@ from cdcls.model import Backbone, ClsViT, build_model, in_chunks, random_tokens,
 from cdcls.settings import TrialSettings
 from cdcls.training.batches import Batch, Batches, Source
 from cdcls.training.objectives import Step, import_term, prototypical_loss
+from cdcls.training.replay import Replayer, can_replay
 
 
 class Trainer:
@@ -62,6 +63,10 @@ class Trainer:
             weight_decay=train.weight_decay,
             fused=True,
         )
+        self.replayer = None
+        if can_replay(device) and not self.terms:  # a user's term may do anything
+            steps = train.epochs * self.epoch_images // train.batch_size
+            self.replayer = Replayer(self.model, self._parameters().values(), steps)
 
     def run_epoch(self) -> dict[str, float]:
         """Train for one more epoch, and return the mean of each loss term."""
@@ -80,35 +85,40 @@ class Trainer:
         return means
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
-        cls_token, domains = self.model.token[0, 0], self._domains(batch)
-        if self.settings.cls.redraw:
-            cls_token = torch.randn_like(cls_token) * self.settings.cls.init_std
+        domains, cls = self._domains(batch), self.settings.cls
+        redrawn = torch.randn_like(self.model.token[0, 0]) * cls.init_std if cls.redraw else None
+        inputs = batch.images, batch.labels, domains, redrawn
         while True:
             self.optimizer.zero_grad()
             try:
-                losses = self._accumulate(batch, cls_token, domains)
+                losses = self.replayer(self._accumulate, *inputs) if self.replayer else self._accumulate(*inputs)
                 break
-            except RuntimeError as error:  # MPS raises no more specific type
-                if "out of memory" not in str(error) or self.chunk_size == 1:
+            except RuntimeError as error:
+                if not hardware.is_out_of_memory(error) or self.chunk_size == 1:
                     raise
-            self.chunk_size = math.ceil(min(self.chunk_size, len(batch.labels)) / 2)
+            if self.replayer:  # its graph holds memory
+                self.replayer = None
+            else:
+                self.chunk_size = math.ceil(min(self.chunk_size, len(batch.labels)) / 2)
             torch.cuda.empty_cache()
         self.optimizer.step()
         return losses
 
-    def _accumulate(self, batch: Batch, cls_token: Tensor, domains: Tensor | None) -> dict[str, Tensor]:
+    def _accumulate(
+        self, images: Tensor, labels: Tensor, domains: Tensor | None, redrawn: Tensor | None
+    ) -> dict[str, Tensor]:
         """Leave the whole batch's gradients. A loss that is a mean over images is taken chunk by chunk."""
-        size = len(batch.labels)
+        size, cls_token = len(labels), self.model.token[0, 0] if redrawn is None else redrawn
         separable = self.settings.train.objective == "classifier" and not self.terms
         stride = math.ceil(size / math.ceil(size / self.chunk_size)) if separable else size
         means: dict[str, Tensor] = {}
         for rows in (slice(start, start + stride) for start in range(0, size, stride)):
-            labels = batch.labels[rows]
-            losses = self.losses(batch.images[rows], labels, cls_token, None if domains is None else domains[rows])
+            share = len(labels[rows]) / size
+            losses = self.losses(images[rows], labels[rows], cls_token, None if domains is None else domains[rows])
             if losses["total"].requires_grad:
-                (losses["total"] * (len(labels) / size)).backward()
+                (losses["total"] * share).backward()
             for name, value in losses.items():
-                means[name] = means.get(name, 0) + value.detach() * (len(labels) / size)
+                means[name] = means.get(name, 0) + value.detach() * share
         return means
 
     def losses(self, images: Tensor, labels: Tensor, cls_token: Tensor, domains: Tensor | None) -> dict[str, Tensor]:

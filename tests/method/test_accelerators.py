@@ -12,9 +12,10 @@ from cdcls.data import DataSpec, open_dataset
 from cdcls.fewshot import Evaluator, Pool
 from cdcls.model import load_model
 from cdcls.settings import AdaptSettings, EvaluationSettings
-from cdcls.training import Source, Trainer
+from cdcls.training import Source, Trainer, replay
 from tests.toys import PROTONET, TRAINING, cli, needs_cuda, write_backbone
 
+RANDOM = {"domains.assign": "random", "cls.redraw": True}
 TRAININGS = [
     {},
     PROTONET,
@@ -47,7 +48,7 @@ def test_it_trains_and_resumes_like_the_cpu(trainer, tmp_path, device, change):
 
 @needs_cuda
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("change", [*TRAININGS, {"domains.assign": "random", "cls.redraw": True}], ids=str)
+@pytest.mark.parametrize("change", [*TRAININGS, RANDOM], ids=str)
 def test_no_step_waits_for_the_gpu(trainer, change):
     ours = trainer(change, device="cuda")
     ours.run_epoch()
@@ -57,6 +58,52 @@ def test_no_step_waits_for_the_gpu(trainer, change):
     finally:
         torch.cuda.set_sync_debug_mode("default")
     assert len(losses) > 1 and all(map(torch.isfinite, losses))
+
+
+def gradients_of_two_epochs(trainer):
+    gradients = []
+    for epoch in (1, 2):
+        torch.manual_seed(epoch)
+        for batch in trainer.batches.epoch(epoch):
+            loss = trainer.step(batch)["total"]
+            found = [each.grad.flatten() for each in trainer._parameters().values() if each.grad is not None]
+            gradients.append(torch.cat([loss[None], *found]))
+    return torch.stack(gradients)
+
+
+@needs_cuda
+@pytest.mark.parametrize("change", [*TRAININGS, RANDOM, {"domains.count": 0, "train.backbone_lr_scale": 0}], ids=str)
+def test_a_replayed_step_gives_the_plain_ones_gradients(trainer, monkeypatch, change):
+    change = change | {"train.batch_size": 20}  # an epoch's last batch is smaller, and so is not replayed
+    ours = trainer(change, device="cuda")
+    monkeypatch.setenv("CDCLS_CUDA_GRAPHS", "0")
+    plain = trainer(change, device="cuda")
+    torch.testing.assert_close(gradients_of_two_epochs(ours), gradients_of_two_epochs(plain), rtol=1e-3, atol=1e-3)
+    assert ours.replayer.graph and not plain.replayer
+
+
+@needs_cuda
+@pytest.mark.parametrize("broken", [False, True], ids=["compiles", "cannot compile"])
+def test_a_long_training_is_compiled_if_it_can_be(trainer, monkeypatch, caplog, broken):
+    def no_compiler(*_, **__):
+        raise RuntimeError("Failed to find C compiler")
+
+    if broken:
+        torch.compiler.reset()
+        monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", no_compiler)
+    monkeypatch.setattr(replay.log, "handlers", [caplog.handler])
+    ours, plain = trainer({"train.epochs": 1000}, device="cuda"), trainer(device="cuda")
+    torch.testing.assert_close(gradients_of_two_epochs(ours), gradients_of_two_epochs(plain), rtol=1e-3, atol=1e-3)
+    assert ours.replayer.graph and not plain.replayer.compiles
+    assert ours.replayer.compiles != broken and ("goes on without it" in caplog.text) == broken
+
+
+@needs_cuda
+def test_a_gpu_with_little_to_spare_records_no_graph(trainer, monkeypatch):
+    expected = gradients_of_two_epochs(trainer(device="cuda"))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**20, 2**30))
+    torch.testing.assert_close(gradients_of_two_epochs(ours := trainer(device="cuda")), expected, rtol=1e-3, atol=1e-3)
+    assert ours.replayer.graph is None
 
 
 @needs_cuda
