@@ -6,6 +6,16 @@ import time
 from pathlib import Path
 
 
+def counting_workers(step, folder):
+    """Each worker leaves a file in the folder, and the second one dies."""
+    if not (mine := Path(folder, str(os.getpid()))).exists():
+        mine.touch()
+        if len(os.listdir(folder)) == 2:
+            os.kill(os.getpid(), 9)
+    time.sleep(0.1)
+    return step.features.sum() * 0
+
+
 def faulty(step, fault="none", marker=""):
     if fault == "bug":
         raise KeyError("a bug in the term")

@@ -7,6 +7,7 @@ import logging
 import math
 import signal
 import threading
+import time
 import warnings
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,6 +22,8 @@ from search.runner.actor import JobRunner
 from search.runner.resources import Size
 from search.schedule.coordinator import Coordinator
 from search.schedule.jobs import parse_report
+
+_WORKER_START_SECONDS = 90
 
 
 class _Stopped(Exception):
@@ -72,6 +75,20 @@ class _Scheduler(FIFOScheduler):
     def __init__(self, dispatch: _Dispatch) -> None:
         super().__init__()
         self.dispatch = dispatch
+        self.added: dict[TuneTrial, float] = {}
+
+    def on_trial_add(self, tune_controller: Any, trial: TuneTrial) -> None:
+        self.added[trial] = time.monotonic()
+
+    def choose_trial_to_run(self, tune_controller: Any) -> TuneTrial | None:
+        """Tune gives this trial the next free worker, and ends the one that was starting for it.
+
+        Were that always the oldest, short trials would keep a slot empty for good. So it is the newest, unless an
+        older one has waited for longer than a worker takes to start.
+        """
+        self.added = {trial: since for trial, since in self.added.items() if trial.status == TuneTrial.PENDING}
+        overdue = [trial for trial, since in self.added.items() if time.monotonic() > since + _WORKER_START_SECONDS]
+        return overdue[0] if overdue else next(reversed(self.added), None)
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: dict[str, Any]) -> str:
         if "fault" in result:

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 
 import search
 from search.record import Record, is_study
-from tests.toys import COMMAND, cli, command, faulty, mlflow_runs, needs_cuda, run_here, wait_for, write_study
+from tests.toys import COMMAND, ROOT, cli, command, faulty, mlflow_runs, needs_cuda, run_here, wait_for, write_study
 
 TWO_AT_A_TIME = {"resources.cpus": 1, "resources.max_concurrent": 2}
 
@@ -79,6 +79,19 @@ def test_trials_share_a_real_gpu_and_the_winner_leaves_it(toys, tmp_path):
     assert json.loads(command(*evaluate).stdout)["accuracy"] == pytest.approx(recorded)
     on_a_laptop = command(*evaluate, "--precision", "fp32", CUDA_VISIBLE_DEVICES="")
     assert json.loads(on_a_laptop.stdout)["accuracy"] == pytest.approx(recorded, abs=2)
+
+
+def test_short_trials_do_not_keep_a_new_worker_from_starting(toys, tmp_path):
+    (workers := tmp_path / "workers").mkdir()
+    term = {"function": "tests.terms:counting_workers", "options": {"folder": str(workers)}}
+    changes = TWO_AT_A_TIME | {"trial.losses.test": term, "imports": [str(ROOT)], "search.trials": 200}
+    study = write_study(tmp_path / "study.yaml", toys, changes, space={"train.lr": {"low": 1e-4, "high": 1e-2}})
+    with subprocess.Popen([*COMMAND, "search", study, "--out", tmp_path / "out"], stderr=subprocess.DEVNULL) as driver:
+        try:
+            wait_for(lambda: len(list(workers.iterdir())) >= 3 or driver.poll() is not None)
+        finally:
+            driver.send_signal(signal.SIGINT)
+    assert len(list(workers.iterdir())) >= 3
 
 
 def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_path):
