@@ -1,8 +1,11 @@
 """What `--dry-run` reports: the plan, its work, and estimates of time and disk."""
 
+import math
+import tempfile
 import time
 from collections.abc import Callable
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,16 +17,27 @@ from cdcls.training import Source, Trainer
 from cdcls.training.batches import Batch
 from search.plan import Plan
 from search.record import Record
-from search.runner.resources import Size
+from search.runner.resources import Size, gpu_slots
 from search.schedule.design import opening_trials
 from search.schedule.forecast import Work, forecast
+
+
+class Speed(NamedTuple):
+    trained: float  # images a second
+    embedded: float
+    checkpoint: float  # seconds
+
+    def seconds(self, work: Work, share: Size, at_a_time: int) -> float:
+        """Trials that share a GPU share its speed too, but one computes while another writes its checkpoint."""
+        devices = math.ceil(at_a_time / gpu_slots(Size(0, 1), share.gpus)) if share.gpus else at_a_time
+        computing = work.trained / self.trained + work.embedded / self.embedded
+        return max(computing / devices, (computing + work.epochs * self.checkpoint) / at_a_time)
 
 
 def describe_plan(plan: Plan, previous: Record | None, share: Size, at_a_time: int) -> dict[str, Any]:
     head, device = plan.head, hardware.pick_device(None if share.gpus else "cpu")
     torch.set_num_threads(max(1, min(int(share.cpus), torch.get_num_threads())))
-    trained, embedded = _images_per_second(plan, device)
-    stages = forecast(head)
+    speed, stages = _measure(plan, device), forecast(head)
     return {
         "kind": head.kind,
         "study": head.study.model_dump(mode="json"),
@@ -34,12 +48,12 @@ def describe_plan(plan: Plan, previous: Record | None, share: Size, at_a_time: i
         "ended": sum(not trial.unfinished for trial in previous.trials) if previous else 0,
         "share": str(share),
         "at_a_time": at_a_time,
-        "speed": {"device": hardware.describe(device), "trained": trained, "embedded": embedded},
+        "speed": {"device": hardware.describe(device), **speed._asdict()},
         "stages": {
             name: {
                 "trainings": round(work.trainings),
                 "image_passes": round(work.images),
-                "seconds": (work.trained / trained + work.embedded / embedded) / at_a_time,
+                "seconds": speed.seconds(work, share, at_a_time),
             }
             for name, work in stages.items()
         },
@@ -47,8 +61,8 @@ def describe_plan(plan: Plan, previous: Record | None, share: Size, at_a_time: i
     }
 
 
-def _images_per_second(plan: Plan, device: torch.device) -> tuple[float, float]:
-    """Of training and of embedding, from a few steps on blank images. No cache is built for it."""
+def _measure(plan: Plan, device: torch.device) -> Speed:
+    """From a few steps on blank images. No cache is built for it."""
     settings = plan.head.study.trial.replace({"train.augment": "exact", "train.objective": "classifier"})
     backbone, size = plan.backbones[plan.head.backbone(settings)], settings.backbone.image_size
     encoder = Encoder(build_model(backbone, settings).to(device), settings.train.precision)
@@ -56,11 +70,14 @@ def _images_per_second(plan: Plan, device: torch.device) -> tuple[float, float]:
     blank = np.zeros((count if device.type == "cpu" else 8 * encoder.batch_size, size, size, 3), np.uint8)
     embedded = len(blank) / _seconds(lambda: encoder.features(blank))
     if plan.source is None:
-        return embedded / 2, embedded  # finetuning's backward pass has no weight gradients
+        return Speed(embedded / 2, embedded, 0)  # finetuning's backward pass has no weight gradients
     trainer = Trainer(backbone, settings.model_copy(update={"losses": {}}), Source(plan.source), device)
     zeros = torch.zeros(count, dtype=torch.long, device=device)
     batch = Batch(torch.zeros(count, 3, size, size, device=device), zeros, zeros)
-    return count / _seconds(lambda: trainer.step(batch)["total"].item()), embedded
+    trained = count / _seconds(lambda: trainer.step(batch)["total"].item())
+    with tempfile.TemporaryDirectory() as scratch:
+        writing = _seconds(lambda: trainer.save_weights(Path(scratch, "weights")))
+    return Speed(trained, embedded, 3 * writing)  # with Adam's two moments
 
 
 def _seconds(step: Callable[[], object]) -> float:

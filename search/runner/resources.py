@@ -19,7 +19,7 @@ class Size(NamedTuple):
 
 def slots(node: Size, share: Size) -> int:
     by_cpus = math.floor(node.cpus / share.cpus + 1e-6)
-    return min(by_cpus, _gpu_slots(node, share.gpus)) if share.gpus else by_cpus
+    return min(by_cpus, gpu_slots(node, share.gpus)) if share.gpus else by_cpus
 
 
 def choose_share(resources: Resources, nodes: list[Size], *, more_may_come: bool = False) -> Size:
@@ -29,7 +29,7 @@ def choose_share(resources: Resources, nodes: list[Size], *, more_may_come: bool
     if resources.cpus != "auto":
         cpus = resources.cpus
     elif gpus:
-        cpus = min((math.floor(100 * node.cpus / _gpu_slots(node, gpus)) / 100 for node in hosts), default=1)
+        cpus = min((math.floor(100 * node.cpus / gpu_slots(node, gpus)) / 100 for node in hosts), default=1)
         cpus = math.floor(cpus) or cpus
     else:
         cpus = min((max(1, min(8, node.cpus // 2)) for node in hosts), default=1)
@@ -45,5 +45,5 @@ def choose_share(resources: Resources, nodes: list[Size], *, more_may_come: bool
     return share
 
 
-def _gpu_slots(node: Size, gpus: float) -> int:
+def gpu_slots(node: Size, gpus: float) -> int:
     return int(node.gpus) * math.floor(1 / gpus + 1e-6)  # a fraction never spans two GPUs

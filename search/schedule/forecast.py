@@ -1,6 +1,6 @@
 """How much work a study is expected to take, counted in passes of an image through the backbone."""
 
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from itertools import chain
 
 from cdcls.canonical import token_form
@@ -15,12 +15,13 @@ class Work:
     trainings: float = 0
     trained: float = 0  # passes with a backward pass
     embedded: float = 0  # passes without
+    epochs: float = 0  # each ends with a checkpoint
 
     def __add__(self, other: "Work") -> "Work":
-        return Work(self.trainings + other.trainings, self.trained + other.trained, self.embedded + other.embedded)
+        return Work(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
 
     def __mul__(self, times: float) -> "Work":
-        return Work(self.trainings * times, self.trained * times, self.embedded * times)
+        return Work(*(amount * times for amount in astuple(self)))
 
     @property
     def images(self) -> float:
@@ -99,7 +100,7 @@ def _survivors(arrivals: float, reduction: int) -> float:
 
 
 def _epochs(head: Head, settings: TrialSettings, epochs: int) -> Work:
-    return Work(trained=epochs * epoch_images(head, settings))
+    return Work(trained=epochs * epoch_images(head, settings), epochs=epochs)
 
 
 def epoch_images(head: Head, settings: TrialSettings) -> int:

@@ -1,7 +1,9 @@
 import pytest
 
 from cdcls.cores import usable_cores
+from search.cost import Speed
 from search.runner.resources import Size, choose_share, slots
+from search.schedule.forecast import Work
 from search.study import Resources
 
 
@@ -25,3 +27,11 @@ def test_shares(resources, nodes, share, at_a_time):
 def test_slurms_allocation_limits_the_cores(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
     assert usable_cores() == 1
+
+
+@pytest.mark.parametrize(
+    ("gpus", "at_a_time", "seconds"), [(0, 2, 80), (1, 1, 160), (1, 8, 20), (0.5, 1, 160), (0.5, 2, 120), (0.3, 6, 60)]
+)
+def test_trials_that_share_a_gpu_share_its_speed(gpus, at_a_time, seconds):
+    work, speed = Work(trained=1000, embedded=600, epochs=20), Speed(trained=10, embedded=30, checkpoint=2)
+    assert speed.seconds(work, Size(1, gpus), at_a_time) == seconds
