@@ -1,6 +1,8 @@
 """Results go to standard output, progress and errors to standard error, and the exit status tells which."""
 
+import atexit
 import errno
+import gc
 import json
 import logging
 import os
@@ -55,6 +57,9 @@ def run(app: typer.Typer) -> None:
         if hasattr(stream, "reconfigure"):
             stream.reconfigure(errors="backslashreplace")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    # PyTorch's modules hold a million objects. Looking among them for garbage costs every command over two seconds.
+    gc.set_threshold(50_000)
+    atexit.register(gc.freeze)
     try:
         app(prog_name="cdcls")
     except InputError as error:
