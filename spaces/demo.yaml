@@ -1,6 +1,6 @@
 # cdcls search demo --out runs/demo
 #
-# About seven minutes on two cores without bf16. It downloads only the backbone: the images come from installed
+# Six or seven minutes on two cores without bf16. It downloads only the backbone: the images come from installed
 # packages.
 description: Printed letters to handwritten digits. It shows the workflow, not the method's merit.
 
