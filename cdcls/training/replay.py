@@ -65,8 +65,11 @@ class Replayer:
         graph = torch.cuda.CUDAGraph()
         # "thread_local" lets another thread pin the next batch meanwhile.
         recording = torch.cuda.graph(graph, stream=_stream(), capture_error_mode="thread_local")
-        with self.model.compiled_blocks(self.compiles), recording:
-            self.losses = work(*self.inputs)
+        try:
+            with self.model.compiled_blocks(self.compiles), recording:
+                self.losses = work(*self.inputs)
+        except RuntimeError as error:  # the text is kept, so that running out of memory is still recognised
+            raise RuntimeError(f"Recording a CUDA graph failed. CDCLS_CUDA_GRAPHS=0 does without: {error}") from error
         self.graph, self.gradients = graph, [parameter.grad for parameter in self.parameters]
 
     def _warm_up(self, work: Work) -> None:
