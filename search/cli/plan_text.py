@@ -55,7 +55,7 @@ def plan_text(plan: dict[str, Any]) -> str:
         text_table(["stage", "trainings", "image passes", "time"], costs),
         "",
         f"Times come from a few steps on this machine's {speed['device']}: {speed['trained']:,.0f} images/s "
-        f"trained, {speed['embedded']:,.0f} embedded, {speed['checkpoint']:.1f} s a checkpoint. "
+        f"trained, {speed['embedded']:,.0f} embedded, {speed['checkpoint']:.1f} s a checkpoint.",
         "Starting and ending add about a minute.",
         f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, "
         f"and {disk['cache'] / 1e9:.2f} GB of pixel cache on each node.",
