@@ -14,7 +14,7 @@ import psutil
 import yaml
 
 from cdcls.errors import InputError
-from search.runner.local import QUIET_RAY
+from search.runner.local import QUIET_RAY, leave_ray
 from search.runner.resources import Size, choose_share, slots
 from search.study import Resources
 
@@ -37,7 +37,7 @@ def joined(address: str, resources: Resources) -> Iterator["Cluster"]:
             yield Cluster(resources)
         finally:
             if ours:
-                ray.shutdown()
+                leave_ray()
 
 
 class Cluster:

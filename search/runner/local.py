@@ -1,5 +1,6 @@
 """A Ray of our own on this machine, which listens on loopback only and contacts nothing."""
 
+import gc
 import logging
 import os
 import subprocess
@@ -59,7 +60,20 @@ def local_ray(size: Size) -> Iterator[None]:
                 )
                 yield
             finally:
-                ray.shutdown()
+                leave_ray()
+
+
+def leave_ray() -> None:
+    """Ray ends the whole process if another thread collects one of its references while it shuts down."""
+    import ray
+
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        ray.shutdown()
+    finally:
+        if collecting:
+            gc.enable()
 
 
 @contextmanager

@@ -14,7 +14,19 @@ from safetensors.numpy import load_file
 
 import search
 from search.record import Record, is_study
-from tests.toys import COMMAND, ROOT, cli, command, faulty, mlflow_runs, needs_cuda, run_here, wait_for, write_study
+from tests.toys import (
+    COMMAND,
+    ROOT,
+    cli,
+    command,
+    faulty,
+    mlflow_runs,
+    needs_cuda,
+    python_without,
+    run_here,
+    wait_for,
+    write_study,
+)
 
 TWO_AT_A_TIME = {"resources.cpus": 1, "resources.max_concurrent": 2}
 
@@ -92,6 +104,32 @@ def test_short_trials_do_not_keep_a_new_worker_from_starting(toys, tmp_path):
         finally:
             driver.send_signal(signal.SIGINT)
     assert len(list(workers.iterdir())) >= 3
+
+
+def test_a_thread_that_collects_garbage_does_not_crash_rays_shutdown():
+    """In a search, that thread is MLflow's, and the garbage is what Tune leaves behind."""
+    code = """
+import gc, threading, time
+from search.runner.local import Size, local_ray
+
+def litter(cycles):
+    while cycles:
+        cycles.pop()
+        junk = [[] for _ in range(9000)]
+        time.sleep(0.0005)
+
+with local_ray(Size(1, 0)):
+    import ray
+    gc.set_threshold(700, 1, 1)
+    gc.collect()
+    gc.freeze()
+    cycles = [[ray.put(number)] for number in range(3000)]
+    [cycle.append(cycle) for cycle in cycles]
+    threading.Thread(target=litter, args=[cycles], daemon=True).start()
+    time.sleep(0.2)
+print(gc.isenabled())
+"""
+    assert python_without([], code).endswith("True\n")
 
 
 def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_path):
