@@ -1,5 +1,6 @@
 # A Ray cluster on AWS: a small CPU head, and spot GPU workers that come and go with the search.
-# Fill in the three REPLACE_ values, run `make wheel`, then `ray up cluster.yaml`. See docs/clusters.md.
+# Create deploy/aws.yaml's stack, fill in the REPLACE_ values, run `make wheel`, then `ray up cluster.yaml`.
+# See docs/clusters.md.
 cluster_name: cdcls
 max_workers: 8
 idle_timeout_minutes: 5
@@ -8,15 +9,6 @@ provider:
   type: aws
   region: us-west-2
   cache_stopped_nodes: false
-  security_group:
-    GroupName: cdcls
-    # Without a rule of our own, Ray opens SSH to the world. Nodes may always reach each other.
-    IpPermissions:
-      - IpProtocol: tcp
-        FromPort: 22
-        ToPort: 22
-        IpRanges:
-          - CidrIp: REPLACE_WITH_YOUR_ADDRESS/32
 
 auth:
   ssh_user: ubuntu
@@ -40,6 +32,9 @@ available_node_types:
     node_config:
       InstanceType: m6i.xlarge
       ImageId: &image REPLACE_WITH_AMI  # Ubuntu, with Docker and an NVIDIA driver for CUDA 13
+      # Ray leaves a group alone only if it is named here. To any other it adds a rule that opens SSH to the world.
+      SecurityGroupIds: &group [REPLACE_WITH_GROUP_ID]
+      SubnetIds: &subnets [REPLACE_WITH_FIRST_SUBNET, REPLACE_WITH_SECOND_SUBNET]
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3}
@@ -50,6 +45,8 @@ available_node_types:
     node_config:
       InstanceType: g5.2xlarge
       ImageId: *image
+      SecurityGroupIds: *group
+      SubnetIds: *subnets
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
 
@@ -57,7 +54,7 @@ file_mounts:
   ~/cdcls/dist: ./dist
   ~/cdcls/constraints.txt: ./constraints.txt
 
-# The data and the study's folder live on an EFS volume whose mount targets admit the group `cdcls`.
+# The data and the study's folder live on the stack's EFS volume.
 initialization_commands:
   - sudo apt-get update -q && sudo apt-get install -qy nfs-common
   - sudo mkdir -p /mnt/shared

@@ -122,6 +122,7 @@ def test_cluster_yaml_is_valid_pinned_and_closed(monkeypatch):
     monkeypatch.chdir(ROOT)
     config = prepare_config(yaml.safe_load((ROOT / "cluster.yaml").read_text()))
     validate_config(config)
+    assert all(kind["node_config"]["SecurityGroupIds"] for kind in config["available_node_types"].values())
     resolved = json.dumps(config)
     assert "0.0.0.0" not in resolved and "latest" not in resolved and "ray-wheels" not in resolved
     for file in ("cluster.yaml", "deploy/Dockerfile", "deploy/rayjob.yaml", "constraints.txt"):
