@@ -14,10 +14,10 @@ from pathlib import Path
 from statistics import fmean
 
 import torch
+from joblib import cpu_count
 
 from benchmarks.samples import thinned
 from cdcls import hardware
-from cdcls.cores import usable_cores
 from cdcls.data import DataSpec, open_dataset
 from cdcls.fewshot import Evaluator, accuracy, split_target
 from cdcls.model import Encoder, load_model
@@ -63,7 +63,7 @@ def curve(source, target, row):
 
 if __name__ == "__main__":
     samples, table = Path(sys.argv[1]), csv.writer(sys.stdout, lineterminator="\n")
-    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(usable_cores(), get_context("spawn")) as pool:
+    with tempfile.TemporaryDirectory() as scratch, ProcessPoolExecutor(cpu_count(), get_context("spawn")) as pool:
         paths = thinned(samples / "caltech/train", 4, Path(scratch)), samples / "EuroSAT"
         source, target = (open_dataset(DataSpec(path=str(path))) for path in paths)
         table.writerow([*next(rows()), *(f"epoch {epoch}" for epoch in SCORED)])

@@ -13,11 +13,11 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from joblib import cpu_count
 
 from benchmarks import plain
 from benchmarks.samples import thinned
 from cdcls import hardware
-from cdcls.cores import usable_cores
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
 from cdcls.fewshot.episodes import sample_episodes
 from cdcls.fewshot.evaluation import accuracy, feature_outcomes
@@ -38,7 +38,7 @@ arguments = parser.parse_args()
 
 device, size = hardware.pick_device(), arguments.image_size
 precisions = ["fp32", "bf16"] if hardware.has_bf16(device) else ["fp32"]
-workers = 0 if device.type == "cpu" else usable_cores()  # on a CPU they would take the model's cores
+workers = 0 if device.type == "cpu" else cpu_count()  # on a CPU they would take the model's cores
 backbone = load_model(arguments.model).backbone
 source = open_dataset(DataSpec(path=str(arguments.samples / "caltech/train")))
 scratch = tempfile.TemporaryDirectory()

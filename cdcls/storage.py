@@ -1,5 +1,7 @@
-"""Writing files and folders so that a kill or a full disk leaves the old state or the new, never a mix."""
+"""Files: reading text, and writing so that a kill or a full disk leaves the old state or the new, never a mix."""
 
+import io
+import logging
 import os
 import shutil
 import uuid
@@ -7,7 +9,29 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from charset_normalizer import from_bytes
+
 from cdcls.errors import InputError
+
+log = logging.getLogger(__name__)
+
+_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+
+
+def decoded(raw: bytes, path: Path, remedy: str, encoding: str | None = None) -> str:
+    """The text of a file in Unicode, Windows-1252 or the named encoding, with line feeds for line endings."""
+    if not encoding:
+        match = from_bytes(raw, cp_isolation=_ENCODINGS).best()
+        if match is None:
+            raise InputError(f"{path} is not text in Unicode or Windows-1252. {remedy}")
+        encoding = match.encoding
+        if encoding == "cp1252":  # a few short words of another script can pass for it
+            log.warning("%s was read as Windows-1252. Do its letters look wrong? %s", path, remedy)
+    try:
+        text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()
+    except UnicodeError as error:
+        raise InputError(f"{path} is not text in {encoding} ({error}). {remedy}") from None
+    return text.replace("\ufeff", "").rstrip("\x1a")
 
 
 @contextmanager

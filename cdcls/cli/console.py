@@ -3,6 +3,7 @@
 import atexit
 import errno
 import gc
+import io
 import json
 import logging
 import os
@@ -12,7 +13,8 @@ from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
-from rich.cells import cell_len
+from rich.console import Console
+from rich.table import Table
 
 from cdcls import __version__
 from cdcls.errors import InputError
@@ -89,11 +91,13 @@ def print_json(result: dict[str, Any]) -> None:
 
 def text_table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
     """Aligned columns that are never cut. A column whose cells all start like numbers is set to the right."""
-    lines = [[printable(str(cell)) for cell in row] for row in (header, *rows)]
-    columns = []
-    for cells in zip(*lines, strict=True):
-        width = max(map(cell_len, cells))
-        numeric = all(re.match(r"[-+]?\d|$", cell) for cell in cells[1:])
-        pads = [" " * (width - cell_len(cell)) for cell in cells]
-        columns.append([pad + cell if numeric else cell + pad for cell, pad in zip(cells, pads, strict=True)])
-    return "\n".join("  ".join(row).rstrip() for row in zip(*columns, strict=True))
+    lines = [[printable(str(cell)) for cell in row] for row in rows]
+    table = Table(box=None, pad_edge=False)
+    for column, title in enumerate(header):
+        numeric = all(re.match(r"[-+]?\d|$", line[column]) for line in lines)
+        table.add_column(printable(title), justify="right" if numeric else "left")
+    for line in lines:
+        table.add_row(*line)
+    text = io.StringIO()
+    Console(file=text, width=100_000, color_system=None, markup=False, emoji=False, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import TypeVar
 
 from filelock import FileLock
+from joblib import cpu_count
 
-from cdcls.cores import usable_cores
 from cdcls.storage import remove, staged
 
 SECTIONS = ("pixels", "scans", "unpacked", "builtin")
@@ -51,7 +51,7 @@ def clear_cache() -> None:
 
 def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Like `map`, on several cores, and never more than a few results ahead of the reader."""
-    threads, remaining = min(usable_cores(), 16), iter(items)
+    threads, remaining = min(cpu_count(), 16), iter(items)
     pending: deque[Future[list[Result]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         while chunk := list(islice(remaining, 16)):

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from cdcls.errors import InputError
-from cdcls.text import decode_text
+from cdcls.storage import decoded
 
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx"}
 MAX_BYTES = 512 * 2**20
@@ -38,11 +38,16 @@ def read_label_bytes(path: Path) -> bytes:
     return raw
 
 
+def read_label_text(path: Path, encoding: str | None) -> str:
+    remedy = "Save it as UTF-8, or name its encoding with --encoding (in a study, `encoding`), such as shift_jis."
+    return decoded(read_label_bytes(path), path, remedy, encoding)
+
+
 def readings(path: Path, encoding: str | None) -> dict[str, Callable[[], Rows]]:
     """The ways in which a file could be read: one per sheet of a workbook, or one per delimiter."""
     if suffix_of(path) == ".xlsx":
         return {sheet.title: partial(_sheet_rows, path, sheet) for sheet in _visible_sheets(path)}
-    text = decode_text(read_label_bytes(path), encoding)
+    text = read_label_text(path, encoding)
     if text.count("\n") > MAX_ROWS + 100:
         raise _too_long(path)
     return {delimiter: partial(_text_rows, path, text, delimiter) for delimiter in ",;\t|"}

@@ -4,20 +4,21 @@ import json
 import re
 from pathlib import Path
 
-from cdcls.data.cells import MAX_BYTES, read_label_bytes
+from cdcls.data.cells import MAX_BYTES, read_label_bytes, read_label_text
 from cdcls.data.locate import Listed, locate
 from cdcls.data.spec import DataSpec, Listing
 from cdcls.errors import InputError
-from cdcls.text import decode_text
 
 
 def is_file_list(file: Path) -> bool:
-    return file.stat().st_size <= MAX_BYTES and '"image_names"' in decode_text(read_label_bytes(file))
+    """Whatever its encoding: without their zero bytes, UTF-16 and UTF-32 spell the key as the others do."""
+    return file.stat().st_size <= MAX_BYTES and b'"image_names"' in read_label_bytes(file).replace(b"\0", b"")
 
 
 def read_file_list(file: Path, spec: DataSpec) -> Listing:
+    text = read_label_text(file, spec.encoding)
     try:
-        content = json.loads(decode_text(read_label_bytes(file), spec.encoding))
+        content = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(f"{file} is not valid JSON ({error}). Write or copy it again.") from None
     fields = content if isinstance(content, dict) else {}

@@ -16,7 +16,6 @@ from cdcls.model.tensors import read_tensors, write_tensors
 from cdcls.model.vit import ClsViT
 from cdcls.settings import EvaluationSettings, TrialSettings
 from cdcls.storage import write_text
-from cdcls.text import decode_text
 
 FORMAT = 1
 
@@ -71,9 +70,7 @@ class Export:
     def open(cls, folder: Path) -> Self:
         origin = str(folder / "cdcls.json")
         try:
-            described, splits = (
-                json.loads(decode_text((folder / name).read_bytes())) for name in ("cdcls.json", "splits.json")
-            )
+            described, splits = (json.loads((folder / name).read_bytes()) for name in ("cdcls.json", "splits.json"))
             if described["format"] > FORMAT:
                 raise InputError(f"{origin} has format {described['format']}, from a newer cdcls. Upgrade cdcls.")
             tensors = read_tensors(folder / "model.safetensors")
@@ -89,5 +86,5 @@ class Export:
                 described["origin"],
                 splits,
             )
-        except (json.JSONDecodeError, FileNotFoundError, KeyError, TypeError) as error:
+        except (json.JSONDecodeError, UnicodeError, FileNotFoundError, KeyError, TypeError) as error:
             raise InputError(f"{folder} is not a whole export ({error!r}). Copy or export it again.") from None

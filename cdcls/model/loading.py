@@ -18,7 +18,6 @@ from cdcls.model.tensors import read_checkpoint
 from cdcls.model.transformers_format import read_architecture
 from cdcls.model.vit import random_tokens
 from cdcls.settings import DEFAULT_BACKBONE, BackboneSettings, ClsSettings
-from cdcls.text import decode_text
 
 log = logging.getLogger(__name__)
 
@@ -107,7 +106,7 @@ def _read_json(name: str, filename: str) -> dict[str, Any] | None:
     if path is None or not path.exists():
         return None
     try:
-        return dict(json.loads(decode_text(path.read_bytes())))
+        return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError) as error:
         raise InputError(f"{path} is not a JSON object ({error}). Copy or download it again.") from None
 

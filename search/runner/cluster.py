@@ -1,20 +1,18 @@
 """A running cluster that we join: its size, whether it can grow, and whether each node is fit for the study."""
 
 import logging
-import os
 import socket
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from unittest.mock import patch
 
 import psutil
 import yaml
 
 from cdcls.errors import InputError
-from search.runner.local import QUIET_RAY, leave_ray
+from search.runner.local import QUIET_RAY, environment, leave_ray
 from search.runner.resources import Size, choose_share, slots
 from search.study import Resources
 
@@ -24,7 +22,7 @@ log = logging.getLogger(__name__)
 @contextmanager
 def joined(address: str, resources: Resources) -> Iterator["Cluster"]:
     _check_address(address)
-    with patch.dict(os.environ, QUIET_RAY):
+    with environment(QUIET_RAY):
         import ray
 
         ours = not ray.is_initialized()

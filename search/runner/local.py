@@ -9,12 +9,11 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from unittest.mock import patch
 
+import joblib
 import torch
 
 from cdcls import hardware
-from cdcls.cores import usable_cores
 from search.runner import janitor
 from search.runner.resources import Size
 
@@ -34,19 +33,22 @@ QUIET_RAY = {
 def local_size() -> Size:
     """What this process may use, under SLURM, a container's limits and CUDA_VISIBLE_DEVICES."""
     device = hardware.pick_device()
-    return Size(usable_cores(), {"cuda": torch.cuda.device_count(), "mps": 1, "cpu": 0}[device.type])
+    cores = joblib.cpu_count()
+    if allocated := os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE"):
+        cores = min(cores, int(allocated))  # not every site binds a job to its cores
+    return Size(cores, {"cuda": torch.cuda.device_count(), "mps": 1, "cpu": 0}[device.type])
 
 
 @contextmanager
 def local_ray(size: Size) -> Iterator[None]:
     # Read when Ray is imported. It binds every service to loopback, and so would prevent joining a cluster.
-    with patch.dict(os.environ, QUIET_RAY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}), _watched_folder() as folder:
+    with environment(QUIET_RAY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}), _watched_folder() as folder:
         import ray
         from ray._private import node, ray_constants
 
         # The dashboard's process asks cloud metadata addresses where it runs, whatever the switches say.
-        no_dashboard = patch.object(node.Node, "start_api_server", lambda *arguments, **options: None)
-        with no_dashboard, patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        no_dashboard = _replaced(node.Node, "start_api_server", lambda *arguments, **options: None)
+        with no_dashboard, _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
             try:
                 ray.init(
                     address="local",
@@ -77,6 +79,29 @@ def leave_ray() -> None:
 
 
 @contextmanager
+def environment(values: dict[str, str]) -> Iterator[None]:
+    """Also undoes what Ray sets meanwhile."""
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
+
+
+@contextmanager
 def _watched_folder() -> Iterator[str]:
     """Ray's temporary folder, and a janitor who clears up after it even if this process is killed."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
@@ -85,6 +110,6 @@ def _watched_folder() -> Iterator[str]:
     command = [sys.executable, "-P", str(Path(janitor.__file__)), folder]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True),
-        patch.dict(os.environ, {janitor.MARK: folder}),
+        environment({janitor.MARK: folder}),
     ):
         yield folder

@@ -1,4 +1,7 @@
-"""YAML as people mean it: `1e-4` is a number, `no` and `007` are text, and a repeated key is a mistake."""
+"""YAML as people mean it: `1e-4` is a number, `no` and `007` are text, and a repeated key is a mistake.
+
+No loader does that: YAML 1.2 too reads the names `007`, `1_0` and `2024-01-01` as 7, 10 and a date.
+"""
 
 import re
 from pathlib import Path
@@ -7,7 +10,7 @@ from typing import Any
 import yaml
 
 from cdcls.errors import InputError
-from cdcls.text import decode_text
+from cdcls.storage import decoded
 
 MAX_BYTES = 2**20
 MAX_DEPTH = 20
@@ -19,7 +22,7 @@ def read_yaml(path: Path) -> Any:
         raw = file.read(MAX_BYTES + 1)
     if len(raw) > MAX_BYTES:
         raise InputError(f"{path} is larger than 1 MiB, so it is no study. `cdcls spaces paper` prints one.")
-    return parse_yaml(decode_text(raw), str(path))
+    return parse_yaml(decoded(raw, path, "Save the study as UTF-8."), str(path))
 
 
 def parse_yaml(text: str, origin: str) -> Any:

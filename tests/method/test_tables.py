@@ -117,6 +117,16 @@ def test_columns_encodings_and_splits_can_be_named(root):
     assert read(root, content, **options)[0] == [("a/2.jpg", "нет", "8")]
 
 
+@pytest.mark.parametrize(("label", "encoding"), [("傷あり", "shift_jis"), ("缺陷产品", "gbk"), ("трещина", "cp1251")])
+def test_another_encoding_is_refused_until_it_is_named(root, label, encoding):
+    content = ("path,label\n" + "".join(f"{path},{label}\n" for path in FILES[:3])).encode(encoding)
+    with pytest.raises(InputError, match=r"labels\.csv is not text in Unicode.*--encoding"):
+        read(root, content)
+    with pytest.raises(InputError, match="is not text in utf-8"):
+        read(root, content, encoding="utf-8")
+    assert {entry[1] for entry in read(root, content, encoding=encoding)[0]} == {label}
+
+
 def test_a_workbooks_numbers_read_as_they_are_shown(root):
     book, raw = openpyxl.Workbook(), io.BytesIO()
     book.active.append(["Notes"])

@@ -1,7 +1,7 @@
 import pytest
 
-from cdcls.cores import usable_cores
 from search.cost import Speed
+from search.runner.local import local_size
 from search.runner.resources import Size, choose_share, slots
 from search.schedule.forecast import Work
 from search.study import Resources
@@ -26,7 +26,7 @@ def test_shares(resources, nodes, share, at_a_time):
 
 def test_slurms_allocation_limits_the_cores(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
-    assert usable_cores() == 1
+    assert local_size().cpus == 1
 
 
 @pytest.mark.parametrize(
