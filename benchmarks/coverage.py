@@ -11,8 +11,8 @@ import argparse
 
 import numpy as np
 
+from cdcls.data.episodes import sample_episodes
 from cdcls.fewshot import Cell, paired_interval
-from cdcls.fewshot.episodes import sample_episodes
 
 CLASSES, WIDTH, SEEDS, EPISODES = 8, 8, 3, 300
 SCENARIOS = {

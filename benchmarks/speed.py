@@ -19,7 +19,7 @@ from benchmarks import plain
 from benchmarks.samples import thinned
 from cdcls import hardware
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
-from cdcls.fewshot.episodes import sample_episodes
+from cdcls.data.episodes import sample_episodes
 from cdcls.fewshot.evaluation import accuracy, feature_outcomes
 from cdcls.model import Encoder, build_model, load_model
 from cdcls.settings import AdaptSettings, TrialSettings

@@ -10,14 +10,24 @@ from typing import TYPE_CHECKING, Any
 from cdcls.errors import InputError
 
 if TYPE_CHECKING:
+    from cdcls.adapt import Head
     from cdcls.fewshot import FewShotClassifier
+    from cdcls.methods.base import Setup, Step
+    from cdcls.methods.own import Method
     from cdcls.model import Encoder, load
-    from cdcls.training import Step
 
 __version__ = "0.1.0"
-__all__ = ["Encoder", "FewShotClassifier", "InputError", "Step", "__version__", "load"]
+__all__ = ["Encoder", "FewShotClassifier", "Head", "InputError", "Method", "Setup", "Step", "__version__", "load"]
 
-_HOMES = {"Encoder": "model", "load": "model", "FewShotClassifier": "fewshot", "Step": "training"}
+_HOMES = {
+    "Encoder": "model",
+    "load": "model",
+    "FewShotClassifier": "fewshot",
+    "Head": "adapt",
+    "Method": "methods.own",
+    "Setup": "methods.base",
+    "Step": "methods.base",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,50 +1,80 @@
 """Settings with everything that has no effect dropped, so that equal work gets an equal name.
 
-These forms are hashed into study folders. A setting added later must be left out at its neutral value.
+A setting counts unless it has its default or its owner calls it inert. So a new one needs no line here, and leaves
+the names in released study folders as they are. For the same reason a default can never change.
 """
 
-import hashlib
-import json
 from typing import Any
 
-from cdcls.settings import AdaptSettings, TrialSettings
+from cdcls.adapt import settings_in_effect
+from cdcls.schema import Settings, flatten
+from cdcls.settings import TrialSettings
+
+ARITHMETIC = 1  # raise it when the same settings would give other weights or scores
+
+_NEUTRAL = TrialSettings().dotted()
+_AFTER_TRAINING = ("adapt.", "cls.at_test")
+_WITHOUT_EPOCHS = ("backbone.", "cls.")
+_NAMED_BY_ITS_TENSORS = ("backbone.name", "backbone.weights")
+
+# The first format has these under short keys, also at their defaults. What makes up a rate is there as that rate.
+_SHORT_KEYS = {
+    "backbone.image_size": "image_size",
+    **{f"cls.{key}": key for key in ("block", "init")},
+    **{f"train.{key}": key for key in ("objective", "weight_decay", "epochs", "seed", "precision", "augment")},
+    **{f"train.{key}": key for key in ("styles", "batch_size", "way", "shot", "queries")},
+}
+_DOMAIN_KEYS = ("count", "init_std", "assign", "combine", "orth_weight")
+_IN_THE_RATES = ("train.lr", "train.backbone_lr_scale", "cls.train", "domains.lr_scale", "domains.train")
 
 
-def digest(value: Any) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+def training_settings(settings: TrialSettings) -> dict[str, Any]:
+    """The dotted settings that affect the weights."""
+    ignored = [*_AFTER_TRAINING, *_NAMED_BY_ITS_TENSORS]
+    ignored += [f"losses.{name}." for name, term in settings.losses.items() if not term.weight]
+    ignored += [f"methods.{name}." for name, method in settings.methods.items() if not method.enabled]
+    groups = {name: group for name, group in settings if isinstance(group, Settings)}
+    inert = {f"{name}.{key}" for name, group in groups.items() for key in group.inert(settings)}
+    live = {
+        name: value
+        for name, value in settings.dotted().items()
+        if name not in inert and not name.startswith(tuple(ignored))
+    }
+    if settings.train.epochs:
+        return live
+    untrained = {name: value for name, value in live.items() if name.startswith(_WITHOUT_EPOCHS)}
+    return untrained | ({"train.seed": settings.train.seed} if untrained.get("cls.init_std") else {})
 
 
 def training_form(settings: TrialSettings, classes: int) -> dict[str, Any]:
-    """The settings that affect the weights. The backbone is named by its tensors' digest, elsewhere."""
-    cls, train = settings.cls, settings.train
-    form: dict[str, Any] = {"image_size": settings.backbone.image_size, "block": cls.block, "init": cls.init}
-    if cls.init == "random":
-        form["init_std"] = cls.init_std
-    if train.epochs == 0:
-        return form | ({"seed": train.seed} if form.get("init_std") else {})
-
-    batching = {"batch_size"} if train.objective == "classifier" else {"way", "shot", "queries"}
-    common = {"objective", "weight_decay", "epochs", "seed", "precision", "augment", "styles"}
-    form |= train.model_dump(mode="json", include=common | batching)
-    form["rates"] = {group: float(f"{rate:.12g}") for group, rate in settings.learning_rates().items()}
-    if cls.redraw:
-        form["redraw_std"] = cls.init_std
-    if settings.domains.count:
-        form["domains"] = _domain_form(settings, classes)
-    form["losses"] = {name: term.model_dump() for name, term in settings.losses.items() if term.weight}
+    """What a training's key is the digest of, besides its backbone and its data."""
+    live = training_settings(settings)
+    form = _take_first_format(live, settings, classes)
+    form |= {name: value for name, value in live.items() if name not in _NEUTRAL or value != _NEUTRAL[name]}
+    acting = [name for name in settings.methods if f"methods.{name}.class" in live]
+    if len(acting) > 1:
+        form["order"] = acting
     return form
 
 
-def _domain_form(settings: TrialSettings, classes: int) -> dict[str, Any]:
-    cls, domains, rates = settings.cls, settings.domains, settings.learning_rates()
-    form = domains.model_dump(include={"init_std", "assign", "combine"})
-    if not domains.assign.startswith("style"):
-        form["count"] = "classes" if domains.count == classes else domains.count
-    if form.get("count") == 1:
-        del form["assign"]
-    token_stays_zero = cls.init == "random" and cls.init_std == 0 and not rates["cls"]
-    if (rates["cls"] or rates["domains"]) and not token_stays_zero:
-        form["orth_weight"] = domains.orth_weight
+def _take_first_format(live: dict[str, Any], settings: TrialSettings, classes: int) -> dict[str, Any]:
+    """Move the settings of the first format out of `live`, in the shape that released keys were made of."""
+    form = {key: live.pop(name) for name, key in _SHORT_KEYS.items() if name in live}
+    std, redraw = live.pop("cls.init_std", None), live.pop("cls.redraw", False)
+    if settings.cls.init == "random":
+        form["init_std"] = std
+    if redraw:
+        form["redraw_std"] = std
+    if not settings.train.epochs:
+        return form
+
+    form["rates"] = {group: float(f"{rate:.12g}") for group, rate in settings.learning_rates().items()}
+    domains = {key: live.pop(f"domains.{key}") for key in _DOMAIN_KEYS if f"domains.{key}" in live}
+    if settings.domains.count:
+        form["domains"] = domains | ({"count": "classes"} if domains.get("count") == classes else {})
+    form["losses"] = {name: term.model_dump() for name, term in settings.losses.items() if term.weight}
+    for name in [*_IN_THE_RATES, *flatten({"losses": form["losses"]})]:
+        live.pop(name, None)
     return form
 
 
@@ -55,13 +85,6 @@ def token_form(settings: TrialSettings) -> dict[str, Any]:
     return {"token_std": settings.cls.init_std, "token_seed": settings.train.seed}
 
 
-def adapt_form(adapt: AdaptSettings) -> dict[str, Any]:
-    live = {"method"}
-    has_head = adapt.method == "finetune" or adapt.trains_tokens
-    if has_head or adapt.method == "prototypes":
-        live.add("normalize")
-    if adapt.trains_tokens or (has_head and adapt.steps and adapt.lr):
-        live |= {"steps", "lr"}
-    if adapt.trains_tokens:
-        live |= {"cls", "cls_lr"} | ({"orth_weight"} if adapt.cls == "decouple" else set())
-    return adapt.model_dump(include=live)
+def evaluation_forms(settings: TrialSettings) -> list[dict[str, Any]]:
+    """What tells apart the results of trials that share a training."""
+    return [token_form(settings), settings_in_effect(settings.adapt)]

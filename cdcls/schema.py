@@ -11,16 +11,21 @@ from cdcls.errors import InputError, suggest
 
 class Settings(BaseModel):
     model_config = ConfigDict(
-        frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True, use_attribute_docstrings=True
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        use_attribute_docstrings=True,
+        serialize_by_alias=True,
     )
 
     @model_validator(mode="before")
     @classmethod
     def _check_keys(cls, given: Any) -> Any:
+        fields = {field.alias or name: field for name, field in cls.model_fields.items()}
         for key, value in given.items() if isinstance(given, dict) else ():
-            if key not in cls.model_fields:
-                raise ValueError(f"unknown key {key!r}. {suggest(str(key), cls.model_fields)}")
-            annotation = cls.model_fields[key].annotation
+            if key not in fields:
+                raise ValueError(f"unknown key {key!r}. {suggest(str(key), fields)}")
+            annotation = fields[key].annotation
             if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
                 raise ValueError(f"{key} cannot be {str(value).lower()}. Give it a value of its own type.")
         return given
@@ -32,6 +37,10 @@ class Settings(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             raise InputError(_explain(error, given, where)) from None
+
+    def inert(self, trial: Any) -> set[str]:
+        """For a group of a trial's settings: those that have no effect on its training, given the others."""
+        return set()
 
     def dotted(self) -> dict[str, Any]:
         return flatten(self.model_dump(mode="json"))

@@ -1,15 +1,24 @@
 """Every setting of a trial and of its evaluation. The docstrings are the source of docs/settings.md."""
 
+import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from cdcls.errors import suggest
+from cdcls.methods.base import MethodSettings
+from cdcls.methods.cd_cls import ClsSettings, DomainSettings
+from cdcls.plugins import REFERENCE, Options, Reference
 from cdcls.schema import Settings
 
 DEFAULT_BACKBONE = "vit_small_patch16_224.dino"
+HEADS = {
+    "prototypes": "cdcls.adapt.prototypes:Prototypes",
+    "finetune": "cdcls.adapt.finetune:Finetune",
+    "transductive": "cdcls.adapt.transductive:Transductive",
+}
 
 Precision = Literal["auto", "fp32", "bf16"]
-Method = Literal["prototypes", "finetune", "transductive"]
 Role = Literal["split", "select", "test", "both"]
 Part = Literal["select", "test"]
 Seed = Annotated[int, Field(ge=0, lt=2**31)]
@@ -24,53 +33,19 @@ class BackboneSettings(Settings):
     """Side of the input in pixels, a multiple of the patch size. Position embeddings are resampled."""
 
 
-class ClsSettings(Settings):
-    init: Literal["random", "pretrained"] = "random"
-    """Where the CLS token comes from. Its pretrained position embedding is added in both cases."""
-    init_std: float = Field(0.02, ge=0)
-    """Standard deviation of the random token; 0 gives a zero token."""
-    train: bool = False
-    """Whether the token learns, at the backbone's rate."""
-    block: int = Field(1, ge=1)
-    """The token joins the sequence before this block. 1 is the stock ViT."""
-    redraw: bool = False
-    """Draw a new random token at every training step."""
-    at_test: Literal["kept", "random"] = "kept"
-    """`random` evaluates with a fresh seeded token: the paper's "not loading CLS"."""
-
-    @model_validator(mode="after")
-    def _check_redraw(self) -> Self:
-        if self.redraw and self.train:
-            raise ValueError("a token that is redrawn at every step cannot learn. Set redraw or train to false.")
-        return self
-
-
-class DomainSettings(Settings):
-    count: Annotated[int, Field(ge=0)] | Literal["classes"] = "classes"
-    """Number of domain tokens: 0 for none, `classes` for one per source class. From 2 to classes − 1, classes
-    are grouped by k-means on the trained baseline's classifier."""
-    orth_weight: float = Field(100.0, ge=0)
-    """λ, the weight of the mean absolute cosine between the CLS token and the domain tokens."""
-    lr_scale: float = Field(0.01, ge=0)
-    """The domain tokens' learning rate divided by `train.lr`."""
-    init_std: float = Field(0.009, ge=0)
-    """Standard deviation of the initial domain tokens."""
-    train: bool = True
-    """If false, the domain tokens stay random."""
-    assign: Literal["cluster", "random", "style", "style_and_class"] = "cluster"
-    """Which token an image gets: its class's, a random one at each step, its style's, or its style and
-    class's. The last two need `train.styles`, and set the number of tokens themselves."""
-    combine: Literal["add", "prompt"] = "add"
-    """Add the domain token to the CLS token, or put it in the sequence as a token of its own."""
-
-
 class TrainSettings(Settings):
     objective: Literal["classifier", "protonet"] = "classifier"
     """Cross-entropy of a linear head without bias, or of prototypes on source episodes."""
     lr: float = Field(1e-3, gt=0)
-    """The head's learning rate. AdamW, constant."""
+    """The head's learning rate. AdamW."""
     backbone_lr_scale: float = Field(1e-4, ge=0)
     """The backbone's learning rate divided by `train.lr`; 0 freezes the backbone."""
+    schedule: Literal["constant", "cosine"] = "constant"
+    """After the warm-up, `cosine` lowers every rate step by step, to zero at the end of the last epoch."""
+    warmup_epochs: int = Field(0, ge=0)
+    """Every rate rises linearly, step by step, over so many epochs."""
+    label_smoothing: float = Field(0.0, ge=0, le=1)
+    """The share of the cross-entropy's target that is spread over all classes."""
     weight_decay: float = Field(0.01, ge=0)
     """AdamW's weight decay, on everything that learns."""
     batch_size: int = Field(128, ge=1)
@@ -98,10 +73,17 @@ class TrainSettings(Settings):
     def _read_no_styles(cls, value: Any) -> Any:
         return () if value in (None, "none") else value
 
+    def inert(self, trial: "TrialSettings") -> set[str]:
+        inert = {"way", "shot", "queries"} if self.objective == "classifier" else {"batch_size"}
+        if self.warmup_epochs >= self.epochs:
+            inert.add("schedule")
+        return inert
+
 
 class AdaptSettings(Settings):
-    method: Method = "prototypes"
-    """How an episode's support images become a classifier."""
+    method: str = "prototypes"
+    """The head, which turns support features into a classifier: `prototypes`, `finetune`, `transductive`, or
+    `module:Class` for a subclass of `cdcls.Head`."""
     normalize: Literal["none", "center"] = "none"
     """`center` L2-normalises features, subtracts the support mean, and normalises again."""
     cls: Literal["train", "fix", "decouple"] = "train"
@@ -114,20 +96,35 @@ class AdaptSettings(Settings):
     """The learning rate of the CLS token, or of the class tokens under `decouple`. Adam."""
     orth_weight: float = Field(100.0, ge=0)
     """λ under `decouple`."""
+    options: Options = {}
+    """Keyword arguments of a head of your own."""
 
-    @property
-    def trains_tokens(self) -> bool:
-        """Whether every step has to run the backbone, which is what makes an episode expensive."""
-        return self.method != "prototypes" and self.cls != "fix" and self.steps > 0 and self.cls_lr > 0
+    @field_validator("method")
+    @classmethod
+    def _check_method(cls, method: str) -> str:
+        if method not in HEADS and not re.match(REFERENCE, method):
+            raise ValueError(f"{method!r} is neither a shipped head nor `module:Class`. {suggest(method, HEADS)}")
+        return method
 
 
 class LossSettings(Settings):
-    function: str = Field(pattern=r"^[\w.]+:[\w.]+$")
+    function: Reference
     """`module:callable`. It is called with a `cdcls.Step` and the options, and returns a scalar tensor."""
     weight: float = 1.0
     """The term's factor in the loss; 0 switches it off."""
-    options: dict[str, bool | int | float | str] = {}
+    options: Options = {}
     """Keyword arguments of the function."""
+
+
+class OwnMethodSettings(Settings):
+    class_: Reference = Field(alias="class")
+    """`module:Class`, a subclass of `cdcls.Method`."""
+    options: Options = {}
+    """Keyword arguments of its constructor."""
+    lr_scale: float = Field(1.0, ge=0)
+    """The learning rate of its parameters divided by `train.lr`."""
+    enabled: bool = True
+    """If false, the trial trains without it."""
 
 
 class TrialSettings(Settings):
@@ -137,6 +134,7 @@ class TrialSettings(Settings):
     train: TrainSettings = TrainSettings()
     adapt: AdaptSettings = AdaptSettings()
     losses: dict[str, LossSettings] = {}
+    methods: dict[str, OwnMethodSettings] = {}
 
     @model_validator(mode="after")
     def _check_styles(self) -> Self:
@@ -144,16 +142,34 @@ class TrialSettings(Settings):
             raise ValueError(f"domains.assign: {self.domains.assign} needs styles. Set train.styles: targets.")
         return self
 
+    def method_groups(self) -> dict[str, MethodSettings]:
+        return {name: group for name, group in self if isinstance(group, MethodSettings)}
+
+    def with_default_methods(self) -> Self:
+        """CD-CLS as the paper has it, and no other method."""
+        defaults = {name: type(group)() for name, group in self.method_groups().items()}
+        return self.model_copy(update=defaults | {"losses": {}, "methods": {}})
+
+    def own_code(self) -> set[str]:
+        """The `module:attribute` of each of the user's methods, loss terms and heads that this trial runs."""
+        references = {self.adapt.method} - HEADS.keys()
+        if self.train.epochs:
+            references |= {term.function for term in self.losses.values() if term.weight}
+            references |= {method.class_ for method in self.methods.values() if method.enabled}
+        return references
+
     def learning_rates(self) -> dict[str, float]:
         """The absolute rate of each group of parameters; 0 where a group is frozen or absent."""
-        backbone = self.train.lr * self.train.backbone_lr_scale
-        domains_learn = self.domains.count != 0 and self.domains.train
-        return {
-            "head": self.train.lr if self.train.objective == "classifier" else 0.0,
+        lr = self.train.lr
+        backbone = lr * self.train.backbone_lr_scale
+        rates = {
+            "head": lr if self.train.objective == "classifier" else 0.0,
             "backbone": backbone,
             "cls": backbone if self.cls.train else 0.0,
-            "domains": self.train.lr * self.domains.lr_scale if domains_learn else 0.0,
         }
+        for group in self.method_groups().values():
+            rates |= group.learning_rates(lr)
+        return rates | {f"methods.{name}": lr * own.lr_scale for name, own in self.methods.items() if own.enabled}
 
     def clusters_needed(self, classes: int) -> int | None:
         """How many k-means clusters of the source's classes this training needs, if any."""
@@ -191,6 +207,3 @@ class EvaluationSettings(Settings):
     @property
     def images_per_class(self) -> int:
         return max(self.shots) + self.queries
-
-    def episodes_for(self, adapt: AdaptSettings) -> int:
-        return min(self.episodes, self.finetune_episodes) if adapt.trains_tokens else self.episodes

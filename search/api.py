@@ -8,23 +8,26 @@ from typing import Any
 PathLike = str | os.PathLike[str]
 
 
-class StudyFailed(RuntimeError):
-    """The study could not go on. Its folder holds what was finished, and running it again resumes."""
-
-
-def run(study: PathLike, out: PathLike, *, overrides: Iterable[str] = (), address: str | None = None) -> dict[str, Any]:
+def run(
+    study: PathLike,
+    out: PathLike,
+    *,
+    overrides: Iterable[str] = (),
+    address: str | None = None,
+    accept_code: bool = False,
+) -> dict[str, Any]:
     """Run, resume or extend a search or an ablation, and return its `status`. Overrides are `KEY=VALUE`."""
-    from search.driver import drive
-    from search.study import load_study
+    from search.launch.driver import drive
+    from search.launch.request import requested_study
 
-    drive(load_study(os.fspath(study), overrides), Path(out), address=address)
+    drive(requested_study(os.fspath(study), overrides), Path(out), address=address, accept_code=accept_code)
     return status(out)
 
 
 def status(folder: PathLike) -> dict[str, Any]:
     """What `cdcls status --json` prints."""
     from search.record import Record
-    from search.report.summary import status_of
+    from search.results.summary import status_of
 
     return status_of(Record.open(Path(folder)))
 

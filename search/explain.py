@@ -4,7 +4,7 @@ from typing import Any
 
 from cdcls.errors import InputError
 from search.record import Record
-from search.report.labels import value_text
+from search.results.labels import value_text
 from search.schedule import ranking
 from search.schedule.design import FRESH_SEEDS, controls
 from search.study import Study
@@ -18,6 +18,7 @@ def explaining_study(record: Record) -> Study:
     reference = controls(study)
     own, paper = winner.settings.dotted(), reference.get("paper", reference.get("prototypes", study.trial)).dotted()
     paper |= {f"losses.{name}.weight": 0.0 for name in winner.settings.losses} | {"train.seed": own["train.seed"]}
+    paper |= {f"methods.{name}.enabled": False for name in winner.settings.methods}
     fixed = study.trial.dotted()
     values: dict[str, Any] = {
         name: value for name, value in own.items() if value != fixed.get(name) and name != "train.seed"

@@ -17,7 +17,7 @@ from cdcls.training import restore_model
 from search.record import Record, Trial
 from search.record.arrays import read_arrays
 from search.record.folder import backbone_path, target_path
-from search.report.answer import answer
+from search.results.answer import answer
 from search.schedule import ranking
 from search.study import Study
 
@@ -91,6 +91,14 @@ def write_export(export: Export, folder: Path) -> None:
         folder / "requirements.txt",
         note + "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in ("torch", "timm")),
     )
+
+
+def write_best(record: Record, trial: Trial, folder: Path) -> None:
+    """The trial's export, and a study file that trains it again."""
+    keys = {"source", "model", "targets", "trial", "evaluation", "imports"}
+    study = study_of_trial(record, trial).model_dump(mode="json", include=keys, exclude_none=True)
+    write_text(folder / "best.yaml", yaml.safe_dump(study, sort_keys=False, allow_unicode=True))
+    write_export(export_of(record, trial), folder / "export")
 
 
 def study_of_trial(record: Record, trial: Trial) -> Study:

@@ -1,11 +1,12 @@
 """Tiny backbones, datasets and studies, and ways to run them."""
 
+import itertools
 import json
 import os
 import subprocess
 import sys
 import time
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import redirect_stderr, redirect_stdout, suppress
 from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
@@ -23,12 +24,12 @@ from safetensors.torch import save_file
 from cdcls.schema import flatten, nest
 from cdcls.settings import TrialSettings
 from search.cli import main
-from search.opening import open_record, refuse_incomparable
-from search.plan import make_plan
-from search.record import Record, is_study
+from search.launch.driver import drive
+from search.launch.request import requested_study
+from search.record import Record
+from search.runner.stopping import Stop
 from search.runner.worker import Worker
 from search.schedule.coordinator import Coordinator
-from search.study import load_study
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "search"]
@@ -118,30 +119,29 @@ def faulty(fault, marker="none"):
     }
 
 
-def launch_here(study, out, *overrides):
-    study = load_study(str(study), overrides) if isinstance(study, str | Path) else study
-    previous = Record.open(out, driving=True) if is_study(out) else None
-    plan = make_plan(study, "ablation" if study.arms else "search", out, previous)
-    refuse_incomparable(plan, previous)
-    coordinator = Coordinator(open_record(plan, out, previous))
-    return coordinator, Worker(out, coordinator.head.launches[-1].id)
+class Killed(BaseException):
+    pass
 
 
-def run_here(study, out, *overrides, reports=None):
-    """The real schedule and worker, one trial at a time without Ray. It stops dead after so many `reports`."""
-    coordinator, worker = launch_here(study, out, *overrides)
-    booked = 0
-    while job := coordinator.next_job():
-        for report in worker.run(job):
-            if booked == reports:
-                return Record.open(out)
-            booked += 1
-            if not coordinator.book(job.trial, report):
-                break
-    assert coordinator.done
-    coordinator.head.state = "finished"
-    coordinator.record.save_head()
+def run_here(study, out, *overrides, reports=None, **options):
+    """The real driver, one trial at a time without Ray or views. It stops dead after so many `reports`."""
+    study = requested_study(str(study), overrides) if isinstance(study, str | Path) else study
+    book, booked = Coordinator.book, itertools.count()
+
+    def book_unless_killed(*arguments):
+        if next(booked) == reports:
+            raise Killed
+        return book(*arguments)
+
+    with patch.object(Coordinator, "book", book_unless_killed), suppress(Killed):
+        drive(study, out, **{"ray": False, "views": False} | options)
     return Record.open(out)
+
+
+def launch_here(study, out, *overrides):
+    """A coordinator and a worker of a study whose time was up before its first job."""
+    record = run_here(study, out, *overrides, stop=Stop(1e-9))
+    return Coordinator(record), Worker(out, record.head.launches[-1].id)
 
 
 def cli(*arguments, status=0):

@@ -1,11 +1,13 @@
 """Options that several commands share."""
 
 import logging
+import os
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
-from cdcls.settings import Method, Precision
+from cdcls.plugins import use_imports
+from cdcls.settings import HEADS, Precision
 
 if TYPE_CHECKING:
     from cdcls.data import Dataset, DataSpec
@@ -21,7 +23,9 @@ ImageSize = Annotated[int | None, Option(min=1, max=2048, help="Input size in pi
 PrecisionChoice = Annotated[Precision | None, Option(help="Default: the export's if this device has it, or auto.")]
 Device = Annotated[str | None, Option(help="cuda, cuda:N, mps or cpu. Default: the fastest.")]
 
-MethodChoice = Annotated[Method | None, Option(help="Default: the export's, or prototypes.")]
+MethodChoice = Annotated[
+    str | None, Option(help=f"{', '.join(HEADS)} or module:Class. Default: the export's, or prototypes.")
+]
 Normalize = Annotated[Literal["none", "center"] | None, Option(help="adapt.normalize")]
 Cls = Annotated[Literal["train", "fix", "decouple"] | None, Option(help="What finetuning does to the CLS token.")]
 Steps = Annotated[int | None, Option(help="Finetuning steps.")]
@@ -66,6 +70,7 @@ def load_encoder(context: Context, model: str) -> tuple["Export", "Encoder"]:
     from cdcls.settings import AdaptSettings
 
     options = context.params
+    use_imports([os.getcwd()])  # for a head of the user's own
     export = load_model(model, architecture=options.get("backbone"), seed=options.get("seed") or 0)
     precision = options.get("precision") or export.settings.train.precision
     if not options.get("precision") and not hardware.has_bf16(hardware.pick_device(options.get("device"))):

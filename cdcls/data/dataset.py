@@ -11,11 +11,11 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from cdcls.canonical import digest
 from cdcls.data.images import SIXTEEN_BIT_RULE
 from cdcls.data.layouts import list_images
 from cdcls.data.scan import Scan, scan_files
 from cdcls.data.spec import DataSpec, Entry
+from cdcls.digests import digest
 from cdcls.errors import InputError, counted, some
 
 

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from cdcls.canonical import digest
 from cdcls.data.cache import cached
 from cdcls.data.spec import DataSpec, Entry, Listing
 from cdcls.data.tables import find_columns
+from cdcls.digests import digest
 from cdcls.errors import InputError, some
 
 PICKLE_SUFFIXES = {".pkl", ".pickle"}

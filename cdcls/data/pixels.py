@@ -8,10 +8,10 @@ from typing import TypeAlias
 import numpy as np
 from PIL import Image
 
-from cdcls.canonical import digest
 from cdcls.data.cache import cached, in_threads
 from cdcls.data.dataset import Dataset
 from cdcls.data.images import evaluation_view, read_image, square_view
+from cdcls.digests import digest
 
 log = logging.getLogger(__name__)
 

@@ -7,9 +7,9 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cdcls.canonical import digest
 from cdcls.data.cache import cache_root, in_threads
 from cdcls.data.images import UnreadableImage, decode, read_bytes
+from cdcls.digests import digest
 from cdcls.storage import write_text
 
 log = logging.getLogger(__name__)

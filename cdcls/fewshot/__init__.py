@@ -1,7 +1,7 @@
-"""Splits, episodes, the adaptation methods and intervals."""
+"""Splits, episodes, evaluation and intervals."""
 
 from cdcls.fewshot.classifier import FewShotClassifier
-from cdcls.fewshot.episodes import Episodes, evaluation_episodes
+from cdcls.fewshot.episodes import Episodes, episode_count, evaluation_episodes
 from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
 from cdcls.fewshot.intervals import Cell, Interval, paired_interval
 from cdcls.fewshot.splits import Pool, Target, split_target
@@ -15,6 +15,7 @@ __all__ = [
     "Pool",
     "Target",
     "accuracy",
+    "episode_count",
     "episode_interval",
     "evaluation_episodes",
     "paired_interval",

@@ -11,10 +11,11 @@ import torch
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
+from cdcls.adapt import make_head
 from cdcls.data import ImageLike
 from cdcls.errors import InputError
-from cdcls.fewshot.adaptation import Adapted
 from cdcls.model import Encoder, load
+from cdcls.schema import flatten
 from cdcls.settings import AdaptSettings
 
 
@@ -36,17 +37,21 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         lr: float | None = None,
         cls_lr: float | None = None,
         orth_weight: float | None = None,
+        options: dict[str, Any] | None = None,
     ) -> None:
         self.model, self.method, self.normalize, self.cls = model, method, normalize, cls
         self.steps, self.lr, self.cls_lr, self.orth_weight = steps, lr, cls_lr, orth_weight
+        self.options = options
 
     def fit(self, support: Iterable[ImageLike], labels: Iterable[Any]) -> Self:
         """`support` holds paths, PIL images or uint8 arrays. The model that was passed in does not change."""
         encoder = self.model if isinstance(self.model, Encoder) else load(self.model)
         given = {name: getattr(self, name) for name in AdaptSettings.model_fields}
-        adapt = encoder.adapt.replace({name: value for name, value in given.items() if value is not None})
+        head = make_head(
+            encoder.adapt.replace(flatten({name: value for name, value in given.items() if value is not None}))
+        )
         classes, indices = np.unique(list(labels), return_inverse=True)
-        rows = np.array(list(encoder.views(support))) if adapt.trains_tokens else encoder.embed(support)
+        rows = np.array(list(encoder.views(support))) if head.trains_tokens else encoder.embed(support)
         if len(rows) != len(indices) or len(classes) < 2:
             raise InputError(
                 f"Got {len(rows)} images and {len(indices)} labels of {len(classes)} classes. "
@@ -54,26 +59,24 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
             )
         device = encoder.module.device
         targets = torch.eye(len(classes))[indices].to(device)
-        if adapt.trains_tokens:
-            self.adapted_ = Adapted.to_pixels(encoder, rows, targets, adapt)
-            assert self.adapted_.tokens is not None
+        if not head.trains_tokens:
+            head.fit(torch.tensor(rows, device=device)[None], targets)
+        elif (token := head.fit_tokens(encoder, rows, targets)) is not None:
             encoder = replace(encoder, module=copy.deepcopy(encoder.module))
-            encoder.module.token.data.copy_(self.adapted_.tokens)
-        else:
-            self.adapted_ = Adapted.to_features(torch.tensor(rows, device=device)[None], targets, adapt)
-        self.classes_, self.encoder_ = classes, encoder
+            encoder.module.token.data.copy_(token)
+        self.classes_, self.encoder_, self.head_ = classes, encoder, head
         return self
 
     def predict_proba(self, images: Iterable[ImageLike]) -> np.ndarray:
         """A column per class of `classes_`. The numbers rank the classes, but are not calibrated."""
         check_is_fitted(self)
         query = torch.from_numpy(self.encoder_.embed(images)).to(self.encoder_.module.device)
-        if self.adapted_.adapt.method == "transductive" and 0 < len(query) < 2 * len(self.classes_):
+        if self.head_.transductive and 0 < len(query) < 2 * len(self.classes_):
             raise InputError(
                 f"The transductive method learns from the images it labels, and {len(query)} are too few for "
                 f"{len(self.classes_)} classes. Give more at once, or use the method prototypes or finetune."
             )
-        return self.adapted_.logits(query[None])[0].softmax(-1).cpu().numpy()
+        return self.head_.logits(query[None])[0].softmax(-1).detach().cpu().numpy()
 
     def predict(self, images: Iterable[ImageLike]) -> np.ndarray:
         probabilities = self.predict_proba(images)

@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from cdcls.adapt import make_head
 from cdcls.data import evaluation_pixels
-from cdcls.fewshot.adaptation import Adapted
-from cdcls.fewshot.episodes import Episodes
+from cdcls.data.episodes import Episodes
+from cdcls.fewshot.episodes import episode_count
 from cdcls.fewshot.splits import Pool
 from cdcls.model import Encoder
 from cdcls.settings import AdaptSettings, EvaluationSettings
@@ -25,9 +26,9 @@ class Evaluator:
 
     def outcomes(self, pool: Pool, evaluation: EvaluationSettings, adapt: AdaptSettings) -> dict[int, np.ndarray]:
         """Per shot, whether each query was labelled rightly: (episodes, way, queries)."""
-        count = evaluation.episodes_for(adapt)
+        count = episode_count(evaluation, adapt)
         episodes = {shot: pool.episodes(evaluation, shot).first(count) for shot in evaluation.shots}
-        if adapt.trains_tokens:
+        if make_head(adapt).trains_tokens:
             return {shot: self._token_outcomes(pool, drawn, adapt) for shot, drawn in episodes.items()}
         return {shot: feature_outcomes(self.features(pool), drawn, adapt) for shot, drawn in episodes.items()}
 
@@ -44,16 +45,16 @@ class Evaluator:
         targets = _targets(way, shot, encoder.module.device)
         answers = []
         for support, query in _batches(episodes, max(1, encoder.module.images_per_pass // (way * shot))):
-            adapted = Adapted.to_pixels(encoder, pixels[pool.rows[support.ravel()]], targets, adapt)
-            assert adapted.tokens is not None
-            if adapt.cls == "decouple":  # the queries meet the unchanged CLS token
+            head = make_head(adapt)
+            tokens = head.fit_tokens(encoder, pixels[pool.rows[support.ravel()]], targets)
+            if tokens is None:
                 features = self.features(pool)[torch.from_numpy(query)]
             else:
-                tokens = adapted.tokens.repeat_interleave(query.shape[1], dim=0)
+                tokens = tokens.repeat_interleave(query.shape[1], dim=0)
                 features = encoder.features(pixels, pool.rows[query.ravel()], tokens).view(*query.shape, -1)
                 self.images += query.size
-            self.images += support.size * adapt.steps + adapted.support.shape[:2].numel()
-            answers.append(adapted.logits(features).argmax(-1))
+            self.images += support.size * adapt.steps + head.support.shape[:2].numel()
+            answers.append(head.logits(features).argmax(-1))
         return _graded(answers, way)
 
 
@@ -66,10 +67,11 @@ def feature_outcomes(features: Tensor, episodes: Episodes, adapt: AdaptSettings)
     def gathered(rows: np.ndarray) -> Tensor:
         return features.index_select(0, torch.from_numpy(rows.ravel()).to(features.device)).view(*rows.shape, -1)
 
-    answers = [
-        Adapted.to_features(gathered(support), targets, adapt).logits(gathered(query)).argmax(-1)
-        for support, query in _batches(episodes, max(1, budget // numbers))
-    ]
+    answers = []
+    for support, query in _batches(episodes, max(1, budget // numbers)):
+        head = make_head(adapt)
+        head.fit(gathered(support), targets)
+        answers.append(head.logits(gathered(query)).argmax(-1))
     return _graded(answers, way)
 
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse, stats
 
-from cdcls.fewshot.episodes import Episodes
+from cdcls.data.episodes import Episodes
 
 Term = tuple[float, float]  # a variance, and its degrees of freedom
 

@@ -7,7 +7,8 @@ from cdcls.model.export import Export, is_export
 from cdcls.model.formats import write_onnx, write_timm
 from cdcls.model.loading import load_backbone, load_model
 from cdcls.model.tensors import read_tensors, write_tensors
-from cdcls.model.vit import ClsViT, build_model, for_evaluation, in_chunks, random_tokens
+from cdcls.model.vit import ClsViT, build_model, for_evaluation, in_chunks
+from cdcls.seeded import random_tokens
 
 __all__ = [
     "Architecture",

@@ -1,5 +1,6 @@
 """What a timm block computes, by faster ways. Tokens are (B, L, D)."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor, bfloat16
@@ -8,10 +9,20 @@ from torch.nn import functional as F
 from cdcls.model.linear import linear
 
 
-def every_token(block: Any, x: Tensor) -> Tensor:
-    """`block(x)`"""
-    qkv = block.attn.qkv(block.norm1(x)).unflatten(-1, (3, block.attn.num_heads, -1))
-    return _finish(block, x, _attend(*qkv.permute(2, 0, 3, 1, 4).unbind()))
+def is_watched(block: Any) -> bool:
+    """Whether someone has put a PyTorch hook into the block. Only timm's own way calls all of its modules."""
+    return any(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+        for module in block.modules()
+    )
+
+
+def every_token(block: Any, x: Tensor, change: Callable[..., tuple[Tensor, ...]] | None = None) -> Tensor:
+    """`block(x)`, with its queries, keys and values passed through `change`."""
+    qkv = block.attn.qkv(block.norm1(x)).unflatten(-1, (3, block.attn.num_heads, -1)).permute(2, 0, 3, 1, 4).unbind()
+    if change:
+        qkv = change(*qkv)
+    return _finish(block, x, _attend(*qkv))
 
 
 def first_token_only(block: Any, x: Tensor) -> Tensor:

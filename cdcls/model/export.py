@@ -17,7 +17,7 @@ from cdcls.model.vit import ClsViT
 from cdcls.settings import EvaluationSettings, TrialSettings
 from cdcls.storage import write_text
 
-FORMAT = 1
+FORMAT = 2
 
 
 def is_export(folder: Path) -> bool:

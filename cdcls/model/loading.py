@@ -16,7 +16,7 @@ from cdcls.model.checkpoints import encoder_tensors
 from cdcls.model.export import Export, is_export
 from cdcls.model.tensors import read_checkpoint
 from cdcls.model.transformers_format import read_architecture
-from cdcls.model.vit import random_tokens
+from cdcls.seeded import random_tokens
 from cdcls.settings import DEFAULT_BACKBONE, BackboneSettings, ClsSettings
 
 log = logging.getLogger(__name__)

@@ -1,9 +1,9 @@
 """A timm ViT whose CLS token can be swapped per image, and can join the sequence at any block."""
 
 import copy
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,10 +11,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from cdcls import hardware
+from cdcls.methods.base import Hooks
 from cdcls.model.backbone import Backbone
-from cdcls.model.blocks import every_token, first_token_only
+from cdcls.model.blocks import every_token, first_token_only, is_watched
 from cdcls.model.linear import Linear
+from cdcls.seeded import random_tokens
 from cdcls.settings import TrialSettings
+
+NO_HOOKS = Hooks()
 
 
 class ClsViT(nn.Module):
@@ -65,30 +69,47 @@ class ClsViT(nn.Module):
         finally:
             self.run_block = every_token
 
-    def forward(self, images: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None) -> Tensor:
+    def forward(
+        self, images: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None, hooks: Hooks = NO_HOOKS
+    ) -> Tensor:
         """(B, 3, H, W) → (B, D). `tokens` (B, D) replace the CLS token; `prompts` (B, D) are extra tokens."""
-        return self.after_join(self.before_join(images), tokens, prompts)
+        return self.after_join(self.before_join(images, hooks), tokens, prompts, hooks)
 
-    def before_join(self, images: Tensor) -> Tensor:
+    def before_join(self, images: Tensor, hooks: Hooks = NO_HOOKS) -> Tensor:
         """The sequence that the CLS token is about to join. It does not depend on the token."""
-        x = self.vit.patch_embed(images)
+        positions, registers = self.vit.get_parameter("pos_embed")[:, 1:], self.architecture.registers
+        x = hooks.tokens(self.vit.patch_embed(images) + positions[:, registers:])
         if self.vit.reg_token is not None:
-            x = torch.cat([self.vit.reg_token.expand(x.shape[0], -1, -1), x], dim=1)
-        x = self.vit.norm_pre(x + self.vit.get_parameter("pos_embed")[:, 1:])
-        for block in list(self.vit.blocks)[: self.block - 1]:
-            x = self.run_block(block, x)
+            x = torch.cat([(self.vit.reg_token + positions[:, :registers]).expand(x.shape[0], -1, -1), x], dim=1)
+        x = self.vit.norm_pre(x)
+        for number in range(1, self.block):
+            x = self._through(number, x, hooks)
         return x
 
-    def after_join(self, x: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None) -> Tensor:
+    def after_join(
+        self, x: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None, hooks: Hooks = NO_HOOKS
+    ) -> Tensor:
         first = self.token.expand(x.shape[0], -1, -1) if tokens is None else tokens[:, None]
         joining = first + self.vit.get_parameter("pos_embed")[:, :1]
         if prompts is not None:
             joining = torch.cat([joining, prompts[:, None]], dim=1)
         x = torch.cat([self.vit.norm_pre(joining), x], dim=1)
-        *blocks, last = list(self.vit.blocks)[self.block - 1 :]
-        for block in blocks:
-            x = self.run_block(block, x)
+        depth, last = self.architecture.depth, self.vit.blocks[-1]
+        for number in range(self.block, depth):
+            x = self._through(number, x, hooks)
+        if hooks.overrides("attention") or hooks.overrides("output") or is_watched(last):
+            return self.vit.norm(self._through(depth, x, hooks)[:, 0]).float()
         return self.vit.norm(first_token_only(last, x)).float()
+
+    def _through(self, number: int, x: Tensor, hooks: Hooks) -> Tensor:
+        block = self.vit.blocks[number - 1]
+        if hooks.overrides("attention"):
+            x = every_token(block, x, partial(hooks.attention, number))
+        elif is_watched(block):
+            x = block(x)
+        else:
+            x = self.run_block(block, x)
+        return hooks.output(number, x)
 
     def as_backbone(self) -> Backbone:
         return Backbone(self.architecture, {key: value.cpu() for key, value in self.vit.state_dict().items()})
@@ -108,12 +129,6 @@ def in_chunks(function: Callable[..., Tensor], size: int, *inputs: Tensor | None
     return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])
 
 
-def random_tokens(count: int, width: int, std: float, seed: int, purpose: str) -> Tensor:
-    """(count, width) normal tokens, the same on every device. Each purpose has a stream of its own."""
-    generator = np.random.default_rng([seed, zlib.crc32(purpose.encode())])
-    return torch.from_numpy(generator.normal(0, std, (count, width))).float()
-
-
 def build_model(backbone: Backbone, settings: TrialSettings) -> ClsViT:
     """The model as it is before training."""
     model = ClsViT(backbone, settings.backbone.image_size, settings.cls.block)
@@ -123,11 +138,11 @@ def build_model(backbone: Backbone, settings: TrialSettings) -> ClsViT:
 
 
 def for_evaluation(model: ClsViT, settings: TrialSettings) -> ClsViT:
-    """The model as a target meets it. The argument is left as it is, so that it can train on."""
+    """The model as a target meets it. The argument keeps its weights, so that it can train on."""
     if settings.cls.at_test == "random":
         model = copy.deepcopy(model)
         _draw_token(model, settings, "cls at test")
-    return model
+    return model.eval()
 
 
 def _draw_token(model: ClsViT, settings: TrialSettings, purpose: str) -> None:

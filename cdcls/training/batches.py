@@ -4,7 +4,6 @@ import math
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +12,8 @@ from torch import Tensor
 from cdcls import hardware
 from cdcls.data import Dataset, Pixels, read_image, training_pixels
 from cdcls.data.cache import in_threads
-from cdcls.fewshot.episodes import sample_episodes
+from cdcls.data.episodes import sample_episodes
+from cdcls.methods.base import Batch
 from cdcls.settings import TrainSettings
 from cdcls.training.augment import augment_batch, augment_image, coefficients, draw, restyle
 
@@ -25,17 +25,16 @@ class Source:
     """Per restyled copy of the source: a target's evaluation pixels, and the rows that may lend a style."""
 
 
-class Batch(NamedTuple):
-    images: Tensor  # (B, 3, size, size) in [0, 1]
-    labels: Tensor  # (B,)
-    styles: Tensor  # (B,) 0 for the source as it is
-
-
 class Batches:
     def __init__(self, source: Source, train: TrainSettings, size: int, device: torch.device) -> None:
         self.dataset, self.styles = source.dataset, source.styles
         self.train, self.size, self.device = train, size, device
         self.pixels = training_pixels(self.dataset, size) if train.augment == "batched" else None
+
+    def __len__(self) -> int:
+        train = self.train
+        size = train.batch_size if train.objective == "classifier" else train.way * (train.shot + train.queries)
+        return math.ceil(len(self.dataset) * (1 + len(self.styles)) / size)
 
     def epoch(self, number: int) -> Iterator[Batch]:
         """A thread gathers the next batch while the device works on this one."""
@@ -54,7 +53,7 @@ class Batches:
         train, labels = self.train, np.tile(self.dataset.labels, 1 + len(self.styles))
         if train.objective == "classifier":
             return np.split(rng.permutation(len(labels)), range(train.batch_size, len(labels), train.batch_size))
-        count = math.ceil(len(labels) / (train.way * (train.shot + train.queries)))
+        count = len(self)
         episodes = sample_episodes(labels, train.way, train.shot, train.queries, count, int(rng.integers(2**31)))
         return list(np.concatenate([episodes.support, episodes.query], axis=2).reshape(count, -1))
 

@@ -1,19 +1,25 @@
-"""Source training, one epoch at a time."""
+"""Source training, one epoch at a time. It knows no method by name."""
 
 import math
+import random
+from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cdcls import hardware
-from cdcls.fewshot.finetune import orthogonality
+from cdcls.methods.base import Batch, Lead, Setup, Step
 from cdcls.model import Backbone, ClsViT, build_model, in_chunks, random_tokens, read_tensors, write_tensors
 from cdcls.settings import TrialSettings
-from cdcls.training.batches import Batch, Batches, Source
-from cdcls.training.objectives import Step, import_term, prototypical_loss
+from cdcls.training.batches import Batches, Source
+from cdcls.training.combined import Combined
+from cdcls.training.objectives import episode_logits
 from cdcls.training.replay import Replayer, can_replay
+from cdcls.training.schedule import rate_factor
 
 
 class Trainer:
@@ -26,56 +32,54 @@ class Trainer:
         clusters: list[int] | None = None,
     ) -> None:
         self.settings, self.device, self.epoch = settings, device, 0
-        train, domains, width = settings.train, settings.domains, backbone.architecture.width
+        train, width = settings.train, backbone.architecture.width
+        classes, styles = len(source.dataset.classes), 1 + len(source.styles)
         self.batches = Batches(source, train, settings.backbone.image_size, device)
-        self.terms = {name: import_term(name, term) for name, term in settings.losses.items() if term.weight}
-        self.epoch_images = len(source.dataset) * (1 + len(source.styles))
-        # Images whose activations are held at once. It falls when a GPU runs out of memory. A CPU has no such
-        # warning, and is faster on chunks that stay in its cache.
-        self.chunk_size = 2**30
+        self.epoch_images = len(source.dataset) * styles
 
-        self.classes, styles = len(source.dataset.classes), 1 + len(source.styles)
-        count = self.classes if domains.count == "classes" else domains.count
-        self.token_of_class = torch.tensor(clusters or [c % max(count, 1) for c in range(self.classes)], device=device)
-        if count:
-            count = {"style": styles, "style_and_class": styles * self.classes}.get(domains.assign, count)
         self.model: ClsViT = build_model(backbone, settings).to(device)
-        self.domain_tokens = nn.Parameter(
-            random_tokens(count, width, domains.init_std, train.seed, "domains").to(device)
-        )
-        if device.type == "cpu":
-            self.chunk_size = self.model.images_per_pass
         head_std = 1 / math.sqrt(3 * width)  # that of nn.Linear
-        self.classifier = nn.Parameter(random_tokens(self.classes, width, head_std, train.seed, "head").to(device))
+        self.classifier = nn.Parameter(random_tokens(classes, width, head_std, train.seed, "head").to(device))
+        self._seed()
+        self.methods = Combined(Setup(settings, device, width, backbone.architecture.depth, classes, styles, clusters))
 
-        groups = {
+        self.rates = settings.learning_rates()
+        groups = self.methods.parameter_groups() | {
             "head": [self.classifier],
             "backbone": [parameter for parameter in self.model.parameters() if parameter is not self.model.token],
             "cls": [self.model.token],
-            "domains": [self.domain_tokens],
         }
-        rates = settings.learning_rates()
-        for group, parameters in groups.items():
+        for name, parameters in groups.items():
             for parameter in parameters:
-                parameter.requires_grad_(rates[group] > 0)
+                parameter.requires_grad_(self.rates[name] > 0)
         self.optimizer = torch.optim.AdamW(
-            [{"params": groups[group], "lr": rate, "name": group} for group, rate in rates.items()],
+            [{"params": parameters, "lr": self.rates[name], "name": name} for name, parameters in groups.items()],
             weight_decay=train.weight_decay,
             fused=True,
         )
+
+        # Images whose activations are held at once. It falls when a GPU runs out of memory. A CPU has no such
+        # warning, and is faster on chunks that stay in its cache.
+        self.chunk_size = 2**30
+        if device.type == "cpu" and not self.methods.needs_whole_batch:
+            self.chunk_size = self.model.images_per_pass
         self.replayer = None
-        if can_replay(device) and not self.terms:  # a user's term may do anything
-            steps = train.epochs * self.epoch_images // train.batch_size
-            self.replayer = Replayer(self.model, self._parameters().values(), steps)
+        if can_replay(device) and self.methods.replayable:
+            parameters = [parameter for group in groups.values() for parameter in group]
+            self.replayer = Replayer(self.model, parameters, train.epochs * len(self.batches))
 
     def run_epoch(self) -> dict[str, float]:
         """Train for one more epoch, and return the mean of each loss term."""
         self.epoch += 1
-        seed = self.settings.train.seed * 1_000_003 + self.epoch
-        torch.manual_seed(seed)  # for redrawn tokens, random assignment and users' terms
+        self._seed()
+        self.model.train()
+        self.methods.begin_epoch(self.epoch)
         totals: dict[str, Tensor] = {}
         images = 0
-        for batch in self.batches.epoch(self.epoch):
+        for step, batch in enumerate(self.batches.epoch(self.epoch), start=(self.epoch - 1) * len(self.batches)):
+            factor = rate_factor(self.settings.train, step, len(self.batches))
+            for group in self.optimizer.param_groups:
+                group["lr"] = factor * self.rates[group["name"]]
             for name, value in self.step(batch).items():
                 totals[name] = totals.get(name, 0) + value * len(batch.labels)
             images += len(batch.labels)
@@ -85,16 +89,15 @@ class Trainer:
         return means
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
-        domains, cls = self._domains(batch), self.settings.cls
-        redrawn = torch.randn_like(self.model.token[0, 0]) * cls.init_std if cls.redraw else None
-        inputs = batch.images, batch.labels, domains, redrawn
+        batch = self.methods.batch(batch)
         while True:
             self.optimizer.zero_grad()
             try:
-                losses = self.replayer(self._accumulate, *inputs) if self.replayer else self._accumulate(*inputs)
+                losses = self.replayer(self._accumulate, *batch) if self.replayer else self._accumulate(*batch)
                 break
             except RuntimeError as error:
-                if not hardware.is_out_of_memory(error) or self.chunk_size == 1:
+                divisible = self.chunk_size > 1 and not self.methods.needs_whole_batch
+                if not hardware.is_out_of_memory(error) or not (self.replayer or divisible):
                     raise
             if self.replayer:  # its graph holds memory
                 self.replayer = None
@@ -104,81 +107,67 @@ class Trainer:
         self.optimizer.step()
         return losses
 
-    def _accumulate(
-        self, images: Tensor, labels: Tensor, domains: Tensor | None, redrawn: Tensor | None
-    ) -> dict[str, Tensor]:
-        """Leave the whole batch's gradients. A loss that is a mean over images is taken chunk by chunk."""
-        size, cls_token = len(labels), self.model.token[0, 0] if redrawn is None else redrawn
-        separable = self.settings.train.objective == "classifier" and not self.terms
+    def _accumulate(self, *tensors: Any) -> dict[str, Tensor]:
+        """Leave the gradients of a batch's tensors. A loss that is a mean over images is taken chunk by chunk."""
+        size = len(tensors[0])
+        separable = self.settings.train.objective == "classifier" and self.methods.per_image
         stride = math.ceil(size / math.ceil(size / self.chunk_size)) if separable else size
         means: dict[str, Tensor] = {}
-        for rows in (slice(start, start + stride) for start in range(0, size, stride)):
-            share = len(labels[rows]) / size
-            losses = self.losses(images[rows], labels[rows], cls_token, None if domains is None else domains[rows])
+        for start in range(0, size, stride):
+            chunk = Batch._make(each if each is None else each[start : start + stride] for each in tensors)
+            losses, share = self.losses(chunk), len(chunk.labels) / size
             if losses["total"].requires_grad:
                 (losses["total"] * share).backward()
             for name, value in losses.items():
                 means[name] = means.get(name, 0) + value.detach() * share
         return means
 
-    def losses(self, images: Tensor, labels: Tensor, cls_token: Tensor, domains: Tensor | None) -> dict[str, Tensor]:
-        settings, train = self.settings, self.settings.train
-        tokens, prompts = cls_token.expand(len(labels), -1), None
-        if domains is not None and settings.domains.combine == "add":
-            tokens = tokens + F.embedding(domains, self.domain_tokens)
-        elif domains is not None:
-            prompts = F.embedding(domains, self.domain_tokens)
-
+    def losses(self, batch: Batch) -> dict[str, Tensor]:
+        train, token = self.settings.train, self.model.token[0, 0]
+        stock = Lead(token.expand(len(batch.labels), -1), None, token, token.new_zeros(0, len(token)))
+        lead = self.methods.lead(stock, batch)
         with hardware.autocast(self.device, train.precision):
-            features = in_chunks(self.model, self.chunk_size, self.model.normalize(images), tokens, prompts)
+            forward, images = partial(self.model, hooks=self.methods), self.model.normalize(batch.images)
+            features = in_chunks(forward, self.chunk_size, images, lead.tokens, lead.prompts)
 
         if train.objective == "classifier":
-            losses = {"cross_entropy": F.cross_entropy(features @ self.classifier.T, labels)}
+            logits, answers = features @ self.classifier.T, batch.labels
         else:
-            losses = {"cross_entropy": prototypical_loss(features, train.way, train.shot)}
-        total = losses["cross_entropy"]
-        if domains is not None:
-            losses["orthogonality"] = orthogonality(cls_token, self.domain_tokens)
-            total = total + settings.domains.orth_weight * losses["orthogonality"]
-        for name, term in self.terms.items():
-            value = term(Step(features, labels, cls_token, self.domain_tokens, domains, self.epoch))
-            losses[f"own/{name}"] = value
-            total = total + settings.losses[name].weight * value
+            logits, answers = episode_logits(features, train.way, train.shot)
+        total = F.cross_entropy(logits, answers, label_smoothing=train.label_smoothing)
+        losses = {"cross_entropy": total}
+        step = Step(features, batch.labels, lead.cls_token, lead.domain_tokens, batch.domains, self.epoch, logits)
+        for method in self.methods.methods:
+            if (value := method.loss(step)) is not None:
+                losses[method.loss_name] = value
+                total = total + method.loss_weight * value
         return losses | {"total": total}
 
-    def _domains(self, batch: Batch) -> Tensor | None:
-        if not len(self.domain_tokens):
-            return None
-        match self.settings.domains.assign:
-            case "cluster":
-                return self.token_of_class[batch.labels]
-            case "random":
-                return torch.randint_like(batch.labels, len(self.domain_tokens))
-            case "style":
-                return batch.styles
-            case "style_and_class":
-                return batch.styles * self.classes + batch.labels
+    def _seed(self) -> None:
+        """Whatever a method draws depends on the seed and the epoch alone."""
+        seed = self.settings.train.seed * 1_000_003 + self.epoch
+        torch.manual_seed(seed)
+        np.random.seed(divmod(seed, 2**32))
+        random.seed(seed)
 
-    def _parameters(self) -> dict[str, nn.Parameter]:
-        own = {"domain_tokens": self.domain_tokens, "classifier": self.classifier}
-        return dict(self.model.named_parameters()) | own
+    def state(self) -> dict[str, Tensor]:
+        return dict(self.model.named_parameters()) | {"classifier": self.classifier} | self.methods.state()
 
     def save_weights(self, path: Path) -> None:
-        by_class = len(self.domain_tokens) and self.settings.domains.assign == "cluster"
-        write_tensors(path, self._parameters() | ({"token_of_class": self.token_of_class} if by_class else {}))
+        write_tensors(path, self.state())
 
     def save_optimizer(self, path: Path) -> None:
-        states = {name: self.optimizer.state.get(parameter, {}) for name, parameter in self._parameters().items()}
+        states = {name: self.optimizer.state.get(tensor, {}) for name, tensor in self.state().items()}
         write_tensors(path, {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()})
 
     def resume(self, epoch: int, weights: Path, optimizer: Path) -> None:
         self.epoch = epoch
-        parameters, tensors = self._parameters(), read_tensors(weights)
-        for name, parameter in parameters.items():
-            parameter.data.copy_(tensors[name])
+        state, saved = self.state(), read_tensors(weights)
+        for name, tensor in state.items():
+            tensor.data = saved[name].to(self.device)  # a buffer may have grown
         for key, value in read_tensors(optimizer).items():
-            name, _, moment = key.partition("/")
-            self.optimizer.state[parameters[name]][moment] = value.to(self.device)
+            name, _, moment = key.rpartition("/")
+            self.optimizer.state[state[name]][moment] = value.to(self.device)
 
 
 def restore_model(

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TypeAlias
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from cdcls import hardware
 from cdcls.model import ClsViT
@@ -29,7 +29,7 @@ class Replayer:
     The work must draw no random numbers, and must launch the same kernels whatever its inputs hold.
     """
 
-    def __init__(self, model: ClsViT, parameters: Iterable[nn.Parameter], steps: int) -> None:
+    def __init__(self, model: ClsViT, parameters: Iterable[Tensor], steps: int) -> None:
         self.model, self.parameters = model, list(parameters)
         self.compiles = steps >= STEPS_WORTH_COMPILING
         self.graph: torch.cuda.CUDAGraph | None = None

@@ -3,7 +3,7 @@
 from typing import Any
 
 from cdcls.cli.console import printable, text_table
-from search.report.labels import duration_text, value_text
+from search.results.labels import duration_text, value_text
 
 
 def plan_text(plan: dict[str, Any]) -> str:

@@ -27,7 +27,7 @@ def status(
 ) -> None:
     """Show the leaderboard and the result, also while the study runs."""
     from search.record import Record
-    from search.report.summary import status_of, status_text
+    from search.results.summary import status_of, status_text
 
     record = Record.open(folder)
     if as_json:
@@ -42,10 +42,15 @@ def ui(
     browser: Annotated[bool, Option(help="Open a browser, when run from a terminal on a desktop.")] = True,
 ) -> None:
     """Open the study's trials in MLflow's UI."""
+    from search.exporting import write_best
+    from search.record import has_driver
     from search.runner.stopping import Stop
     from search.tracking.store import Store
-    from search.tracking.ui import free_port, runs_page, serving
+    from search.tracking.ui import caught_up, free_port, runs_page, serving
 
+    if not has_driver(folder):
+        with caught_up(folder, write_best):
+            pass
     page, store = runs_page(folder), Store(folder)
     if store.is_server:
         return print(re.sub(r"//[^/]*@", "//", store.uri).rstrip("/") + page)
@@ -86,7 +91,7 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a trial's model as a folder that stands alone."""
-    from search.exporting import export_folder
+    from search.exporting import export_folder, write_best
     from search.record import is_study
 
     if register and (format_name in ("timm", "onnx") or not is_study(folder)):
@@ -97,7 +102,7 @@ def export(
     if register:
         from search.tracking.ui import caught_up
 
-        with caught_up(folder) as mirror:
+        with caught_up(folder, write_best) as mirror:
             version = mirror.register(register, out, origin["trial"])
         log.info("Registered as models:/%s/%s in %s", register, version, mirror.store.redacted(mirror.store.uri))
     if as_json:

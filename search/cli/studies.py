@@ -11,7 +11,7 @@ from typer import Argument, Exit, Option
 from cdcls.cli.console import FAILED, INTERRUPTED, fail, print_json, text_table
 from cdcls.cli.options import Json
 from cdcls.errors import InputError, suggest
-from search.api import StudyFailed
+from search.errors import StudyFailed
 
 if TYPE_CHECKING:
     from search.study import Study
@@ -23,6 +23,7 @@ Out = Annotated[Path, Option(help="The study's folder. If it holds a study alrea
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the study.")]
 Address = Annotated[str | None, Option(help="Join a running Ray cluster: auto or HOST:PORT. Default: $RAY_ADDRESS.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check everything, and print the plan and its cost.")]
+AcceptCode = Annotated[bool, Option("--accept-code", help="Resume although your own method, loss or head changed.")]
 
 
 def search(
@@ -31,15 +32,16 @@ def search(
     overrides: Overrides = None,
     address: Address = None,
     dry_run: DryRun = False,
+    accept_code: AcceptCode = False,
     as_json: Json = False,
 ) -> None:
     """Run, resume or extend a search."""
-    from search.study import load_study
+    from search.launch.request import requested_study
 
-    loaded = load_study(study, overrides or ())
+    loaded = requested_study(study, overrides or ())
     if loaded.arms:
         raise InputError(f"{study} has arms, so it is an ablation. Run it with `cdcls ablate`.")
-    _run(loaded, out, address, dry_run=dry_run, as_json=as_json)
+    _run(loaded, out, address, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
 def ablate(
@@ -51,22 +53,24 @@ def ablate(
     overrides: Overrides = None,
     address: Address = None,
     dry_run: DryRun = False,
+    accept_code: AcceptCode = False,
     as_json: Json = False,
 ) -> None:
     """Run every arm of an ablation with every seed, and compare them on the test images."""
     from search.explain import explaining_study
+    from search.launch.request import requested_study
     from search.record import Record, read_head
-    from search.study.loading import load_study, override
+    from search.study import override
 
     if study:
-        loaded = load_study(study, overrides or (), read_head(from_folder).study if from_folder else None)
+        loaded = requested_study(study, overrides or (), read_head(from_folder).study if from_folder else None)
     elif from_folder:
         loaded = override(explaining_study(Record.open(from_folder)), overrides or (), str(from_folder))
     else:
         raise InputError("Name an ablation (`cdcls spaces` lists them), or a search to explain with --from.")
     if not loaded.arms:
         raise InputError(f"{study} has no arms, so it is a search. Run it with `cdcls search`.")
-    _run(loaded, out, address, dry_run=dry_run, as_json=as_json)
+    _run(loaded, out, address, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
 def train(
@@ -75,20 +79,22 @@ def train(
     trial: Annotated[int | None, Option(help="With a study's folder: train this trial of it again.")] = None,
     overrides: Overrides = None,
     dry_run: DryRun = False,
+    accept_code: AcceptCode = False,
     as_json: Json = False,
 ) -> None:
     """Run one trial with the study's fixed settings, in this process and without Ray."""
+    from search.launch.request import requested_study
     from search.record import Record
-    from search.study.loading import load_study, override
+    from search.study import override
 
     if trial is None:
-        loaded = load_study(study, overrides or ())
+        loaded = requested_study(study, overrides or ())
     else:
         from search.exporting import chosen_trial, study_of_trial
 
         record = Record.open(Path(study))
         loaded = override(study_of_trial(record, chosen_trial(record, trial)), overrides or (), study)
-    _run(loaded, out, None, dry_run=dry_run, as_json=as_json, single=True)
+    _run(loaded, out, None, dry_run=dry_run, accept_code=accept_code, as_json=as_json, single=True)
 
 
 def spaces(
@@ -114,24 +120,33 @@ def spaces(
         print(text_table(["name", "command", ""], sorted(rows, key=lambda row: row[1] != "search")))
 
 
-def _run(study: "Study", out: Path, address: str | None, *, dry_run: bool, as_json: bool, single: bool = False) -> None:
+def _run(
+    study: "Study",
+    out: Path,
+    address: str | None,
+    *,
+    dry_run: bool,
+    accept_code: bool,
+    as_json: bool,
+    single: bool = False,
+) -> None:
     from search.cli.plan_text import plan_text
     from search.cli.results import status
     from search.runner.stopping import Stop
 
     # Libraries swallow an exception that is raised while they are imported, so a signal is only noted here.
     with (stop := Stop(study.search.time)).on_signals(at_once=False):
-        from search import driver
+        from search.launch import driver
     if stop.signalled:
         raise Exit(INTERRUPTED)
 
     if dry_run:
-        plan = driver.dry_run(study, out, address=address, single=single)
+        plan = driver.dry_run(study, out, address=address, single=single, accept_code=accept_code)
         return print_json(plan) if as_json else print(plan_text(plan))
     if study.description:
         log.info("%s", study.description)
     try:
-        driver.drive(study, out, address=address, single=single, stop=stop)
+        driver.drive(study, out, address=address, single=single, accept_code=accept_code, stop=stop)
     except KeyboardInterrupt:
         log.info("Interrupted. The same command goes on from the last finished epochs.")
         raise Exit(INTERRUPTED) from None

@@ -4,6 +4,7 @@ from typing import Any
 
 from cdcls.settings import TrialSettings
 from search.record.entries import DataFacts, Head, backbone_key
+from search.record.folder import Record
 
 
 def incomparable(old: Head, new: Head) -> list[str]:
@@ -51,3 +52,12 @@ def _described(facts: DataFacts | None) -> str | None:
     if facts is None:
         return None
     return f"{facts.images:,} images of {len(facts.classes)} classes (content {facts.fingerprint[:8]})"
+
+
+def changed_code(old: Record, new: Head) -> list[str]:
+    """The user's modules that differ from those that trials have run. A study of the first format recorded none."""
+    ran = {reference for trial in old.trials if trial.curve or trial.results for reference in trial.settings.own_code()}
+    changed = set()
+    for reference in ran & old.head.code.keys() & new.code.keys():
+        changed |= {module for module, _ in old.head.code[reference].items() ^ new.code[reference].items()}
+    return sorted(changed)

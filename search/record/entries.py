@@ -8,12 +8,18 @@ from pydantic import BaseModel
 from cdcls.settings import BackboneSettings, Part, TrialSettings
 from search.study import Study
 
-FORMAT = 1
+FORMAT = 2
+CLUSTERING_BASELINE = "clustering baseline"  # the name of a control that is only there for its clusters
 
 StudyKind = Literal["search", "ablation", "train"]
 StudyState = Literal["running", "interrupted", "finished", "failed"]
 TrialKind = Literal["search", "control", "confirm", "arm"]
 TrialState = Literal["waiting", "running", "interrupted", "complete", "pruned", "failed"]
+
+
+def mean_accuracy(accuracies: dict[str, dict[int, float]]) -> float:
+    """A score: every target and shot counts the same."""
+    return fmean(value for shots in accuracies.values() for value in shots.values())
 
 
 class Point(BaseModel):
@@ -33,7 +39,7 @@ class Result(BaseModel):
 
     @property
     def score(self) -> float:
-        return fmean(value for shots in self.accuracies.values() for value in shots.values())
+        return mean_accuracy(self.accuracies)
 
 
 class Training(BaseModel):
@@ -72,12 +78,17 @@ class Trial(BaseModel):
         return self.state in ("waiting", "running", "interrupted")
 
     @property
-    def score(self) -> float | None:
-        """On the selection images: at the last epoch, or else at the latest rung."""
+    def scores(self) -> dict[int, float]:
+        """Epoch → score on the selection images: at each rung, and at the last epoch."""
+        scores = {epoch: point.score for epoch, point in enumerate(self.curve, 1) if point.score is not None}
         if "select" in self.results:
-            return self.results["select"].score
-        scores = [point.score for point in self.curve if point.score is not None]
-        return scores[-1] if scores and self.state != "failed" else None
+            scores[len(self.curve)] = self.results["select"].score
+        return scores
+
+    @property
+    def score(self) -> float | None:
+        """The latest of its scores."""
+        return None if self.state == "failed" else next(reversed(self.scores.values()), None)
 
 
 class Comparison(BaseModel):
@@ -123,7 +134,8 @@ class Launch(BaseModel):
     started: float
     ended: float | None = None
     versions: dict[str, str]
-    hardware: list[str] = []
+    arithmetic: int = 1
+    hardware: list[str] = []  # empty if no worker reported
 
 
 class Head(BaseModel):
@@ -138,6 +150,8 @@ class Head(BaseModel):
     targets: dict[str, DataFacts]
     shared_images: int = 0  # among both the selection and the test images
     backbones: dict[str, str]  # `backbone_key` → digest
+    code: dict[str, dict[str, str]] = {}  # the user's `module:attribute` → each module that it runs → digest
+    accepted_changes: list[str] = []  # modules that changed after trials had run them
     launches: list[Launch] = []
     exhausted: str | None = None  # digest of the space that had nothing more to try
     verdicts: list[Verdict] = []

@@ -1,1 +1,1 @@
-"""Showing a study: in sentences, tables, a live display and a page. Only the page needs matplotlib."""
+"""Showing a study: a page with figures, and a live display."""

@@ -3,6 +3,7 @@
 import math
 import warnings
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,8 +18,8 @@ from scipy.stats import spearmanr
 
 from cdcls.plotting import BLUE, GREEN, GREY, ORANGE, RED
 from search.record import Record, Trial
-from search.report.answer import coverage_text, distinct_comparisons
-from search.report.labels import setting_text, value_text
+from search.results.answer import coverage_text, distinct_comparisons
+from search.results.labels import setting_text, value_text
 from search.schedule import ranking
 from search.study import Axis, Range
 
@@ -123,7 +124,7 @@ def curves(record: Record) -> Plot | None:
     if not trials:
         return None
     panels = []
-    for label, points_of in ((_SCORE, _score_curve), ("training cross-entropy", _loss_curve)):
+    for label, points_of in ((_SCORE, attrgetter("scores")), ("training cross-entropy", _loss_curve)):
         figure, axes = _panel(4.4, 3.3)
         groups: dict[str, list[list[tuple[int, float]]]] = {}
         for trial in trials:
@@ -190,9 +191,9 @@ def rungs(record: Record) -> Plot | None:
     panels = []
     for rung in record.head.study.rungs():
         pairs = [
-            (curve[rung], trial.score)
+            (trial.scores[rung], trial.score)
             for trial in ranking.ranked(ranking.of_kind(record, "search"))
-            if rung in (curve := _score_curve(trial))
+            if rung in trial.scores
         ]
         if len(pairs) >= 2:
             figure, axes = _panel()
@@ -248,11 +249,6 @@ def _legend(figure: Figure) -> None:
 
 def _scored(record: Record) -> list[Trial]:
     return [trial for trial in ranking.of_kind(record, "search") if trial.state in ("complete", "pruned")]
-
-
-def _score_curve(trial: Trial) -> dict[int, float]:
-    points = {epoch: point.score for epoch, point in enumerate(trial.curve, 1) if point.score is not None}
-    return points | ({len(trial.curve): trial.results["select"].score} if "select" in trial.results else {})
 
 
 def _loss_curve(trial: Trial) -> dict[int, float]:

@@ -13,11 +13,11 @@ from cdcls.markup import csv_table, latex_table, markdown_table
 from cdcls.plotting import figure_style
 from cdcls.storage import staged, write_text
 from search.record import Record
-from search.report.answer import answer
-from search.report.cautions import cautions
 from search.report.figures import PLOTS
-from search.report.labels import duration_text
-from search.report.tables import Table, all_tables
+from search.results.answer import answer
+from search.results.cautions import cautions
+from search.results.labels import duration_text
+from search.results.tables import Table, all_tables
 from search.schedule import ranking
 
 _TEMPLATES = jinja2.Environment(

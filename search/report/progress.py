@@ -12,7 +12,7 @@ from rich.text import Text
 
 from cdcls.cli.console import printable
 from search.record import Record, Trial
-from search.report.labels import duration_text, params_text, score_text
+from search.results.labels import duration_text, params_text, score_text
 from search.schedule import ranking
 from search.schedule.forecast import epoch_images, forecast
 

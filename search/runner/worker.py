@@ -2,27 +2,28 @@
 
 import os
 import socket
-import sys
 import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import fmean
 
 import numpy as np
 import psutil
 import torch
 
 from cdcls import __version__, hardware
-from cdcls.canonical import digest, token_form
+from cdcls.canonical import token_form
 from cdcls.data import Dataset, DataSpec, evaluation_pixels, open_dataset
+from cdcls.digests import digest
 from cdcls.errors import InputError
 from cdcls.fewshot import Evaluator, Pool, accuracy, split_target
 from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation
+from cdcls.plugins import code_digests, import_named, use_imports
 from cdcls.settings import AdaptSettings, Part, TrialSettings
-from cdcls.training import Source, Trainer, import_term, restore_model
+from cdcls.training import Source, Trainer, restore_model
 from search.record import DataFacts, Point, Result, is_study, read_head
 from search.record.arrays import outcome_key, write_arrays
+from search.record.entries import mean_accuracy
 from search.record.folder import backbone_path
 from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
 
@@ -54,7 +55,16 @@ class Worker:
         }
         self._backbone: tuple[str, Backbone] | None = None
         self._evaluator: tuple[str, Evaluator] | None = None
+        self._checked_code: set[str] = set()
         self._in_training = False
+
+    def check_code(self, settings: TrialSettings) -> None:
+        """A module is imported once, so what is on disk at that moment is what all later trials run."""
+        for reference in (settings.own_code() & self.head.code.keys()) - self._checked_code:
+            import_named(reference, "on this machine")
+            if code_digests(reference) != self.head.code[reference]:
+                raise InputError(f"The code of {reference} is not what the launch started with. Undo the change.")
+            self._checked_code.add(reference)
 
     def pools(self, part: Part) -> dict[str, Pool]:
         return {name: target.pools[part] for name, target in self.targets.items() if part in target.pools}
@@ -64,6 +74,7 @@ class Worker:
 
         A fault of the trial becomes a report. A fault of the machine is raised, and the trial is retried.
         """
+        self.check_code(job.settings)
         if job.threads:
             torch.set_num_threads(job.threads)
         device = hardware.pick_device(None if job.gpu else "cpu")
@@ -144,16 +155,14 @@ class Worker:
     def _score(self, model: ClsViT, settings: TrialSettings) -> Scored:
         evaluator = _evaluator(model, settings)
         outcomes = self._outcomes(evaluator, self.rung_pools, settings.adapt)
-        return Scored(score=fmean(map(accuracy, outcomes.values())), images=evaluator.images)
+        return Scored(score=mean_accuracy(_accuracies(outcomes)), images=evaluator.images)
 
     def _evaluate(self, evaluator: Evaluator, pools: dict[str, Pool], job: Job) -> Evaluated:
         before = evaluator.images
         outcomes = self._outcomes(evaluator, pools, job.settings.adapt)
         file = f"{job.attempt}/outcomes-{job.part}.npz"
         write_arrays(self.folder / file, {outcome_key(self.targets, *cell): each for cell, each in outcomes.items()})
-        shots = self.head.study.evaluation.shots
-        accuracies = {name: {shot: accuracy(outcomes[name, shot]) for shot in shots} for name in pools}
-        result = Result(accuracies=accuracies, outcomes=file, time=time.time())
+        result = Result(accuracies=_accuracies(outcomes), outcomes=file, time=time.time())
         return Evaluated(result=result, images=evaluator.images - before)
 
     def _outcomes(
@@ -166,15 +175,18 @@ class Worker:
         }
 
 
-def use_imports(folders: tuple[str, ...]) -> None:
-    sys.path += [folder for folder in folders if folder not in sys.path]
-
-
 def _same_dataset(spec: DataSpec, facts: DataFacts, *, as_source: bool = False) -> Dataset:
     dataset = open_dataset(spec, as_source=as_source)
     if dataset.fingerprint != facts.fingerprint:
         raise InputError(f"{spec.path} has other images than the study started with. Give every node the same data.")
     return dataset
+
+
+def _accuracies(outcomes: dict[tuple[str, int], np.ndarray]) -> dict[str, dict[int, float]]:
+    accuracies: dict[str, dict[int, float]] = {}
+    for (target, shot), graded in outcomes.items():
+        accuracies.setdefault(target, {})[shot] = accuracy(graded)
+    return accuracies
 
 
 def _evaluator(model: ClsViT, settings: TrialSettings) -> Evaluator:
@@ -192,9 +204,8 @@ def check_machine(folder: str, launch: str, *, gpu: bool) -> str | None:
     """Raises if trials cannot run here. Returns a remark if they can, but not as intended."""
     if not is_study(Path(folder)) or not os.access(folder, os.W_OK):
         raise InputError(f"{folder} is missing or read-only. Put --out on storage that every node shares.")
-    study = Worker(Path(folder), launch).head.study
-    for name, term in study.trial.losses.items():
-        import_term(name, term)
+    worker = Worker(Path(folder), launch)
+    worker.check_code(worker.head.study.trial)
     if gpu and hardware.pick_device().type == "cpu":
         return "Ray counts GPUs here, but PyTorch finds none. Its trials will run on the CPU."
     return None

@@ -10,9 +10,9 @@ from safetensors import safe_open
 
 from cdcls.settings import Part
 from cdcls.training import cluster_classes
-from search.api import StudyFailed
+from search.errors import StudyFailed
 from search.record import Record, Training, Trial
-from search.record.entries import TrialState
+from search.record.entries import CLUSTERING_BASELINE, TrialState
 from search.schedule import design, ranking, verdict
 from search.schedule.design import Wanted
 from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
@@ -138,7 +138,7 @@ class Coordinator:
         settings = design.clustering_baseline(self.head, wanted.settings)
         key = design.training_key(self.head, settings)
         kept = (trial for trial in self.record.trials if trial.training == key and trial.kind != "search")
-        return (next(kept, None) or self._add(Wanted(design.CLUSTERING_BASELINE, "control", settings))).number
+        return (next(kept, None) or self._add(Wanted(CLUSTERING_BASELINE, "control", settings))).number
 
     def _suggest(self) -> None:
         if settings := self.sampler.suggest():

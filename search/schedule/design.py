@@ -4,13 +4,13 @@ import time
 from dataclasses import dataclass, field
 from typing import Any
 
-from cdcls.canonical import adapt_form, digest, token_form, training_form
-from cdcls.settings import ClsSettings, DomainSettings, TrialSettings
+from cdcls.canonical import evaluation_forms, training_form
+from cdcls.digests import digest
+from cdcls.settings import TrialSettings
 from search.record import Head, Trial
 from search.record.entries import TrialKind
 from search.study import Study
 
-CLUSTERING_BASELINE = "clustering baseline"
 FRESH_SEEDS = 1000  # confirmation seeds start this far above the search's
 
 
@@ -37,12 +37,8 @@ class Wanted:
         )
 
 
-def paper_settings(settings: TrialSettings) -> TrialSettings:
-    return settings.model_copy(update={"cls": ClsSettings(), "domains": DomainSettings(), "losses": {}})
-
-
 def baseline_settings(settings: TrialSettings) -> TrialSettings:
-    return paper_settings(settings).replace({"cls.init": "pretrained", "cls.train": True, "domains.count": 0})
+    return settings.with_default_methods().replace({"cls.init": "pretrained", "cls.train": True, "domains.count": 0})
 
 
 def controls(study: Study) -> dict[str, TrialSettings]:
@@ -52,7 +48,7 @@ def controls(study: Study) -> dict[str, TrialSettings]:
     baseline = baseline_settings(study.trial)
     return {
         "baseline": baseline,
-        "paper": paper_settings(study.trial),
+        "paper": study.trial.with_default_methods(),
         "untrained": baseline.replace({"train.epochs": 0}),
     }
 
@@ -105,4 +101,4 @@ def training_key(head: Head, settings: TrialSettings, clusters: list[int] | None
 
 
 def identity(head: Head, settings: TrialSettings) -> str:
-    return digest([training_key(head, settings), token_form(settings), adapt_form(settings.adapt)])
+    return digest([training_key(head, settings), *evaluation_forms(settings)])

@@ -3,7 +3,9 @@
 from dataclasses import astuple, dataclass
 from itertools import chain
 
+from cdcls.adapt import make_head
 from cdcls.canonical import token_form
+from cdcls.fewshot import episode_count
 from cdcls.settings import Part, TrialSettings
 from search.record import Head
 from search.schedule import design
@@ -63,7 +65,7 @@ def _distinct(head: Head, trials: list[TrialSettings], part: Part, *, train: boo
     trainings = {design.training_key(head, settings): settings for settings in trials}
     evaluations = {
         design.identity(head, each)
-        if each.adapt.trains_tokens
+        if make_head(each.adapt).trains_tokens
         else (design.training_key(head, each), str(token_form(each))): each
         for each in trials
     }
@@ -76,7 +78,7 @@ def _distinct(head: Head, trials: list[TrialSettings], part: Part, *, train: boo
 def _adapted(head: Head, typical: TrialSettings, controls: list[TrialSettings], trials: float) -> Work:
     """All trials share one model and its features, perhaps a control's. Only training a token costs more."""
     corners = [typical.model_copy(update={"adapt": adapt}) for adapt in head.study.adaptations()]
-    tokens = sum((_evaluation(head, each, "select") for each in corners if each.adapt.trains_tokens), Work())
+    tokens = sum((_evaluation(head, each, "select") for each in corners if make_head(each.adapt).trains_tokens), Work())
     shared = _distinct(head, [*controls, typical], "select") + _distinct(head, controls, "select") * -1
     return shared + tokens * (trials / len(corners))
 
@@ -114,8 +116,8 @@ def epoch_images(head: Head, settings: TrialSettings) -> int:
 def _evaluation(head: Head, settings: TrialSettings, part: Part, per_class: int | None = None) -> Work:
     evaluation, work = head.study.evaluation, Work()
     for facts in (facts for facts in head.targets.values() if part in facts.parts):
-        if settings.adapt.trains_tokens:
-            classes = evaluation.episodes_for(settings.adapt) * evaluation.way
+        if make_head(settings.adapt).trains_tokens:
+            classes = episode_count(evaluation, settings.adapt) * evaluation.way
             support = classes * sum(evaluation.shots)
             queries = classes * evaluation.queries * len(evaluation.shots)
             work += Work(trained=support * settings.adapt.steps, embedded=support + queries)

@@ -2,9 +2,9 @@
 
 from statistics import fmean
 
-from cdcls.canonical import digest
+from cdcls.digests import digest
 from search.record import Record, Trial, Verdict
-from search.schedule.design import CLUSTERING_BASELINE
+from search.record.entries import CLUSTERING_BASELINE
 
 
 def of_kind(record: Record, kind: str) -> list[Trial]:

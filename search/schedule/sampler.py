@@ -100,13 +100,12 @@ class Sampler:
         if trial.number in self._ended:
             return self._ended[trial.number]
         params = self._encoded(trial.settings)  # also has the axes that were added after this trial
-        scores = {epoch: point.score for epoch, point in enumerate(trial.curve, 1) if point.score is not None}
         frozen = optuna.create_trial(
             state=_STATES.get(trial.state, TrialState.RUNNING),
             value=trial.score if trial.state == "complete" else None,
             params=params,
             distributions={name: self.distributions[name] for name in params},
-            intermediate_values=scores if trial.state == "pruned" else {},
+            intermediate_values=trial.scores if trial.state == "pruned" else {},
         )
         if not trial.unfinished:
             self._ended[trial.number] = frozen

@@ -4,7 +4,7 @@ from collections.abc import Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from cdcls.canonical import digest
+from cdcls.digests import digest
 from cdcls.settings import Part
 from search.record import Record, Trial
 from search.schedule import ranking

@@ -1,8 +1,8 @@
 """The study file: reading it, merging its layers, and checking what can be checked without data."""
 
 from search.study.layers import shipped_studies
-from search.study.loading import load_study
+from search.study.loading import load_study, override
 from search.study.schema import Arm, Resources, Study, TargetSpec
 from search.study.space import Axis, Range
 
-__all__ = ["Arm", "Axis", "Range", "Resources", "Study", "TargetSpec", "load_study", "shipped_studies"]
+__all__ = ["Arm", "Axis", "Range", "Resources", "Study", "TargetSpec", "load_study", "override", "shipped_studies"]

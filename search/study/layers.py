@@ -13,6 +13,7 @@ from search.study.reader import parse_scalar, parse_yaml, read_yaml
 Layer = dict[str, Any]
 
 _REPLACED_WHOLE = ("targets", "space", "arms", "published")
+_NAMES_CODE = re.compile(r"'[\w.]+:[\w.]+'")  # a value such as "module:Class"
 
 
 def shipped_studies() -> dict[str, Path]:
@@ -55,7 +56,7 @@ def merge(base: Layer, layer: Layer) -> Layer:
 
 def is_declared(name: str) -> bool:
     """Whether a setting keeps its value under `trial` while it is searched. The controls need that value."""
-    return name.startswith(("losses.", "backbone."))
+    return name.startswith(("losses.", "methods.", "adapt.options.", "backbone."))
 
 
 def apply_override(tree: Layer, override: str) -> Layer:
@@ -124,7 +125,7 @@ def anchor_paths(layer: Layer, home: Path) -> Layer:
         if isinstance(layer.get(key), dict):
             anchored[key] = {name: anchor(value) for name, value in layer[key].items()}
     layer = layer | {key: value for key, value in anchored.items() if key in layer}
-    if "losses" in _mapping(layer, "trial") or "losses." in str(layer.get("arms")):
+    if _NAMES_CODE.search(str([layer.get(key) for key in ("trial", "space", "arms")])):
         layer.setdefault("imports", [str(home)])
     return layer
 

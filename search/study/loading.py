@@ -13,11 +13,7 @@ from search.study.schema import Study
 
 
 def load_study(name: str, overrides: Iterable[str] = (), basis: Study | None = None) -> Study:
-    """`name` is a file, a shipped study, or a study's folder. `basis` lends its data and fixed settings."""
-    if (Path(name) / "study.json").is_file():
-        from search.record import read_head
-
-        return override(read_head(Path(name)).study, overrides, name)
+    """`name` is a file or a shipped study. `basis` lends its data and fixed settings."""
     *inherited, own = read_layers(name, Path.cwd())
     _refuse_fixed_axes(own, name)
     if basis:

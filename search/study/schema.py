@@ -107,7 +107,7 @@ class Study(Settings):
     """Arm → shot → the paper's mean accuracy, to be shown beside ours."""
     resources: Resources = Resources()
     imports: tuple[str, ...] = ()
-    """Folders in which to look for the modules of `losses`. The default is the study file's."""
+    """Folders with the modules of your own methods, loss terms and heads. The default is the study file's."""
 
     @field_validator("space", mode="before")
     @classmethod

@@ -45,6 +45,10 @@ def read_axis(name: str, given: Any, trial: TrialSettings) -> Axis:
         return float(result) if isinstance(known[name], float) and isinstance(result, int) else result
 
     known = trial.dotted()
+    if name not in known and name.rpartition(".")[0].endswith(".options"):
+        if not isinstance(given, list):
+            raise InputError(f"space.{name}: give it a value under `trial` too, whose type the range then takes.")
+        known[name] = None
     if name not in known:
         raise InputError(f"space: unknown setting {name!r}. {suggest(name, known)}")
     if isinstance(given, list) and given:

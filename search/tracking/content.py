@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from cdcls.markup import markdown_table, markdown_text
 from search.record import Head, Record, Trial
-from search.report import tables
-from search.report.answer import answer
-from search.report.labels import params_text
+from search.results import tables
+from search.results.answer import answer
+from search.results.labels import params_text
 from search.schedule import ranking
 
 STUDY_TAG, TRIAL_TAG = "cdcls.study", "trial"

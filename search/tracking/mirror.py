@@ -3,12 +3,11 @@
 import json
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import yaml
-
-from cdcls.canonical import digest
+from cdcls.digests import digest
 from cdcls.errors import InputError
 from search.record import Head, Record, Trial
 from search.schedule import ranking
@@ -16,6 +15,8 @@ from search.tracking.content import STATUS, STUDY_TAG, TRIAL_TAG, RunContent, st
 from search.tracking.store import Store
 
 _REVISION, _EXPORTED = "cdcls.revision", "cdcls.exported"
+
+WriteBest = Callable[[Record, Trial, Path], None]  # fills a folder with the files of the best trial
 
 
 def experiment_name(head: Head) -> str:
@@ -46,7 +47,7 @@ class Mirror:
         identity = {TRIAL_TAG: str(trial.number), "mlflow.parentRunId": self.parent}
         self._write(str(trial.number), trial_content(trial, self.head), identity)
 
-    def write_artifacts(self, record: Record) -> None:
+    def write_artifacts(self, record: Record, write_best: WriteBest) -> None:
         """The report, and the best trial's settings and export. The weights are sent once per winner."""
         if (report := record.folder / "report.html").exists():
             self.client.log_artifact(self.parent, str(report))
@@ -59,14 +60,8 @@ class Mirror:
         revision = digest([best and best.number, best and sorted(best.results), len(record.head.verdicts)])
         if best is None or self._runs["study"][1].get(_EXPORTED) == revision:
             return
-        from search.exporting import export_of, study_of_trial, write_export
-
         with tempfile.TemporaryDirectory(prefix=".export-", suffix=".partial", dir=record.folder) as scratch:
-            study = study_of_trial(record, best).model_dump(
-                mode="json", include={"source", "model", "targets", "trial", "evaluation", "imports"}, exclude_none=True
-            )
-            Path(scratch, "best.yaml").write_text(yaml.safe_dump(study, sort_keys=False, allow_unicode=True), "utf-8")
-            write_export(export_of(record, best), Path(scratch, "export"))
+            write_best(record, best, Path(scratch))
             self.client.log_artifacts(self.parent, scratch)
         self._tag_parent(_EXPORTED, revision)
 

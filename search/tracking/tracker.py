@@ -7,7 +7,7 @@ from pathlib import Path
 
 from search.record import Record
 from search.record.folder import read_trial
-from search.tracking.mirror import Mirror
+from search.tracking.mirror import Mirror, WriteBest
 from search.tracking.store import Store
 
 log = logging.getLogger(__name__)
@@ -18,8 +18,8 @@ _UPLOAD_PATIENCE = 600.0
 
 
 class Tracker:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.store = folder, Store(folder)
+    def __init__(self, folder: Path, write_best: WriteBest) -> None:
+        self.folder, self.store, self.write_best = folder, Store(folder), write_best
         self._behind: set[int] = set()
         self._lock, self._ending = threading.Lock(), threading.Event()
         self._thread = threading.Thread(target=self._follow, name="mlflow", daemon=True)
@@ -58,7 +58,7 @@ class Tracker:
                     described = time.monotonic()
                 if last and self._with_artifacts:
                     self._uploading = True
-                    mirror.write_artifacts(record)
+                    mirror.write_artifacts(record, self.write_best)
                 self._caught_up = last
             except Exception as error:  # whatever it is, the study goes on
                 mirror, self._problem = None, self.store.redacted(error).partition("\n")[0][:300]

@@ -15,9 +15,9 @@ from pathlib import Path
 import psutil
 
 from cdcls.errors import InputError
-from search.record import Record, driver_lock, has_driver, read_head
+from search.record import Record, driver_lock, read_head
 from search.tracking.content import STUDY_TAG
-from search.tracking.mirror import Mirror, experiment_name
+from search.tracking.mirror import Mirror, WriteBest, experiment_name
 from search.tracking.store import Store
 
 log = logging.getLogger(__name__)
@@ -26,7 +26,7 @@ DEFAULT_PORT = 5000
 
 
 @contextmanager
-def caught_up(folder: Path) -> Iterator[Mirror]:
+def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
     """Bring MLflow up to date with a study that has no driver."""
     read_head(folder)
     with driver_lock(folder):
@@ -35,7 +35,7 @@ def caught_up(folder: Path) -> Iterator[Mirror]:
             mirror = Mirror(store, record)
             for trial in record.trials:
                 mirror.write_trial(trial)
-            mirror.write_artifacts(record)
+            mirror.write_artifacts(record, write_best)
             yield mirror
         except InputError:
             raise
@@ -46,9 +46,6 @@ def caught_up(folder: Path) -> Iterator[Mirror]:
 def runs_page(folder: Path) -> str:
     """The part of the address that opens the study's trials, best first, with its axes as columns."""
     head, store = read_head(folder), Store(folder)
-    if not has_driver(folder):
-        with caught_up(folder):
-            pass
     for _ in range(120):  # a driver that has just started is still creating it
         ready = store.external or (store.home / "location").exists()
         with suppress(Exception):

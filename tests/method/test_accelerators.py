@@ -66,7 +66,7 @@ def gradients_of_two_epochs(trainer):
         torch.manual_seed(epoch)
         for batch in trainer.batches.epoch(epoch):
             loss = trainer.step(batch)["total"]
-            found = [each.grad.flatten() for each in trainer._parameters().values() if each.grad is not None]
+            found = [each.grad.flatten() for each in trainer.state().values() if each.grad is not None]
             gradients.append(torch.cat([loss[None], *found]))
     return torch.stack(gradients)
 

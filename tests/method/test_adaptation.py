@@ -9,10 +9,10 @@ from sklearn.preprocessing import normalize
 from torch.nn import functional as F
 
 import cdcls
+from cdcls.adapt import make_head
 from cdcls.data import evaluation_pixels
+from cdcls.data.episodes import sample_episodes
 from cdcls.fewshot import Evaluator, Pool
-from cdcls.fewshot.adaptation import Adapted
-from cdcls.fewshot.episodes import sample_episodes
 from cdcls.fewshot.evaluation import feature_outcomes
 from cdcls.model import random_tokens
 from cdcls.settings import AdaptSettings, EvaluationSettings
@@ -82,12 +82,12 @@ def test_batched_finetuning_matches_a_plain_loop_and_changes_no_weight(toys, nea
     encoder, pixels = cdcls.load(toys.backbone, device="cpu"), evaluation_pixels(near, 16)
     before = copy.deepcopy(encoder.module.state_dict())
     support, query = (rows.reshape(4, -1) for rows in sample_episodes(near.labels, 3, 2, 3, 4, 0))
+    head, tokens = make_head(adapt), None
     if mode == "fix":
-        adapted, tokens = Adapted.to_features(encoder.features(pixels)[support], TARGETS, adapt), None
-    else:
-        adapted = Adapted.to_pixels(encoder, pixels[support.ravel()], TARGETS, adapt)
-        tokens = adapted.tokens.repeat_interleave(9, dim=0)
-    logits = adapted.logits(encoder.features(pixels, query.ravel(), tokens).view(4, 9, -1))
+        head.fit(encoder.features(pixels)[support], TARGETS)
+    elif (learned := head.fit_tokens(encoder, pixels[support.ravel()], TARGETS)) is not None:
+        tokens = learned.repeat_interleave(9, dim=0)
+    logits = head.logits(encoder.features(pixels, query.ravel(), tokens).view(4, 9, -1))
 
     images = encoder.module.prepare(pixels)
     pool, evaluation = Pool(near, np.arange(len(near))), EvaluationSettings(way=3, shots=2, queries=3, episodes=4)
@@ -97,7 +97,7 @@ def test_batched_finetuning_matches_a_plain_loop_and_changes_no_weight(toys, nea
         torch.testing.assert_close(logits[episode], expected, atol=1e-3, rtol=0)
         np.testing.assert_array_equal(outcomes[episode], expected.argmax(1).view(3, 3) == torch.arange(3)[:, None])
         if mode == "train":
-            torch.testing.assert_close(adapted.tokens[episode], token, atol=1e-5, rtol=0)
+            torch.testing.assert_close(learned[episode], token, atol=1e-5, rtol=0)
             assert not torch.equal(token, before["vit.cls_token"].flatten())
     assert all(torch.equal(value, before[key]) for key, value in encoder.module.state_dict().items())
     assert all(parameter.grad is None for parameter in encoder.module.parameters())
@@ -106,9 +106,8 @@ def test_batched_finetuning_matches_a_plain_loop_and_changes_no_weight(toys, nea
 def test_transduction_equals_its_description():
     rng = np.random.default_rng(0)
     support, query = rng.normal(1, size=(6, 8)), rng.normal(1, size=(12, 8))
-    ours = Adapted.to_features(
-        torch.tensor(support)[None], TARGETS.double(), AdaptSettings(method="transductive", cls="fix")
-    )
+    ours = make_head(AdaptSettings(method="transductive", cls="fix"))
+    ours.fit(torch.tensor(support)[None], TARGETS.double())
     s, q = (normalize(normalize(x) - normalize(query).mean(0)) for x in (support, query))
     soft = np.zeros((12, 3))
     for _ in range(11):

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from cdcls.data.episodes import sample_episodes
 from cdcls.fewshot import Cell, paired_interval
-from cdcls.fewshot.episodes import sample_episodes
 
 
 def random_cell(seed=0, seeds=3):

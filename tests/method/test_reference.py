@@ -10,8 +10,9 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from cdcls.canonical import digest, training_form
+from cdcls.canonical import training_form
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
+from cdcls.digests import digest
 from cdcls.model import load_model
 from cdcls.training import Source, Trainer
 from search.study import load_study

@@ -7,11 +7,12 @@ from torch.nn import functional as F
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as TF
 
-from cdcls.canonical import adapt_form, digest, training_form
-from cdcls.settings import AdaptSettings, TrialSettings
+from cdcls.canonical import evaluation_forms, training_form
+from cdcls.digests import digest
+from cdcls.settings import TrialSettings
 from cdcls.training import cluster_classes
 from cdcls.training.augment import augment_batch, augment_image, coefficients, draw, restyle
-from cdcls.training.objectives import prototypical_loss
+from cdcls.training.objectives import episode_logits
 from tests.toys import PROTONET, TRAINING, timm_vit
 
 
@@ -24,7 +25,7 @@ def weights(trainer, epochs=1):
 def test_the_loss_equals_its_formula(trainer):
     ours = trainer({"domains.count": 2, "domains.orth_weight": 7}, clusters=[0, 1, 1, 0, 1, 0])
     batch, stock = next(ours.batches.epoch(1)), timm_vit()[0]
-    token, domain_tokens = ours.model.token.detach().clone(), ours.domain_tokens.detach().clone()
+    token, domain_tokens = ours.model.token.detach().clone(), ours.state()["domain_tokens"].detach().clone()
     logits = []
     for image, label in zip(batch.images, batch.labels, strict=True):
         stock.cls_token.data = token + domain_tokens[[0, 1, 1, 0, 1, 0][label]]
@@ -38,14 +39,14 @@ def test_the_prototypical_loss_equals_its_formula():
     features = torch.randn(3, 5, 4)
     logits = -(torch.cdist(features[:, 2:].reshape(9, 4), features[:, :2].mean(1)) ** 2)
     expected = F.cross_entropy(logits, torch.arange(3).repeat_interleave(3))
-    torch.testing.assert_close(prototypical_loss(features.flatten(0, 1), 3, 2), expected)
+    torch.testing.assert_close(F.cross_entropy(*episode_logits(features.flatten(0, 1), 3, 2)), expected)
 
 
 def test_frozen_tokens_never_move(trainer):
     ours = trainer({"domains.train": False, "train.weight_decay": 0.5})
-    before = ours.model.token.clone(), ours.domain_tokens.clone()
+    before = ours.model.token.clone(), ours.state()["domain_tokens"].clone()
     weights(ours, 2)
-    assert torch.equal(ours.model.token, before[0]) and torch.equal(ours.domain_tokens, before[1])
+    assert torch.equal(ours.model.token, before[0]) and torch.equal(ours.state()["domain_tokens"], before[1])
 
 
 def test_each_group_moves_at_its_own_rate(trainer):
@@ -59,7 +60,7 @@ def test_each_group_moves_at_its_own_rate(trainer):
             "train.weight_decay": 0,
         }
     )
-    groups = [ours.classifier, ours.model.vit.blocks[0].mlp.fc1.weight, ours.model.token, ours.domain_tokens]
+    groups = [ours.classifier, ours.model.vit.blocks[0].mlp.fc1.weight, ours.model.token, ours.state()["domain_tokens"]]
     before = [parameter.clone() for parameter in groups]
     ours.step(next(ours.batches.epoch(1)))
     moved = [(after - start).abs().max().item() for after, start in zip(groups, before, strict=True)]
@@ -110,7 +111,7 @@ def test_what_the_name_drops_really_is_inert(trainer, common, inert):
 def test_names_of_trainings_are_stable():
     """Study folders hold these digests. A new setting has to leave them as they are."""
     assert digest(training_form(TrialSettings(), 64)) == "40fe71e57fbdba3f"
-    assert adapt_form(AdaptSettings(steps=5)) == {"method": "prototypes", "normalize": "none"}
+    assert evaluation_forms(TRAINING.replace({"adapt.steps": 5})) == [{}, {"method": "prototypes", "normalize": "none"}]
 
 
 def test_a_resumed_training_ends_with_the_same_weights(trainer, tmp_path):
@@ -134,7 +135,7 @@ def test_out_of_memory_goes_on_with_the_same_gradients(trainer, change):
     losses = [each.step(next(each.batches.epoch(1)))["total"] for each in (roomy, cramped)]
     assert cramped.chunk_size <= 4
     torch.testing.assert_close(*losses)
-    for whole, chunked in zip(roomy._parameters().values(), cramped._parameters().values(), strict=True):
+    for whole, chunked in zip(roomy.state().values(), cramped.state().values(), strict=True):
         torch.testing.assert_close(whole.grad, chunked.grad)
 
 
@@ -143,7 +144,11 @@ def test_styles_add_a_copy_of_the_source_and_choose_tokens(trainer, assign, coun
     ours = trainer({"train.styles": "targets", "domains.assign": assign})
     batches = list(ours.batches.epoch(1))
     assert torch.cat([batch.styles for batch in batches]).bincount().tolist() == [48, 48]
-    assert len(torch.cat([ours._domains(batch) for batch in batches]).unique()) == len(ours.domain_tokens) == count
+    assert (
+        len(torch.cat([ours.methods.batch(batch).domains for batch in batches]).unique())
+        == len(ours.state()["domain_tokens"])
+        == count
+    )
 
 
 def test_restyling_takes_one_images_amplitude_and_the_others_phase():

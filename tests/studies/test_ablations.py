@@ -3,9 +3,10 @@ import pytest
 import torch
 
 import search
+from cdcls.adapt import make_head
 from search.explain import explaining_study
 from search.exporting import export_of
-from search.report import tables
+from search.results import tables
 from search.schedule import ranking
 from search.study import load_study, shipped_studies
 from tests.toys import ROOT, run_here, write_backbone, write_study
@@ -83,7 +84,7 @@ def test_not_loading(ablate):
         assert same_blocks(exports[kept], exports[replaced]) and not torch.equal(
             token(exports[kept]), token(exports[replaced])
         )
-    assert [trials[arm].settings.adapt.trains_tokens for arm in ("head", "head and CLS")] == [False, True]
+    assert [make_head(trials[arm].settings.adapt).trains_tokens for arm in ("head", "head and CLS")] == [False, True]
 
 
 def test_benchmark(ablate):

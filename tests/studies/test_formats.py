@@ -12,13 +12,12 @@ import pytest
 
 import cdcls
 import search
-from search.record.entries import FORMAT
 from tests.toys import ROOT, cli, mlflow_runs, run_here
 
 
-@pytest.fixture(params=range(1, FORMAT + 1), ids="format-{}".format)
+@pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/format-*.zip")), ids=lambda path: path.stem)
 def old(request, tmp_path, monkeypatch):
-    shutil.unpack_archive(ROOT / "tests" / "fixtures" / f"format-{request.param}.zip", tmp_path)
+    shutil.unpack_archive(request.param, tmp_path)
     monkeypatch.chdir(tmp_path)
     return json.loads((tmp_path / "status.json").read_text())
 

@@ -1,6 +1,6 @@
 import pytest
 
-from search.cost import Speed
+from search.launch.cost import Speed
 from search.runner.local import local_size
 from search.runner.resources import Size, choose_share, slots
 from search.schedule.forecast import Work

@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 import search
 from cdcls import InputError
 from cdcls.training import cluster_classes
-from search.report.answer import answer
-from search.report.cautions import cautions
+from search.results.answer import answer
+from search.results.cautions import cautions
 from search.schedule import ranking
 from search.schedule.forecast import forecast
 from search.schedule.rungs import falls_at_rung

@@ -8,6 +8,7 @@ import psutil
 import pytest
 
 import cdcls
+from search.exporting import write_best
 from search.tracking.ui import _answers, caught_up, free_port
 from tests.toys import cli, command, mlflow_runs, wait_for, write_study
 
@@ -68,7 +69,7 @@ def test_a_moved_study_keeps_its_runs_artifacts_and_registered_models(toys, sear
     assert cli("export", "here", "--out", "model", "--register", "mine", "--json").json()["version"] == 1
     before = [run.info.run_id for run in mlflow_runs(tmp_path / "here")[2]]
     shutil.move(tmp_path / "here", moved := tmp_path / "a laptop")
-    with caught_up(moved) as mirror:
+    with caught_up(moved, write_best) as mirror:
         client, parent, runs = mlflow_runs(moved)
     assert [run.info.run_id for run in runs] == before and len(before) == len(searched.trials)
     assert client.list_artifacts(parent.info.run_id, "export")
@@ -83,12 +84,12 @@ def test_a_moved_study_keeps_its_runs_artifacts_and_registered_models(toys, sear
 
 def test_sending_everything_again_doubles_nothing(searched, tmp_path):
     shutil.copytree(searched.folder, out := tmp_path / "out")
-    with caught_up(out):
+    with caught_up(out, write_best):
         client, parent, runs = mlflow_runs(out)
     client.delete_tag(runs[0].info.run_id, "cdcls.revision")  # as if a kill had come just before it was set
     client.update_run(runs[0].info.run_id, "RUNNING")
     client.create_run(parent.info.experiment_id, tags={"cdcls.study": searched.head.id, "trial": "1"})  # a late answer
-    with caught_up(out):
+    with caught_up(out, write_best):
         again = mlflow_runs(out)[2]
     assert len(again) == len(runs) and "RUNNING" not in {run.info.status for run in again}
     assert again[1].data.metrics == pytest.approx(runs[1].data.metrics)

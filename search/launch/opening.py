@@ -9,11 +9,12 @@ from pathlib import Path
 import numpy as np
 
 from cdcls import __version__
-from cdcls.errors import InputError
-from search.plan import Plan
+from cdcls.canonical import ARITHMETIC
+from cdcls.errors import InputError, some
+from search.launch.plan import Plan
 from search.record import Launch, Record, Training, is_study
 from search.record.arrays import write_arrays
-from search.record.changes import incomparable
+from search.record.changes import changed_code, incomparable
 from search.record.folder import backbone_path, target_path
 from search.record.lock import LOCK_NAME
 
@@ -28,12 +29,17 @@ def check_out_folder(folder: Path) -> None:
         raise InputError(f"--out {folder} exists and is not a study. Choose a new or an empty folder.")
 
 
-def refuse_incomparable(plan: Plan, previous: Record | None) -> None:
+def refuse_incomparable(plan: Plan, previous: Record | None, *, accept_code: bool) -> None:
     if previous and previous.trials and (differences := incomparable(previous.head, plan.head)):
         raise InputError(
             f"{previous.folder} was started with other settings or data, so its scores would not compare:\n  "
             + "\n  ".join(differences)
             + "\nUndo the change, or choose a new --out."
+        )
+    if previous and not accept_code and (modules := changed_code(previous, plan.head)):
+        raise InputError(
+            f"{previous.folder} has trials that ran other code: {some(modules)} changed since. Undo the change, or "
+            "choose a new --out. If it computes the same, add --accept-code."
         )
 
 
@@ -45,6 +51,8 @@ def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
             history = {
                 "exhausted": old.exhausted,
                 "verdicts": old.verdicts,
+                "code": old.code | plan.head.code,
+                "accepted_changes": sorted({*old.accepted_changes, *changed_code(previous, plan.head)}),
                 "backbones": old.backbones | plan.head.backbones,
             }
             record.head = plan.head.model_copy(update=history)
@@ -56,7 +64,9 @@ def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
     versions = {"cdcls": __version__, "python": platform.python_version()} | {
         name: version(name) for name in _LIBRARIES
     }
-    record.head.launches.append(Launch(id=uuid.uuid4().hex, started=time.time(), versions=versions))
+    record.head.launches.append(
+        Launch(id=uuid.uuid4().hex, started=time.time(), versions=versions, arithmetic=ARITHMETIC)
+    )
     record.save_head()  # first, because it is what makes the folder a study
 
     for digest, backbone in plan.backbones.items():

@@ -5,14 +5,14 @@ from collections.abc import Iterator
 
 from cdcls.errors import counted, some
 from search.record import Record
-from search.report.answer import current_comparisons
-from search.report.labels import value_text
+from search.results.answer import current_comparisons
+from search.results.labels import value_text
 from search.schedule import ranking
 from search.study import Range
 
 
 def cautions(record: Record) -> list[str]:
-    return [*_on_trials(record), *_on_data(record), *_on_space(record), *_on_noise(record)]
+    return [*_on_trials(record), *_on_code(record), *_on_data(record), *_on_space(record), *_on_noise(record)]
 
 
 def _on_trials(record: Record) -> Iterator[str]:
@@ -24,6 +24,13 @@ def _on_trials(record: Record) -> Iterator[str]:
             failures.setdefault(trial.error, []).append(trial.number)
     for reason, numbers in list(failures.items())[:5]:
         yield f"Trial{'s' * (len(numbers) > 1)} {some(numbers)} failed: {reason}"
+
+
+def _on_code(record: Record) -> Iterator[str]:
+    if modules := record.head.accepted_changes:
+        yield f"Your code changed while the study ran ({some(modules)}), so earlier and later trials may not compare."
+    if len({launch.arithmetic for launch in record.head.launches if launch.hardware}) > 1:
+        yield "An upgrade changed the arithmetic of cdcls while the study ran, so earlier and later trials may differ."
 
 
 def _on_data(record: Record) -> Iterator[str]:

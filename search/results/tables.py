@@ -4,8 +4,9 @@ from statistics import fmean
 from typing import NamedTuple
 
 from search.record import Record, Trial
-from search.report.answer import coverage_text, current_comparisons, distinct_comparisons, test_score
-from search.report.labels import score_text, setting_text, value_text
+from search.record.entries import mean_accuracy
+from search.results.answer import coverage_text, current_comparisons, distinct_comparisons, test_score
+from search.results.labels import score_text, setting_text, value_text
 from search.schedule import ranking
 
 
@@ -86,7 +87,7 @@ def arms(record: Record) -> Table:
     rows = []
     for name, trials in _tested_arms(record).items():
         means = [
-            fmean(value for trial in trials for value in trial.results["test"].accuracies[target].values())
+            fmean(mean_accuracy({target: trial.results["test"].accuracies[target]}) for trial in trials)
             for target in targets
         ]
         cells = []

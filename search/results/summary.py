@@ -6,9 +6,9 @@ from typing import Any
 from cdcls.cli.console import printable, text_table
 from cdcls.errors import counted
 from search.record import Record, Trial
-from search.report import tables
-from search.report.answer import answer, current_comparisons
-from search.report.cautions import cautions
+from search.results import tables
+from search.results.answer import answer, current_comparisons
+from search.results.cautions import cautions
 from search.schedule import ranking
 
 

@@ -12,10 +12,10 @@ import torch
 
 from cdcls import hardware
 from cdcls.data import training_side
+from cdcls.methods.base import Batch
 from cdcls.model import Encoder, build_model
 from cdcls.training import Source, Trainer
-from cdcls.training.batches import Batch
-from search.plan import Plan
+from search.launch.plan import Plan
 from search.record import Record
 from search.runner.resources import Size, gpu_slots
 from search.schedule.design import opening_trials
@@ -71,7 +71,7 @@ def _measure(plan: Plan, device: torch.device) -> Speed:
     embedded = len(blank) / _seconds(lambda: encoder.features(blank))
     if plan.source is None:
         return Speed(embedded / 2, embedded, 0)  # finetuning's backward pass has no weight gradients
-    trainer = Trainer(backbone, settings.model_copy(update={"losses": {}}), Source(plan.source), device)
+    trainer = Trainer(backbone, settings.model_copy(update={"losses": {}, "methods": {}}), Source(plan.source), device)
     zeros = torch.zeros(count, dtype=torch.long, device=device)
     batch = Batch(torch.zeros(count, 3, size, size, device=device), zeros, zeros)
     trained = count / _seconds(lambda: trainer.step(batch)["total"].item())

@@ -6,16 +6,17 @@ import os
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, redirect_stdout, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
 from cdcls import hardware
 from cdcls.data import evaluation_pixels, training_pixels
 from cdcls.errors import InputError
-from search.api import StudyFailed
-from search.cost import describe_plan
-from search.opening import check_out_folder, open_record, refuse_incomparable
-from search.plan import Plan, make_plan
+from search.errors import StudyFailed
+from search.exporting import write_best
+from search.launch.cost import describe_plan
+from search.launch.opening import check_out_folder, open_record, refuse_incomparable
+from search.launch.plan import Plan, make_plan
 from search.record import Record, driver_lock, is_study
 from search.record.entries import StudyKind
 from search.report.page import write_report
@@ -33,9 +34,21 @@ log = logging.getLogger(__name__)
 
 
 def drive(
-    study: Study, folder: Path, *, address: str | None = None, single: bool = False, stop: Stop | None = None
+    study: Study,
+    folder: Path,
+    *,
+    address: str | None = None,
+    single: bool = False,
+    accept_code: bool = False,
+    stop: Stop | None = None,
+    ray: bool = True,
+    views: bool = True,
 ) -> None:
-    """Run, resume or extend a study. `single` runs only its fixed settings, in this process."""
+    """Run, resume or extend a study. `single` runs only its fixed settings.
+
+    A single trial runs in this process, and so does every trial without `ray`. Without `views`, only the record is
+    written: no progress, no report and nothing to MLflow.
+    """
     stop = stop or Stop(study.search.time)
     check_out_folder(folder)
     # Standard output is for the result. Ray would print its own news there.
@@ -47,25 +60,28 @@ def drive(
         plan, cluster, share = _prepare(stack, study, folder, previous, address, single=single)
         stack.enter_context(stop.on_signals(at_once=True))  # joining Ray replaced the handler of SIGTERM
         _resolve_precision(plan, previous, cluster, share)
-        refuse_incomparable(plan, previous)
+        refuse_incomparable(plan, previous, accept_code=accept_code)
         if previous is None:  # only now, so that a refused study leaves no folder behind
             stack.enter_context(driver_lock(folder))
             if is_study(folder):
                 raise InputError(f"{folder} was just taken by another driver. Choose another --out.")
 
-        with _launch(open_record(plan, folder, previous), stop) as coordinator:
+        record = open_record(plan, folder, previous)
+        with _shown(record, stop) if views else nullcontext(), _coordinated(record, stop) as coordinator:
             if coordinator.advance() is None and coordinator.done:
                 return
             if cluster is None:
                 _cache_pixels(plan)
             del plan  # the backbones are in the record now
-            if single:
+            if single or not ray:
                 _run_here(coordinator, share, stop)
             else:
                 _run_on_ray(coordinator, cluster, share, stop)
 
 
-def dry_run(study: Study, folder: Path, *, address: str | None = None, single: bool = False) -> dict[str, object]:
+def dry_run(
+    study: Study, folder: Path, *, address: str | None = None, single: bool = False, accept_code: bool = False
+) -> dict[str, object]:
     """Make every check of `drive`, and describe the work and its cost. Nothing is written to `folder`."""
     check_out_folder(folder)
     previous = Record.open(folder) if is_study(folder) else None
@@ -74,7 +90,7 @@ def dry_run(study: Study, folder: Path, *, address: str | None = None, single: b
         nodes = list(cluster.hosts().values()) if cluster else [local_size()]
         if nodes:
             _resolve_precision(plan, previous, cluster, share)
-            refuse_incomparable(plan, previous)
+            refuse_incomparable(plan, previous, accept_code=accept_code)
         at_a_time = (
             1 if single else min(sum(slots(node, share) for node in nodes), study.resources.max_concurrent or math.inf)
         )
@@ -118,15 +134,32 @@ def _resolve_precision(plan: Plan, previous: Record | None, cluster: Cluster | N
 
 
 @contextmanager
-def _launch(record: Record, stop: Stop) -> Iterator[Coordinator]:
-    """However the body ends, the record, the report and MLflow are left telling the truth."""
-    head, coordinator, tracker = record.head, Coordinator(record), Tracker(record.folder)
+def _shown(record: Record, stop: Stop) -> Iterator[None]:
+    """However the body ends, the report and MLflow are left telling the truth."""
+    tracker = Tracker(record.folder, write_best)
     try:
         with Progress(record) as progress:
-            record.listeners += [tracker.trial_changed, progress.trial_changed]
+            record.listeners = [tracker.trial_changed, progress.trial_changed]
             tracker.start(len(record.trials))
-            coordinator.drop_unneeded_weights()
-            yield coordinator
+            yield
+    finally:
+        hurried = _hurried(stop)
+        if not hurried:
+            write_report(record)
+        tracker.finish(hurried=hurried)
+
+
+def _hurried(stop: Stop) -> bool:
+    return stop.signalled or isinstance(sys.exception(), OSError | KeyboardInterrupt)
+
+
+@contextmanager
+def _coordinated(record: Record, stop: Stop) -> Iterator[Coordinator]:
+    """However the body ends, the record is left telling the truth."""
+    head, coordinator = record.head, Coordinator(record)
+    try:
+        coordinator.drop_unneeded_weights()
+        yield coordinator
         if coordinator.done and not any(trial.state == "complete" for trial in record.trials):
             raise StudyFailed(f"No trial completed. Trial 0: {record.trials[0].error}")
     except StudyFailed as error:
@@ -136,15 +169,14 @@ def _launch(record: Record, stop: Stop) -> Iterator[Coordinator]:
         if head.state != "failed":
             head.state = "finished" if coordinator.done else "interrupted"
         head.launches[-1].ended = time.time()
-        hurried = stop.signalled or isinstance(sys.exception(), OSError | KeyboardInterrupt)
-        record.listeners = [tracker.trial_changed]
-        with suppress(*[OSError] * hurried):  # on a full disk the record stays as it is, and resumes
+        hurried = _hurried(stop)
+        try:
             record.sweep()
             coordinator.release_all()
             record.save_head()
-        if not hurried:
-            write_report(record)
-        tracker.finish(hurried=hurried)
+        except OSError:  # on a full disk the record stays as it is, and resumes
+            if not hurried:
+                raise
     if stop.signalled and not coordinator.done:
         raise KeyboardInterrupt
     if not coordinator.done:

@@ -4,7 +4,7 @@ from statistics import fmean
 
 from cdcls.errors import counted, some
 from search.record import Comparison, Record, Verdict
-from search.report.labels import params_text
+from search.results.labels import params_text
 from search.schedule import ranking
 
 

@@ -11,17 +11,18 @@ from typing import Any
 
 import numpy as np
 
+from cdcls.adapt import make_head
 from cdcls.data import Dataset, open_dataset
 from cdcls.errors import InputError, counted, some, suggest
-from cdcls.fewshot import Target, split_target
+from cdcls.fewshot import Target, episode_count, split_target
+from cdcls.methods.own import check_own
 from cdcls.model import Backbone, load_backbone, load_model
+from cdcls.plugins import code_digests, use_imports
 from cdcls.schema import nest
 from cdcls.settings import BackboneSettings, TrialSettings
-from cdcls.training import import_term
 from search.record import DataFacts, Head, Record
 from search.record.entries import StudyKind, backbone_key
 from search.record.folder import backbone_path
-from search.runner.worker import use_imports
 from search.schedule.design import controls
 from search.study import Range, Study
 from search.study.space import extremes
@@ -38,6 +39,7 @@ class Plan:
 
 
 def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | None) -> Plan:
+    use_imports(study.imports)
     source = open_dataset(study.source, as_source=True) if study.source else None
     targets = {
         name: split_target(open_dataset(spec), spec.role, study.evaluation) for name, spec in study.targets.items()
@@ -53,7 +55,7 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
     if kind == "search":
         study = _share_episodes(study)
 
-    use_imports(study.imports)
+    own_code: set[str] = set()
     for where, settings in _variants(study, kind):
         try:
             if (key := backbone_key(settings.backbone)) not in backbones:
@@ -61,6 +63,7 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
                     settings.backbone, seed=study.trial.train.seed
                 )
             _check_settings(settings, backbones[key], source, targets)
+            own_code |= settings.own_code()
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
 
@@ -73,6 +76,7 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
         targets={name: _facts(name, target.dataset, target) for name, target in targets.items()},
         shared_images=len(_digests(targets, "select") & _digests(targets, "test")),
         backbones={key: backbone.digest for key, backbone in backbones.items()},
+        code={reference: code_digests(reference) for reference in sorted(own_code)},
     )
     if source and head.source and (seen := len(set(source.digests) & _digests(targets, "test"))):
         head.source.notes.append(f"It shares {counted(seen, 'image')} with the targets' test images.")
@@ -156,7 +160,7 @@ def _fit_cluster_counts(study: Study, classes: int) -> Study:
 
 def _share_episodes(study: Study) -> Study:
     """Trials are ranked against each other, so all have to meet the same episodes."""
-    episodes = min(map(study.evaluation.episodes_for, study.adaptations()))
+    episodes = min(episode_count(study.evaluation, adapt) for adapt in study.adaptations())
     if episodes < study.evaluation.episodes:
         log.warning("Trials may train a token, so all are scored on evaluation.finetune_episodes: %d.", episodes)
     return study.updated(evaluation=study.evaluation.replace({"episodes": episodes}))
@@ -185,6 +189,7 @@ def _check_settings(
         raise InputError(
             f"cls.block is {settings.cls.block}, but {settings.backbone.name} has {depth} blocks. Use 1 to {depth}."
         )
+    make_head(settings.adapt)
     if source is None:
         return
     train, count, classes = settings.train, settings.domains.count, len(source.classes)
@@ -201,8 +206,7 @@ def _check_settings(
         raise InputError("train.styles come from selection images, and no target has any. Give one the role split.")
     for name in set(() if train.styles == "targets" else train.styles) - set(lenders):
         raise InputError(f"train.styles: {name!r} is not a target with selection images. {suggest(name, lenders)}")
-    for name, term in settings.losses.items():
-        import_term(name, term)
+    check_own(settings)
 
 
 def _digests(targets: dict[str, Target], part: Any) -> set[str]:

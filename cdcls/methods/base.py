@@ -1,0 +1,128 @@
+"""What a source-training method can do, and what it is given."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+from cdcls.schema import Settings
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor
+
+    from cdcls.settings import TrialSettings
+
+
+@dataclass(frozen=True)
+class Setup:
+    """The training that a method is about to join."""
+
+    settings: TrialSettings
+    device: torch.device
+    width: int
+    """D, of a token."""
+    depth: int
+    """The number of blocks."""
+    classes: int
+    styles: int
+    """Copies of the source: one, and one more for each of `train.styles`."""
+    clusters: list[int] | None
+    """Each class's cluster, where the settings ask for clusters."""
+
+
+class Batch(NamedTuple):
+    images: Tensor  # (B, 3, size, size) in [0, 1]
+    labels: Tensor  # (B,)
+    styles: Tensor  # (B,) 0 for the source as it is
+    domains: Tensor | None = None  # (B,) each image's row of the domain tokens
+
+
+class Lead(NamedTuple):
+    """The tokens that lead each image's sequence, and what they were made of."""
+
+    tokens: Tensor  # (B, D) in the place of the CLS token
+    prompts: Tensor | None  # (B, D) beside it, without a position
+    cls_token: Tensor  # (D,)
+    domain_tokens: Tensor  # (K, D)
+
+
+@dataclass(frozen=True)
+class Step:
+    """What a loss term of your own is given at each training step. Gradients flow through all of it."""
+
+    features: Tensor
+    """(B, D) the final CLS outputs."""
+    labels: Tensor
+    """(B,) the images' source classes."""
+    cls_token: Tensor
+    """(D,)"""
+    domain_tokens: Tensor
+    """(K, D); K is 0 without domain tokens."""
+    domains: Tensor | None
+    """(B,) the row of `domain_tokens` that each image was given."""
+    epoch: int
+    """Counted from 1."""
+    logits: Tensor | None = None
+    """(B, classes); under `protonet`, (queries, way) for the episode's queries, class after class."""
+
+
+class Hooks:
+    """Every method's base. Each hook does nothing until it is overridden, and none is called in evaluation."""
+
+    replayable = False
+    """Whether `lead` and the hooks after it may be recorded once as a CUDA graph, and replayed. They must then draw
+    no random numbers, and read what changes between steps from their arguments or from tensors changed in place."""
+    per_image = False
+    """Whether those hooks treat each image by itself and the loss is a mean, so that a batch may be cut up."""
+    loss_name = ""
+    loss_weight = 1.0
+
+    def begin_epoch(self, epoch: int) -> None:
+        """Counted from 1. The global random generators have just been seeded for this epoch."""
+
+    def batch(self, batch: Batch) -> Batch:
+        """Once a step, on the whole augmented batch."""
+        return batch
+
+    def lead(self, lead: Lead, batch: Batch) -> Lead:
+        return lead
+
+    def tokens(self, x: Tensor) -> Tensor:
+        """(B, L, D) patch tokens with their positions, before the first block. Their number may change."""
+        return x
+
+    def attention(self, block: int, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Each is (B, heads, L, D / heads). Blocks are counted from 1."""
+        return queries, keys, values
+
+    def output(self, block: int, x: Tensor) -> Tensor:
+        """(B, L, D) after a block. From `cls.block` on, the first token is the CLS token."""
+        return x
+
+    def loss(self, step: Step) -> Tensor | None:
+        """A scalar to add to the cross-entropy."""
+        return None
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint holds of the method, by name."""
+        return {}
+
+    def parameter_groups(self) -> dict[str, list[Tensor]]:
+        """What learns, under the names of its settings' `learning_rates`."""
+        return {}
+
+    def overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Hooks, hook)
+
+
+class MethodSettings(Settings):
+    """A group of a trial's settings that belongs to a method. The controls have its defaults."""
+
+    def build(self, setup: Setup) -> Hooks | None:
+        """The method, unless these settings switch it off."""
+        return None
+
+    def learning_rates(self, lr: float) -> dict[str, float]:
+        """The absolute rate of each of its groups of parameters, given `train.lr`."""
+        return {}

@@ -1,0 +1,1 @@
+"""One launch of a study: what was asked for, the checks, the record, the run."""

@@ -1,0 +1,14 @@
+"""The study that a command names."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from search.record import is_study, read_head
+from search.study import Study, load_study, override
+
+
+def requested_study(name: str, overrides: Iterable[str] = (), basis: Study | None = None) -> Study:
+    """`name` is a file, a shipped study, or a study's folder. `basis` lends its data and fixed settings."""
+    if is_study(Path(name)):
+        return override(read_head(Path(name)).study, overrides, name)
+    return load_study(name, overrides, basis)
