@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_validator, model_validator
 
 from cdcls.errors import suggest
+from cdcls.methods.attention import AttentionSettings
 from cdcls.methods.base import MethodSettings
 from cdcls.methods.cd_cls import ClsSettings, DomainSettings
 from cdcls.plugins import REFERENCE, Options, Reference
@@ -131,6 +132,7 @@ class TrialSettings(Settings):
     backbone: BackboneSettings = BackboneSettings()
     cls: ClsSettings = ClsSettings()
     domains: DomainSettings = DomainSettings()
+    attention: AttentionSettings = AttentionSettings()
     train: TrainSettings = TrainSettings()
     adapt: AdaptSettings = AdaptSettings()
     losses: dict[str, LossSettings] = {}

@@ -9,11 +9,8 @@ from search.study import schema, space
 SECTIONS = [
     ("Top level", "", schema.Study),
     ("A dataset: `source`, or one of `targets`", "", schema.TargetSpec),
-    ("`trial.backbone`", "backbone.", settings.BackboneSettings),
-    ("`trial.cls`", "cls.", settings.ClsSettings),
-    ("`trial.domains`", "domains.", settings.DomainSettings),
-    ("`trial.train`", "train.", settings.TrainSettings),
-    ("`trial.adapt`", "adapt.", settings.AdaptSettings),
+    *((f"`trial.{name}`", f"{name}.", type(group)) for name, group in settings.TrialSettings() if group != {}),
+    ("`trial.methods`", "methods.NAME.", settings.OwnMethodSettings),
     ("`trial.losses`", "losses.NAME.", settings.LossSettings),
     ("`evaluation`", "", settings.EvaluationSettings),
     ("A range in `space`", "", space.Range),
@@ -43,4 +40,4 @@ for title, prefix, model in SECTIONS:
     print(f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|")
     for name, field in model.model_fields.items():
         if field.description:
-            print(f"| `{prefix}{name}` | {default_text(field)} | {' '.join(field.description.split())} |")
+            print(f"| `{prefix}{field.alias or name}` | {default_text(field)} | {' '.join(field.description.split())} |")
