@@ -9,6 +9,7 @@ from cdcls.errors import suggest
 from cdcls.methods.attention import AttentionSettings
 from cdcls.methods.base import MethodSettings
 from cdcls.methods.cd_cls import ClsSettings, DomainSettings
+from cdcls.methods.registers import RegisterSettings
 from cdcls.plugins import REFERENCE, Options, Reference
 from cdcls.schema import Settings
 
@@ -133,6 +134,7 @@ class TrialSettings(Settings):
     cls: ClsSettings = ClsSettings()
     domains: DomainSettings = DomainSettings()
     attention: AttentionSettings = AttentionSettings()
+    registers: RegisterSettings = RegisterSettings()
     train: TrainSettings = TrainSettings()
     adapt: AdaptSettings = AdaptSettings()
     losses: dict[str, LossSettings] = {}
