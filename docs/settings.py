@@ -40,4 +40,6 @@ for title, prefix, model in SECTIONS:
     print(f"\n## {title}\n\n| Key | Default | Meaning |\n|---|---|---|")
     for name, field in model.model_fields.items():
         if field.description:
-            print(f"| `{prefix}{field.alias or name}` | {default_text(field)} | {' '.join(field.description.split())} |")
+            print(
+                f"| `{prefix}{field.alias or name}` | {default_text(field)} | {' '.join(field.description.split())} |"
+            )

@@ -1,9 +1,15 @@
-"""Loss terms that misbehave, for the tests of faults."""
+"""Code of a user: loss terms that misbehave, for the tests of faults, and a method that does everything."""
 
 import errno
 import os
+import random
 import time
 from pathlib import Path
+
+import numpy as np
+import torch
+
+import cdcls
 
 
 def counting_workers(step, folder):
@@ -29,3 +35,34 @@ def faulty(step, fault="none", marker=""):
     while fault == "hold" and step.epoch == 2 and not Path(marker).exists():
         time.sleep(0.05)
     return step.features.sum() * (float("nan") if fault == "nan" else 0)
+
+
+class Probe(cdcls.Method):
+    """Uses every hook, owns parameters and a buffer, and draws from every global generator."""
+
+    def __init__(self, strength=0.1):
+        super().__init__()
+        self.strength, self.seen = strength, []
+        self.register_buffer("history", torch.zeros(0))
+
+    def setup(self, setup):
+        self.layer, self.dropout = torch.nn.Linear(setup.width, setup.width), torch.nn.Dropout()
+
+    def images(self, images):
+        return images * (1 - self.strength * random.random() * np.random.rand())
+
+    def tokens(self, x):
+        self.seen.append(("tokens", *x.shape))
+        return x + self.strength * self.dropout(self.layer(x - x.mean(0)))
+
+    def attention(self, block, queries, keys, values):
+        self.seen.append(("attention", block, *queries.shape))
+        return queries, keys, values * (1 + self.strength)
+
+    def output(self, block, x):
+        self.seen.append(("output", block, *x.shape))
+        return x
+
+    def loss(self, step):
+        self.history = torch.cat([self.history, step.logits.detach().std()[None]])
+        return self.history.mean() * step.logits.square().mean()

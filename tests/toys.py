@@ -43,6 +43,7 @@ TRAINING = TrialSettings().replace(
     {"backbone.image_size": 16, "train.batch_size": 16, "train.backbone_lr_scale": 0.5, "train.precision": "fp32"}
 )
 PROTONET = {"train.objective": "protonet", "train.way": 3, "train.shot": 2, "train.queries": 2}
+PROBE = {"methods.probe.class": "tests.terms:Probe"}
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a cuda device")
 

@@ -16,6 +16,7 @@ from cdcls.training import Source, Trainer, replay
 from tests.toys import PROTONET, TRAINING, cli, needs_cuda, write_backbone
 
 RANDOM = {"domains.assign": "random", "cls.redraw": True}
+GATES = {"attention.drop": 0.5, "attention.redraw": "step"}
 TRAININGS = [
     {},
     PROTONET,
@@ -48,7 +49,7 @@ def test_it_trains_and_resumes_like_the_cpu(trainer, tmp_path, device, change):
 
 @needs_cuda
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
-@pytest.mark.parametrize("change", [*TRAININGS, RANDOM], ids=str)
+@pytest.mark.parametrize("change", [*TRAININGS, RANDOM, GATES, {"registers.replace": 0.5}], ids=str)
 def test_no_step_waits_for_the_gpu(trainer, change):
     ours = trainer(change, device="cuda")
     ours.run_epoch()
@@ -72,7 +73,9 @@ def gradients_of_two_epochs(trainer):
 
 
 @needs_cuda
-@pytest.mark.parametrize("change", [*TRAININGS, RANDOM, {"domains.count": 0, "train.backbone_lr_scale": 0}], ids=str)
+@pytest.mark.parametrize(
+    "change", [*TRAININGS, RANDOM, GATES, {"domains.count": 0, "train.backbone_lr_scale": 0}], ids=str
+)
 def test_a_replayed_step_gives_the_plain_ones_gradients(trainer, monkeypatch, change):
     change = change | {"train.batch_size": 20}  # an epoch's last batch is smaller, and so is not replayed
     ours = trainer(change, device="cuda")

@@ -52,7 +52,7 @@ def same_blocks(one, other):
 
 def test_every_shipped_ablation_has_a_test_here():
     ablations = [name for name in shipped_studies() if load_study(name).arms]
-    assert len(ablations) == 10 and all(f"test_{name.replace('-', '_')}" in globals() for name in ablations)
+    assert len(ablations) == 11 and all(f"test_{name.replace('-', '_')}" in globals() for name in ablations)
 
 
 def test_components(ablate, toys):
@@ -130,6 +130,15 @@ def test_protonet(ablate):
 def test_redraw(ablate):
     exports = ablate("redraw")[2]
     assert torch.equal(*map(token, exports.values())) and not same_blocks(*exports.values())
+
+
+def test_successors(ablate):
+    record, trials, exports = ablate("successors")
+    assert len(record.trainings) == 6
+    assert [arm for arm, trial in trials.items() if "orthogonality" in trial.curve[0].losses] == [
+        arm for arm in trials if "CD-CLS" in arm
+    ]
+    assert not any(same_blocks(exports[arm], exports[against]) for arm, against in record.head.study.pairs())
 
 
 def test_styles(ablate):
