@@ -16,9 +16,10 @@ from torch.nn import functional as F
 
 import cdcls
 from cdcls import hardware
+from cdcls.adapt import make_head
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
 from cdcls.fewshot import Evaluator, Pool
-from cdcls.settings import AdaptSettings, EvaluationSettings
+from cdcls.settings import AdaptSettings, EvaluationSettings, FeatureSettings
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data")
@@ -37,7 +38,10 @@ pool, evaluator, device = (
     Evaluator(encoder),
     encoder.module.device,
 )
-features, pixels = evaluator.features(pool), evaluation_pixels(dataset, arguments.image_size)
+features, pixels = (
+    evaluator.features(pool, FeatureSettings()).pieces[0],
+    evaluation_pixels(dataset, arguments.image_size),
+)
 stock = encoder.module.as_backbone().build(arguments.image_size).to(device)  # timm's own module and forward pass
 start = stock.cls_token.detach().clone()
 
@@ -46,9 +50,10 @@ def plain(evaluation, adapt, weight_gradients=True):
     stock.requires_grad_(weight_gradients).cls_token.requires_grad_()
     shot, outcomes = evaluation.shots[0], []
     labels = torch.arange(5, device=device).repeat_interleave(shot)
-    embed = stock if adapt.trains_tokens else torch.nn.Identity()
+    trains_tokens = make_head(adapt).trains_tokens
+    embed = stock if trains_tokens else torch.nn.Identity()
     for rows in zip(*pool.episodes(evaluation, shot), strict=True):
-        if adapt.trains_tokens:
+        if trains_tokens:
             support, query = (encoder.module.prepare(pixels[pool.rows[each.ravel()]]) for each in rows)
         else:
             support, query = (features[each.ravel()] for each in rows)
@@ -56,14 +61,14 @@ def plain(evaluation, adapt, weight_gradients=True):
         x = F.normalize(embed(support))
         head = F.normalize(x.view(5, shot, -1).mean(1)).detach().requires_grad_()
         optimizers = [torch.optim.SGD([head], adapt.lr, momentum=0.9)]
-        optimizers += [torch.optim.Adam([stock.cls_token], adapt.cls_lr)] if adapt.trains_tokens else []
+        optimizers += [torch.optim.Adam([stock.cls_token], adapt.cls_lr)] if trains_tokens else []
         for step in range(adapt.steps):
-            x = F.normalize(embed(support)) if step and adapt.trains_tokens else x
+            x = F.normalize(embed(support)) if step and trains_tokens else x
             F.cross_entropy(10 * x @ head.T, labels).backward()
             for optimizer in optimizers:
                 optimizer.step()
                 optimizer.zero_grad()
-            if adapt.trains_tokens:
+            if trains_tokens:
                 stock.zero_grad()
         with torch.no_grad():
             outcomes.append((embed(query) @ head.T).argmax(1).view(5, -1).cpu().numpy() == np.arange(5)[:, None])

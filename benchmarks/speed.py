@@ -20,7 +20,7 @@ from benchmarks.samples import thinned
 from cdcls import hardware
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
 from cdcls.data.episodes import sample_episodes
-from cdcls.fewshot.evaluation import accuracy, feature_outcomes
+from cdcls.fewshot.evaluation import accuracy
 from cdcls.model import Encoder, build_model, load_model
 from cdcls.settings import AdaptSettings, TrialSettings
 from cdcls.training import Source, Trainer
@@ -88,7 +88,7 @@ def episodes():
 
     def ours(shot, seed):
         drawn = sample_episodes(labels, 5, shot, 15, 2000, seed)
-        return accuracy(feature_outcomes(features.to(device), drawn, AdaptSettings()))
+        return accuracy(predictions(Features([features.to(device)]), drawn, AdaptSettings()) == drawn.answers(labels))
 
     def scored(name, method):
         return name, lambda: scores.update({name: round(float(np.mean([method(*run) for run in runs])), 2)})

@@ -8,12 +8,11 @@ from typing import Any
 
 from cdcls.adapt import settings_in_effect
 from cdcls.schema import Settings, flatten
-from cdcls.settings import TrialSettings
+from cdcls.settings import AFTER_TRAINING, TrialSettings
 
 ARITHMETIC = 1  # raise it when the same settings would give other weights or scores
 
 _NEUTRAL = TrialSettings().dotted()
-_AFTER_TRAINING = ("adapt.", "cls.at_test")
 _WITHOUT_EPOCHS = ("backbone.", "cls.")
 _NAMED_BY_ITS_TENSORS = ("backbone.name", "backbone.weights")
 
@@ -30,7 +29,7 @@ _IN_THE_RATES = ("train.lr", "train.backbone_lr_scale", "cls.train", "domains.lr
 
 def training_settings(settings: TrialSettings) -> dict[str, Any]:
     """The dotted settings that affect the weights."""
-    ignored = [*_AFTER_TRAINING, *_NAMED_BY_ITS_TENSORS]
+    ignored = [*AFTER_TRAINING, "cls.at_test", *_NAMED_BY_ITS_TENSORS]
     ignored += [f"losses.{name}." for name, term in settings.losses.items() if not term.weight]
     ignored += [f"methods.{name}." for name, method in settings.methods.items() if not method.enabled]
     groups = {name: group for name, group in settings if isinstance(group, Settings)}
@@ -87,4 +86,5 @@ def token_form(settings: TrialSettings) -> dict[str, Any]:
 
 def evaluation_forms(settings: TrialSettings) -> list[dict[str, Any]]:
     """What tells apart the results of trials that share a training."""
-    return [token_form(settings), settings_in_effect(settings.adapt)]
+    features = settings.features.model_dump(mode="json", exclude_defaults=True)
+    return [token_form(settings), settings_in_effect(settings.adapt) | flatten({"features": features})]

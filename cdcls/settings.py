@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from cdcls.errors import suggest
 from cdcls.methods.attention import AttentionSettings
@@ -16,9 +16,13 @@ from cdcls.schema import Settings
 DEFAULT_BACKBONE = "vit_small_patch16_224.dino"
 HEADS = {
     "prototypes": "cdcls.adapt.prototypes:Prototypes",
+    "ridge": "cdcls.adapt.ridge:Ridge",
+    "logistic": "cdcls.adapt.logistic:Logistic",
     "finetune": "cdcls.adapt.finetune:Finetune",
     "transductive": "cdcls.adapt.transductive:Transductive",
 }
+VIEWS = {"one": 1, "flip": 2, "dihedral": 8}
+AFTER_TRAINING = ("features.", "adapt.")  # the settings that a trained model can still be given
 
 Precision = Literal["auto", "fp32", "bf16"]
 Role = Literal["split", "select", "test", "both"]
@@ -82,12 +86,40 @@ class TrainSettings(Settings):
         return inert
 
 
+class FeatureSettings(Settings):
+    blocks: Literal["last", "last4", "spread", "all"] | Annotated[tuple[PositiveInt, ...], Field(min_length=1)] = "last"
+    """Whose outputs are read: `last`, `last4`, `spread` (four, evenly spaced up to the last), `all`, or a list."""
+    parts: tuple[Literal["cls", "mean", "std"], ...] = Field(("cls",), min_length=1)
+    """What is read of each: any of `cls`, and the `mean` and `std` of its patch tokens. Each is scaled to length 1,
+    unless the last `cls` is all."""
+    views: Literal["one", "flip", "dihedral"] = "one"
+    """Average the features over an image and its mirror image, or all eight flips and turns. Each costs a pass."""
+    crop: Literal["center", "whole"] = "center"
+    """`center` resizes an image to 1.15 × the size and crops it. `whole` keeps its edges."""
+
+    @field_validator("blocks", "parts", mode="before")
+    @classmethod
+    def _read_list(cls, value: Any) -> Any:
+        """Also one alone, or several between commas as on a command line."""
+        if value in ("last", "last4", "spread", "all") or not isinstance(value, int | str):
+            return value
+        return [item.strip() for item in str(value).split(",")]
+
+    @field_validator("blocks", "parts")
+    @classmethod
+    def _order(cls, value: Any) -> Any:
+        return value if isinstance(value, str) else tuple(sorted(set(value)))
+
+
 class AdaptSettings(Settings):
     method: str = "prototypes"
-    """The head, which turns support features into a classifier: `prototypes`, `finetune`, `transductive`, or
-    `module:Class` for a subclass of `cdcls.Head`."""
+    """The head, which turns support features into a classifier: `prototypes`, `ridge`, `logistic`, `finetune`,
+    `transductive`, or `module:Class` for a subclass of `cdcls.Head`."""
     normalize: Literal["none", "center"] = "none"
-    """`center` L2-normalises features, subtracts the support mean, and normalises again."""
+    """For `prototypes` and `finetune`: `center` L2-normalises features, subtracts the support mean, and normalises
+    again."""
+    penalty: float = Field(1.0, ge=1e-4)
+    """The L2 penalty of `ridge` and `logistic`, relative to the support's variance."""
     cls: Literal["train", "fix", "decouple"] = "train"
     """What finetuning does to the CLS token. `decouple` freezes it and trains a token per support class."""
     steps: int = Field(10, ge=0)
@@ -136,6 +168,7 @@ class TrialSettings(Settings):
     attention: AttentionSettings = AttentionSettings()
     registers: RegisterSettings = RegisterSettings()
     train: TrainSettings = TrainSettings()
+    features: FeatureSettings = FeatureSettings()
     adapt: AdaptSettings = AdaptSettings()
     losses: dict[str, LossSettings] = {}
     methods: dict[str, OwnMethodSettings] = {}
@@ -189,6 +222,8 @@ class EvaluationSettings(Settings):
     """Support images per class. Each value is evaluated, and the score is their mean."""
     queries: int = Field(15, ge=1)
     """Query images per class."""
+    balance: Literal["balanced", "dirichlet"] = "balanced"
+    """`dirichlet` divides as many queries unevenly, by class shares from a symmetric Dirichlet with parameter 2."""
     episodes: int = Field(2000, ge=2, le=1_000_000)
     """Episodes per target and shot."""
     finetune_episodes: int = Field(100, ge=2)

@@ -20,7 +20,7 @@ def run(
     from search.launch.driver import drive
     from search.launch.request import requested_study
 
-    drive(requested_study(os.fspath(study), overrides), Path(out), address=address, accept_code=accept_code)
+    drive(requested_study(os.fspath(study), Path(out), overrides), Path(out), address=address, accept_code=accept_code)
     return status(out)
 
 

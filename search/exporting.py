@@ -59,6 +59,7 @@ def export_of(record: Record, trial: Trial) -> Export:
     backbone = Backbone.open(backbone_path(record.folder, head.backbone(settings)))
     model, extras = restore_model(backbone, settings, weights)
     scores: dict[str, Any] = {part: result.accuracies for part, result in trial.results.items()}
+    scores |= {f"{part}, uneven queries": each.uneven for part, each in trial.results.items() if each.uneven}
     scores["score"] = trial.score
     if trial is ranking.best_trial(record):
         scores["summary"] = " ".join(answer(record))
@@ -103,7 +104,7 @@ def write_best(record: Record, trial: Trial, folder: Path) -> None:
 
 def study_of_trial(record: Record, trial: Trial) -> Study:
     """A study with the trial's settings fixed, for `cdcls train`."""
-    return record.head.study.updated(trial=trial.settings, space={}, arms={}, published={})
+    return record.head.study.updated(trial=trial.settings, tune=trial.untuned, space={}, arms={}, published={})
 
 
 def _splits(record: Record) -> dict[str, Any]:

@@ -1,10 +1,7 @@
 # cdcls search adapt --out runs/adapt --set targets.mine=PATH
 #
-# For a few hundred labelled images and a laptop. Nothing is trained on a source, and every image is embedded
-# once. It needs 20 images a class; with fewer than five classes, add --set evaluation.way=N.
-#
-# Training the CLS token too runs the backbone at every step of every episode, so try it on a GPU:
-#   --set 'space.adapt.cls=[fix, train]' --set 'space.adapt.cls_lr={low: 1e-5, high: 1e-2, log: true}'
+# For a few hundred labelled images and a laptop. Nothing is trained on a source: features and head are tuned, for
+# each way of looking at an image. It needs 20 images a class; with fewer than five classes, add --set evaluation.way=N.
 description: The best way to adapt a ready model to your own images.
 
 model: ${CDCLS_MODEL:-facebook/dinov2-small}
@@ -16,10 +13,13 @@ trial:
 evaluation: {way: 5, shots: [5], queries: 5, episodes: 1000}
 
 space:
-  adapt.method: [prototypes, finetune, transductive]
+  features.views: [one, flip, dihedral]
+  features.crop: [center, whole]
+tune:
+  features.blocks: [last, last4, spread, all]
+  features.parts: [[cls], [cls, mean], [cls, mean, std]]
+  adapt.method: [prototypes, ridge, logistic]
   adapt.normalize: [none, center]
-  adapt.steps: {low: 5, high: 200, log: true}
-  adapt.lr: {low: 0.003, high: 1, log: true}
+  adapt.penalty: [0.1, 1]
 search: {trials: 20}
 confirm: {finalists: 0}
-resources: {max_concurrent: 1}  # one worker keeps the features for all trials

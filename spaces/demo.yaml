@@ -18,5 +18,10 @@ space:
   domains.count: [1, 2, 4, 8, classes]
   domains.lr_scale: {low: 1e-6, high: 1, log: true}
   cls.block: [1, 2, 4]
+tune:
+  features.blocks: [last, last4, spread, all]
+  features.parts: [[cls], [cls, mean], [cls, mean, std]]
+  adapt.method: [prototypes, ridge]
+  adapt.penalty: [0.1, 1]
 search: {trials: 8}
 confirm: {finalists: 1, seeds: 2}

@@ -18,5 +18,10 @@ space:
   domains.lr_scale: {low: 1e-6, high: 1, log: true}
   cls.init: [random, pretrained]
   train.backbone_lr_scale: {low: 1e-4, high: 1e-1, log: true}
+tune:
+  features.blocks: [last, last4, spread, all]
+  features.parts: [[cls], [cls, mean], [cls, mean, std]]
+  adapt.method: [prototypes, ridge]
+  adapt.penalty: [0.1, 1]
 search: {trials: 10}
 confirm: {finalists: 1, seeds: 2}

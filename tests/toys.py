@@ -43,6 +43,12 @@ TRAINING = TrialSettings().replace(
     {"backbone.image_size": 16, "train.batch_size": 16, "train.backbone_lr_scale": 0.5, "train.precision": "fp32"}
 )
 PROTONET = {"train.objective": "protonet", "train.way": 3, "train.shot": 2, "train.queries": 2}
+TUNE = {
+    "features.blocks": ["last", "all"],
+    "features.parts": [["cls", "mean"], ["cls", "mean", "std"], ["cls"]],
+    "adapt.method": ["prototypes", "ridge"],
+    "adapt.penalty": [0.1, 1],
+}
 PROBE = {"methods.probe.class": "tests.terms:Probe"}
 
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a cuda device")
@@ -126,7 +132,7 @@ class Killed(BaseException):
 
 def run_here(study, out, *overrides, reports=None, **options):
     """The real driver, one trial at a time without Ray or views. It stops dead after so many `reports`."""
-    study = requested_study(str(study), overrides) if isinstance(study, str | Path) else study
+    study = requested_study(str(study), out, overrides) if isinstance(study, str | Path) else study
     book, booked = Coordinator.book, itertools.count()
 
     def book_unless_killed(*arguments):

@@ -20,6 +20,9 @@ class Head:
 
     transductive = False
     """Whether a query's label depends on the other queries."""
+    geometric = False
+    """Whether it depends only on the features' lengths and their products with the support's. It may then be given
+    fewer dimensions that keep those."""
 
     def fit(self, support: Tensor, targets: Tensor) -> None:
         """`support` (E, S, D) are features. All episodes share `targets`, their one-hot classes (S, W)."""

@@ -6,6 +6,7 @@ both optimisers act on each number alone, so an episode learns the same in a bat
 """
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -16,6 +17,8 @@ from cdcls.adapt.base import Head
 from cdcls.adapt.prototypes import SHARPNESS, centred, class_means
 from cdcls.methods.cd_cls import DomainSettings, orthogonality
 from cdcls.model import Encoder, in_chunks, random_tokens
+from cdcls.model.features import stack_views
+from cdcls.settings import VIEWS
 
 MOMENTUM = 0.9
 TOKEN_SETTINGS = ("cls", "cls_lr", "orth_weight")
@@ -29,6 +32,7 @@ class Finetune(Head):
     cls: str
     cls_lr: float
     orth_weight: float
+    geometric = True
 
     def fit(self, support: Tensor, targets: Tensor) -> None:
         """The start and every gradient are combinations of the S support features.
@@ -82,8 +86,10 @@ class Finetune(Head):
     def _train(self, encoder: Encoder, images: Tensor) -> Tensor:
         model, targets, (shots, way) = encoder.module, self.targets, self.targets.shape
         episodes, cls_token = len(images) // shots, model.token.detach()[0, 0]
+        pieces, views = model.pieces_of(model.features), VIEWS[model.features.views]
         with torch.no_grad(), encoder.autocast():  # what comes before the token joins is the same at every step
-            sequences = torch.cat([model.before_join(chunk) for chunk in images.split(encoder.batch_size)])
+            chunks = stack_views(images, model.features.views).split(encoder.batch_size)
+            sequences, early = map(torch.cat, zip(*(model.before_join(chunk, pieces) for chunk in chunks), strict=True))
 
         decouple = self.cls == "decouple"
         start = random_tokens(way, len(cls_token), DomainSettings().init_std, 0, "decouple") if decouple else cls_token
@@ -92,8 +98,9 @@ class Finetune(Head):
         def support_features() -> Tensor:
             tokens = cls_token + targets @ learned if decouple else learned.expand(-1, shots, -1)
             with encoder.autocast():
-                features = in_chunks(model.after_join, held_images(encoder), sequences, tokens.flatten(0, 1))
-            return features.view(episodes, shots, -1)
+                read = partial(model.after_join, pieces=pieces)
+                late = in_chunks(read, held_images(encoder), sequences, tokens.flatten(0, 1).repeat(views, 1))
+            return torch.cat([early, late], dim=1).view(views, episodes, shots, -1).mean(0)
 
         self.support = support_features()
         self.weights = F.normalize(class_means(self._input(self.support), targets), dim=-1).detach().requires_grad_()

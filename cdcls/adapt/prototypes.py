@@ -19,6 +19,8 @@ def centred(features: Tensor, reference: Tensor) -> Tensor:
 
 
 class Prototypes(Head):
+    geometric = True
+
     def __init__(self, normalize: str) -> None:
         self.normalize = normalize
 

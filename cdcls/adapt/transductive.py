@@ -12,7 +12,7 @@ ROUNDS = 10
 class Transductive(Finetune):
     """Of finetuning it keeps only the change to the token."""
 
-    transductive = True
+    transductive, geometric = True, False
 
     def fit(self, support: Tensor, targets: Tensor) -> None:
         self.support, self.targets = support, targets

@@ -15,6 +15,7 @@ from cdcls.data import Dataset
 from cdcls.markup import csv_table
 from cdcls.model import Encoder, Export, random_tokens
 from cdcls.plotting import figure_style
+from cdcls.settings import FeatureSettings
 from cdcls.storage import write_text
 
 RADII = (1.0, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.05, 0.02)
@@ -27,6 +28,9 @@ class Subject:
     name: str
     export: Export
     encoder: Encoder
+
+    def __post_init__(self) -> None:
+        self.encoder = self.encoder.reading(FeatureSettings())  # the paper analyses the last CLS token
 
     def tokens(self, seed: int) -> dict[str, Tensor]:
         own = self.encoder.module.token[0, 0]

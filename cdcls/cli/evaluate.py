@@ -23,15 +23,21 @@ def evaluate(
     way: Annotated[int | None, Option(help="Classes per episode. Default: the export's, or 5.")] = None,
     shot: Annotated[list[str] | None, Option(help="Repeat it for several. Default: the export's, or 1 and 5.")] = None,
     queries: Annotated[int | None, Option(help="Per class. Default: the export's, or 15.")] = None,
+    balance: Annotated[Literal["balanced", "dirichlet"] | None, Option(help="dirichlet: uneven queries.")] = None,
     episodes: Annotated[int | None, Option(help="Default: the export's, or 2000 (100 if a token is trained).")] = None,
     seed: Annotated[int | None, Option(min=0, help="Of the episodes. Default: the export's, or 0.")] = None,
     disjoint_groups: Annotated[bool | None, Option(help="Keep a group out of both support and queries.")] = None,
     method: o.MethodChoice = None,
     normalize: o.Normalize = None,
+    penalty: o.Penalty = None,
     cls: o.Cls = None,
     steps: o.Steps = None,
     lr: o.Lr = None,
     cls_lr: o.ClsLr = None,
+    blocks: o.Blocks = None,
+    parts: o.Parts = None,
+    views: o.Views = None,
+    crop: o.Crop = None,
     backbone: o.BackboneName = None,
     image_size: o.ImageSize = None,
     precision: o.PrecisionChoice = None,
@@ -49,7 +55,7 @@ def evaluate(
     as_json: o.Json = False,
 ) -> None:
     """Measure a model's few-shot accuracy."""
-    changes = o.given(context, ("way", "queries", "episodes", "seed", "disjoint_groups"))
+    changes = o.given(context, ("way", "queries", "balance", "episodes", "seed", "disjoint_groups"))
     if shot:
         changes["shots"] = [value for values in shot for value in values.split(",")]
     if support and (len(data) > 1 or changes.keys() - {"seed"}):
@@ -74,6 +80,7 @@ def evaluate(
         }
         result = benchmark.evaluate_episodes(encoder, pools, evaluation)
     result |= {"method": encoder.adapt.method, "precision": encoder.precision, "image_size": encoder.image_size}
+    result["features"] = encoder.module.features.dotted()
     if as_json:
         print_json(result)
     else:
@@ -103,9 +110,13 @@ def _episodes_text(result: dict[str, Any]) -> str:
     lines += [f"{c['data']}: part {c['part']}, {c['images']:,} images of {c['classes']} classes." for c in columns]
     lines.append(
         f"Mean accuracy {result['accuracy']:.2f}%: {result['method']}, {result['episodes']:,} episodes, "
-        f"{result['queries']} queries, {result['image_size']} px, {result['precision']}.\n"
+        f"{result['queries']} queries ({result['balance']}), {result['image_size']} px, {result['precision']}.\n"
         "± is the 95% interval over episodes. Other images of the same kind can move a score by much more."
     )
+    if "uneven" in result:
+        lines.append(
+            f"This method gains from balanced queries. On uneven ones it has {result['uneven']['accuracy']:.2f}%."
+        )
     return "\n".join(lines)
 
 

@@ -27,10 +27,16 @@ MethodChoice = Annotated[
     str | None, Option(help=f"{', '.join(HEADS)} or module:Class. Default: the export's, or prototypes.")
 ]
 Normalize = Annotated[Literal["none", "center"] | None, Option(help="adapt.normalize")]
+Penalty = Annotated[float | None, Option(help="Of ridge and logistic.")]
 Cls = Annotated[Literal["train", "fix", "decouple"] | None, Option(help="What finetuning does to the CLS token.")]
 Steps = Annotated[int | None, Option(help="Finetuning steps.")]
 Lr = Annotated[float | None, Option(help="The classifier's learning rate.")]
 ClsLr = Annotated[float | None, Option(help="The token's learning rate.")]
+
+Blocks = Annotated[str | None, Option(help="To read: last, last4, spread, all, or as in 6,12. Default: the export's.")]
+Parts = Annotated[str | None, Option(help="To read of each block, as in cls,mean,std. Default: the export's, or cls.")]
+Views = Annotated[Literal["one", "flip", "dihedral"] | None, Option(help="To average over. Each costs a pass.")]
+Crop = Annotated[Literal["center", "whole"] | None, Option(help="whole keeps an image's edges.")]
 
 Split = Annotated[str | None, Option(help="Which split to read: train, val, test, …")]
 Layout = Annotated[Literal["auto", "folders"], Option(help="folders: take each subfolder for a class.")]
@@ -67,7 +73,7 @@ def read_dataset(context: Context, path: str, *, as_source: bool = False) -> "Da
 def load_encoder(context: Context, model: str) -> tuple["Export", "Encoder"]:
     from cdcls import hardware
     from cdcls.model import Encoder, load_model
-    from cdcls.settings import AdaptSettings
+    from cdcls.settings import AdaptSettings, FeatureSettings
 
     options = context.params
     use_imports([os.getcwd()])  # for a head of the user's own
@@ -77,4 +83,4 @@ def load_encoder(context: Context, model: str) -> tuple["Export", "Encoder"]:
         precision = "fp32"
     encoder = Encoder.of(export, options.get("image_size"), options.get("device"), precision)
     encoder.adapt = encoder.adapt.replace(given(context, AdaptSettings.model_fields))
-    return export, encoder
+    return export, encoder.reading(encoder.module.features.replace(given(context, FeatureSettings.model_fields)))

@@ -9,10 +9,14 @@ from cdcls.errors import InputError
 
 class Episodes(NamedTuple):
     support: np.ndarray  # (E, way, shot) positions in the labels that they were drawn from
-    query: np.ndarray  # (E, way, queries)
+    query: np.ndarray  # (E, way, queries); uneven queries fill the rows class after class
 
     def first(self, count: int) -> "Episodes":
         return Episodes(self.support[:count], self.query[:count])
+
+    def answers(self, labels: np.ndarray) -> np.ndarray:
+        """(E, way, queries): which of its episode's classes each query belongs to."""
+        return (labels[self.query][..., None] == labels[self.support[:, None, None, :, 0]]).argmax(-1)
 
 
 def sample_episodes(
@@ -32,6 +36,25 @@ def sample_episodes(
         picks = _without_replacement(sizes[classes], noise[..., 2 : 2 + per_class], noise[..., 2 + per_class :])
         images = order[starts[classes][..., None] + picks]
     return Episodes(images[..., :shot], images[..., shot:])
+
+
+def unbalanced(episodes: Episodes, labels: np.ndarray, seed: int, groups: np.ndarray | None = None) -> Episodes:
+    """The same supports, with as many queries in shares from a Dirichlet(2), as far as each class's images last."""
+    _, way, queries = episodes.query.shape
+    rng, total = np.random.default_rng([seed, *episodes.support.shape[1:], queries, 2]), way * queries
+    members = {label: np.flatnonzero(labels == label) for label in np.unique(labels)}
+    groups = np.arange(len(labels)) if groups is None else groups
+    drawn = []
+    for support in episodes.support:
+        taken = np.zeros(groups.max() + 1, bool)
+        taken[groups[support]] = True
+        free = [images[~taken[groups[images]]] for images in map(members.__getitem__, labels[support[:, 0]])]
+        # Sainte-Laguë's rounding: a class's k-th query is due at (k − ½) / its share, and the earliest are taken.
+        due = (np.arange(total) + 0.5) / rng.dirichlet([2] * way)[:, None]
+        due[np.arange(total) >= np.array([len(images) for images in free])[:, None]] = np.inf
+        counts = np.bincount(due.argsort(None)[:total] // total, minlength=way)
+        drawn.append(np.concatenate([rng.choice(*each, replace=False) for each in zip(free, counts, strict=True)]))
+    return Episodes(episodes.support, np.reshape(drawn, episodes.query.shape))
 
 
 def _without_replacement(sizes: np.ndarray, choosing: np.ndarray, shuffling: np.ndarray) -> np.ndarray:

@@ -99,6 +99,9 @@ def square_view(image: Image.Image, side: int) -> np.ndarray:
     return np.asarray(image.resize((side, side), Image.Resampling.BILINEAR))
 
 
+CROPS = {"center": evaluation_view, "whole": square_view}
+
+
 def _from_array(array: np.ndarray) -> Image.Image:
     colour = array.ndim == 3 and array.shape[2] in (3, 4) and array.dtype == np.uint8
     grey = (array.ndim == 2 or array.shape[2:] == (1,)) and array.dtype in (np.uint8, np.uint16)

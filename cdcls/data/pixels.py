@@ -10,7 +10,7 @@ from PIL import Image
 
 from cdcls.data.cache import cached, in_threads
 from cdcls.data.dataset import Dataset
-from cdcls.data.images import evaluation_view, read_image, square_view
+from cdcls.data.images import CROPS, read_image, square_view
 from cdcls.digests import digest
 
 log = logging.getLogger(__name__)
@@ -20,8 +20,8 @@ Pixels: TypeAlias = np.ndarray  # (N, side, side, 3) uint8
 _DECODING_VERSION = 1  # raise it when the same file would decode to other pixels
 
 
-def evaluation_pixels(dataset: Dataset, size: int) -> Pixels:
-    return _pixels(dataset, size, evaluation_view)
+def evaluation_pixels(dataset: Dataset, size: int, crop: str = "center") -> Pixels:
+    return _pixels(dataset, size, CROPS[crop])
 
 
 def training_pixels(dataset: Dataset, size: int) -> Pixels:

@@ -1,7 +1,7 @@
 """Splits, episodes, evaluation and intervals."""
 
 from cdcls.fewshot.classifier import FewShotClassifier
-from cdcls.fewshot.episodes import Episodes, episode_count, evaluation_episodes
+from cdcls.fewshot.episodes import Episodes, episode_count, evaluation_episodes, uneven_twin
 from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
 from cdcls.fewshot.intervals import Cell, Interval, paired_interval
 from cdcls.fewshot.splits import Pool, Target, split_target
@@ -20,4 +20,5 @@ __all__ = [
     "evaluation_episodes",
     "paired_interval",
     "split_target",
+    "uneven_twin",
 ]

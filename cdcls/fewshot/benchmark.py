@@ -10,6 +10,7 @@ from cdcls.data import Dataset
 from cdcls.data.partition import usable_classes
 from cdcls.errors import InputError, counted, some
 from cdcls.fewshot.classifier import FewShotClassifier
+from cdcls.fewshot.episodes import uneven_twin
 from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
 from cdcls.fewshot.splits import Pool
 from cdcls.model import Encoder
@@ -46,10 +47,19 @@ def evaluate_episodes(
     encoder: Encoder, pools: dict[str, tuple[Pool, PartChoice]], evaluation: EvaluationSettings
 ) -> dict[str, Any]:
     evaluator = Evaluator(encoder)
+    result = _episode_results(evaluator, pools, evaluation)
+    if twin := uneven_twin(evaluation, encoder.adapt):
+        result["uneven"] = _episode_results(evaluator, pools, twin)
+    return result
+
+
+def _episode_results(
+    evaluator: Evaluator, pools: dict[str, tuple[Pool, PartChoice]], evaluation: EvaluationSettings
+) -> dict[str, Any]:
     results, outcomes = [], []
     for name, (pool, part) in pools.items():
         log.info("Evaluating on %s (%s)", name, counted(len(pool.rows), "image"))
-        for shot, graded in evaluator.outcomes(pool, evaluation, encoder.adapt).items():
+        for shot, graded in evaluator.outcomes(pool, evaluation, evaluator.encoder.adapt).items():
             outcomes.append(graded)
             results.append(
                 {"data": name, "part": part, "shot": shot}
@@ -67,6 +77,7 @@ def evaluate_episodes(
         "part": parts.pop() if len(parts) == 1 else "mixed",
         "way": evaluation.way,
         "queries": evaluation.queries,
+        "balance": evaluation.balance,
         "episodes": len(outcomes[0]),
         "results": results,
     }

@@ -37,11 +37,12 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         lr: float | None = None,
         cls_lr: float | None = None,
         orth_weight: float | None = None,
+        penalty: float | None = None,
         options: dict[str, Any] | None = None,
     ) -> None:
         self.model, self.method, self.normalize, self.cls = model, method, normalize, cls
         self.steps, self.lr, self.cls_lr, self.orth_weight = steps, lr, cls_lr, orth_weight
-        self.options = options
+        self.penalty, self.options = penalty, options
 
     def fit(self, support: Iterable[ImageLike], labels: Iterable[Any]) -> Self:
         """`support` holds paths, PIL images or uint8 arrays. The model that was passed in does not change."""

@@ -1,7 +1,7 @@
 """Running episodes, and keeping each query's outcome."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -11,68 +11,95 @@ from cdcls.adapt import make_head
 from cdcls.data import evaluation_pixels
 from cdcls.data.episodes import Episodes
 from cdcls.fewshot.episodes import episode_count
+from cdcls.fewshot.pooled import Features
 from cdcls.fewshot.splits import Pool
 from cdcls.model import Encoder
-from cdcls.settings import AdaptSettings, EvaluationSettings
+from cdcls.model.features import Piece
+from cdcls.settings import VIEWS, AdaptSettings, EvaluationSettings, FeatureSettings
 
 
 class Evaluator:
-    """Evaluates one model whose weights no longer change. It embeds each pool once."""
+    """Evaluates one model whose weights no longer change. It keeps each pool's features for the next call."""
 
     def __init__(self, encoder: Encoder) -> None:
         self.encoder = encoder
         self.images = 0  # that have passed through the backbone
-        self._features: dict[Pool, Tensor] = {}
+        self._pieces: dict[Pool, dict[Piece, Tensor]] = {}
+        self._pieces_of = ("", "")  # crop and views
+        self._latest: tuple[Pool, FeatureSettings, Features] | None = None
 
-    def outcomes(self, pool: Pool, evaluation: EvaluationSettings, adapt: AdaptSettings) -> dict[int, np.ndarray]:
-        """Per shot, whether each query was labelled rightly: (episodes, way, queries)."""
-        count = episode_count(evaluation, adapt)
-        episodes = {shot: pool.episodes(evaluation, shot).first(count) for shot in evaluation.shots}
-        if make_head(adapt).trains_tokens:
-            return {shot: self._token_outcomes(pool, drawn, adapt) for shot, drawn in episodes.items()}
-        return {shot: feature_outcomes(self.features(pool), drawn, adapt) for shot, drawn in episodes.items()}
+    def outcomes(
+        self, pool: Pool, evaluation: EvaluationSettings, adapt: AdaptSettings, features: FeatureSettings | None = None
+    ) -> dict[int, np.ndarray]:
+        """Per shot, whether each query was labelled rightly: (episodes, way, queries).
 
-    def features(self, pool: Pool) -> Tensor:
-        if pool not in self._features:
-            pixels = evaluation_pixels(pool.dataset, self.encoder.image_size)
-            self._features[pool] = self.encoder.features(pixels, pool.rows)
-            self.images += len(pool.rows)
-        return self._features[pool]
+        `features` are the encoder's own unless they are given.
+        """
+        features, count = features or self.encoder.module.features, episode_count(evaluation, adapt)
+        outcomes = {}
+        for shot in evaluation.shots:
+            episodes = pool.episodes(evaluation, shot).first(count)
+            if make_head(adapt).trains_tokens:
+                given = self._token_predictions(pool, episodes, adapt, features)
+            else:
+                given = predictions(self.features(pool, features), episodes, adapt)
+            outcomes[shot] = given == episodes.answers(pool.labels)
+        return outcomes
 
-    def _token_outcomes(self, pool: Pool, episodes: Episodes, adapt: AdaptSettings) -> np.ndarray:
-        encoder, (_, way, shot) = self.encoder, episodes.support.shape
-        pixels = evaluation_pixels(pool.dataset, encoder.image_size)
+    def embed(self, pool: Pool, wanted: Sequence[FeatureSettings]) -> None:
+        """Read in one pass all that is wanted and not yet kept. They have to share their crop and views."""
+        crop, views = wanted[0].crop, wanted[0].views
+        if self._pieces_of != (crop, views):
+            self._pieces, self._pieces_of, self._latest = {}, (crop, views), None
+        kept = self._pieces.setdefault(pool, {})
+        if missing := sorted({piece for each in wanted for piece in self.encoder.module.pieces_of(each)} - kept.keys()):
+            pixels = evaluation_pixels(pool.dataset, self.encoder.image_size, crop)
+            kept.update(zip(missing, self.encoder.pieces(pixels, missing, views, pool.rows), strict=True))
+            self.images += len(pool.rows) * VIEWS[views]
+
+    def features(self, pool: Pool, features: FeatureSettings) -> Features:
+        if self._latest is None or self._latest[:2] != (pool, features):
+            self.embed(pool, [features])
+            pieces = [self._pieces[pool][piece] for piece in self.encoder.module.pieces_of(features)]
+            self._latest = pool, features, Features(pieces)
+        return self._latest[2]
+
+    def _token_predictions(
+        self, pool: Pool, episodes: Episodes, adapt: AdaptSettings, features: FeatureSettings
+    ) -> np.ndarray:
+        encoder, (_, way, shot), views = self.encoder.reading(features), episodes.support.shape, VIEWS[features.views]
+        pixels = evaluation_pixels(pool.dataset, encoder.image_size, features.crop)
         targets = _targets(way, shot, encoder.module.device)
-        answers = []
-        for support, query in _batches(episodes, max(1, encoder.module.images_per_pass // (way * shot))):
+        given = []
+        for support, query in _batches(episodes, max(1, encoder.module.images_per_pass // (way * shot * views))):
             head = make_head(adapt)
             tokens = head.fit_tokens(encoder, pixels[pool.rows[support.ravel()]], targets)
             if tokens is None:
-                features = self.features(pool)[torch.from_numpy(query)]
+                queries = self.features(pool, features).of(torch.from_numpy(query).to(targets.device))
             else:
                 tokens = tokens.repeat_interleave(query.shape[1], dim=0)
-                features = encoder.features(pixels, pool.rows[query.ravel()], tokens).view(*query.shape, -1)
-                self.images += query.size
-            self.images += support.size * adapt.steps + head.support.shape[:2].numel()
-            answers.append(head.logits(features).argmax(-1))
-        return _graded(answers, way)
+                queries = encoder.features(pixels, pool.rows[query.ravel()], tokens).view(*query.shape, -1)
+                self.images += views * query.size
+            self.images += views * (support.size * adapt.steps + head.support.shape[:2].numel())
+            given.append(head.logits(queries).argmax(-1))
+        return torch.cat(given).cpu().numpy().reshape(episodes.query.shape)
 
 
-def feature_outcomes(features: Tensor, episodes: Episodes, adapt: AdaptSettings) -> np.ndarray:
+def predictions(features: Features, episodes: Episodes, adapt: AdaptSettings) -> np.ndarray:
+    """(episodes, way, queries): the class that each query is given."""
     _, way, shot = episodes.support.shape
     targets = _targets(way, shot, features.device)
-    numbers = way * (shot + episodes.query.shape[2]) * features.shape[1]
+    compact = len(features.pieces) > 1 and make_head(adapt).geometric
+    numbers = way * (shot + episodes.query.shape[2]) * (4 * way * shot if compact else features.width)
     budget = 2**21 if features.device.type == "cpu" else 2**26  # on a CPU, a batch should stay in the cache
-
-    def gathered(rows: np.ndarray) -> Tensor:
-        return features.index_select(0, torch.from_numpy(rows.ravel()).to(features.device)).view(*rows.shape, -1)
-
-    answers = []
-    for support, query in _batches(episodes, max(1, budget // numbers)):
+    given = []
+    for batch in _batches(episodes, max(1, budget // numbers)):
+        rows = [torch.from_numpy(each).to(features.device) for each in batch]
+        support, query = features.coordinates(*rows) if compact else map(features.of, rows)
         head = make_head(adapt)
-        head.fit(gathered(support), targets)
-        answers.append(head.logits(gathered(query)).argmax(-1))
-    return _graded(answers, way)
+        head.fit(support, targets)
+        given.append(head.logits(query).argmax(-1))
+    return torch.cat(given).cpu().numpy().reshape(episodes.query.shape)
 
 
 def accuracy(outcomes: np.ndarray) -> float:
@@ -93,8 +120,3 @@ def _batches(episodes: Episodes, size: int) -> Iterator[tuple[np.ndarray, np.nda
     support, query = (rows.reshape(len(rows), -1) for rows in episodes)
     for start in range(0, len(support), size):
         yield support[start : start + size], query[start : start + size]
-
-
-def _graded(answers: list[Tensor], way: int) -> np.ndarray:
-    given = torch.cat(answers).cpu().numpy()
-    return given.reshape(len(given), way, -1) == np.arange(way)[:, None]

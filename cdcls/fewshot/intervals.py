@@ -129,12 +129,12 @@ def _influence(
     residuals = means - present @ np.linalg.lstsq(present, means)[0]
 
     of_support = np.broadcast_to(residuals[:, None, None], episodes.support.shape)
-    of_queries = (
-        (x - x.mean(2, keepdims=True)) / (way * (queries - 1))
-        if queries > 1
-        else (x - means[:, None, None]) / (way - 1)
-    )
-    values = np.concatenate([of_support, of_queries], axis=2) * factors[classes][..., None]
+    # A query is set against the others of its class in the episode, or against all if it is the only one.
+    slots = episodes.answers(labels) + way * np.arange(count)[:, None, None]
+    alike = np.bincount(slots.ravel())[slots]
+    within = (alike * x - np.bincount(slots.ravel(), x.ravel())[slots]) / np.maximum(alike - 1, 1)
+    of_queries = np.where(alike > 1, within / (way * queries), (x - means[:, None, None]) / (way * queries - 1))
+    values = np.concatenate([of_support, of_queries], axis=2) * factors[labels[np.concatenate(episodes, axis=2)]]
     columns = groups[np.concatenate(episodes, axis=2)].ravel()
     rows = np.repeat(np.arange(count), way * (shot + queries))
     drawn = sparse.csr_array((values.ravel(), (rows, columns)), shape=(count, shares.shape[1]))

@@ -26,14 +26,15 @@ def model_card(described: dict[str, Any], format_name: str) -> str:
     steps, scores, evaluation = described["preprocessing"], described["scores"], described["evaluation"]
     accuracies = [
         [part, target, shot, f"{accuracy:.2f}"]
-        for part in ("select", "test")
+        for part in ("select", "test", "select, uneven queries", "test, uneven queries")
         for target, shots in scores.get(part, {}).items()
         for shot, accuracy in shots.items()
     ]
     origin = {key: value for key, value in flatten(described["origin"]).items() if key != "source_classes"}
+    width = len(described["features"]) * described["architecture"]["width"]
     return f"""# CD-CLS feature extractor
 
-A Vision Transformer that turns an image into {described["architecture"]["width"]} features for few-shot
+A Vision Transformer that turns an image into {width} features for few-shot
 classification. Its CLS token joins at block {described["block"]}. The terms of the backbone and of the source
 images apply to these weights.
 

@@ -1,22 +1,26 @@
 """A model on a device, ready to turn images into features."""
 
+import copy
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from cdcls import hardware
-from cdcls.data import ImageLike, Pixels, evaluation_view, read_image
+from cdcls.data import ImageLike, Pixels, read_image
 from cdcls.data.cache import in_threads
+from cdcls.data.images import CROPS
 from cdcls.errors import InputError
 from cdcls.model.export import Export
+from cdcls.model.features import Piece
 from cdcls.model.loading import load_model
 from cdcls.model.vit import ClsViT
-from cdcls.settings import AdaptSettings, Precision
+from cdcls.settings import VIEWS, AdaptSettings, FeatureSettings, Precision
 
 
 @dataclass(eq=False)
@@ -34,6 +38,11 @@ class Encoder:
         return self.module.image_size
 
     @property
+    def width(self) -> int:
+        """Of an image's features."""
+        return len(self.module.pieces_of(self.module.features)) * self.module.architecture.width
+
+    @property
     def batch_size(self) -> int:
         """A pass without gradients is short. A GPU gets more images, or it would wait for its kernels' launches."""
         return self.module.images_per_pass * (2 if self.module.device.type == "cuda" else 1)
@@ -41,7 +50,7 @@ class Encoder:
     def embed(self, images: Iterable[ImageLike]) -> np.ndarray:
         """Paths, PIL images or uint8 arrays → float32 features, one row per image."""
         views = self.views(images)
-        features = [np.zeros((0, self.module.architecture.width), np.float32)]
+        features = [np.zeros((0, self.width), np.float32)]
         while batch := list(islice(views, self.batch_size)):
             features.append(self.features(np.stack(batch)).cpu().numpy())
         return np.concatenate(features)
@@ -49,24 +58,45 @@ class Encoder:
     def views(self, images: Iterable[ImageLike]) -> Iterator[np.ndarray]:
         if isinstance(images, str | os.PathLike) or not isinstance(images, Iterable):
             raise InputError(f"Expected a list of images, got {images!r}. Put a single image in a list.")
-        return in_threads(lambda image: evaluation_view(read_image(image), self.image_size), images)
+        crop = CROPS[self.module.features.crop]
+        return in_threads(lambda image: crop(read_image(image), self.image_size), images)
 
     def autocast(self) -> torch.autocast:
         return hardware.autocast(self.module.device, self.precision)
 
-    @torch.no_grad()
     def features(self, pixels: Pixels, rows: np.ndarray | None = None, tokens: Tensor | None = None) -> Tensor:
-        """(N, D) on the device for some rows of `pixels`, each with its own CLS token if `tokens` is given."""
-        rows = np.arange(len(pixels)) if rows is None else rows
-        features = torch.empty(len(rows), self.module.architecture.width, device=self.module.device)
+        """(N, P · D) on the device for some rows of `pixels`, each with its own CLS token if `tokens` is given."""
+        own = self.module.features
+        return self.pieces(pixels, self.module.pieces_of(own), own.views, rows, tokens).transpose(0, 1).flatten(1)
+
+    @torch.no_grad()
+    def pieces(
+        self,
+        pixels: Pixels,
+        pieces: list[Piece],
+        views: str,
+        rows: np.ndarray | None = None,
+        tokens: Tensor | None = None,
+    ) -> Tensor:
+        """(P, N, D)"""
+        rows, size = np.arange(len(pixels)) if rows is None else rows, max(1, self.batch_size // VIEWS[views])
+        found = torch.empty(len(pieces), len(rows), self.module.architecture.width, device=self.module.device)
         with self.autocast():
-            for start in range(0, len(rows), self.batch_size):
-                batch = slice(start, start + self.batch_size)
+            for start in range(0, len(rows), size):
+                batch = slice(start, start + size)
                 images = self.module.prepare(pixels, rows[batch])
-                features[batch] = self.module(images, None if tokens is None else tokens[batch])
-        if not features.isfinite().all():
+                read = self.module.read(images, pieces, views, None if tokens is None else tokens[batch])
+                found[:, batch] = read.transpose(0, 1)
+        if not found.sum().isfinite():
             raise FloatingPointError("the model's features are not finite (NaN); lower the learning rates")
-        return features
+        return found
+
+    def reading(self, features: FeatureSettings) -> "Encoder":
+        """The same weights, from which other features are read."""
+        module = copy.copy(self.module)
+        module.features = features
+        module.pieces_of(features)  # raises if it has no such blocks
+        return replace(self, module=module)
 
     @classmethod
     def of(cls, export: Export, image_size: int | None, device: str | None, precision: Precision) -> "Encoder":
@@ -82,6 +112,8 @@ def load(
     image_size: int | None = None,
     device: str | None = None,
     precision: Precision = "fp32",
+    features: Mapping[str, Any] | None = None,
 ) -> Encoder:
-    """Load an export, a checkpoint file, or a backbone by its timm or hub name."""
-    return Encoder.of(load_model(model), image_size, device, precision)
+    """Load an export, a checkpoint file, or a backbone by its timm or hub name. `features` change its `features.*`."""
+    encoder = Encoder.of(load_model(model), image_size, device, precision)
+    return encoder.reading(encoder.module.features.replace(features or {}, "features"))

@@ -12,6 +12,7 @@ from cdcls.errors import InputError
 from cdcls.model.architecture import Architecture
 from cdcls.model.backbone import Backbone
 from cdcls.model.card import model_card
+from cdcls.model.features import pieces_of
 from cdcls.model.tensors import read_tensors, write_tensors
 from cdcls.model.vit import ClsViT
 from cdcls.settings import EvaluationSettings, TrialSettings
@@ -37,16 +38,19 @@ class Export:
     splits: dict[str, Any] = field(default_factory=dict)  # target → role, and each part's image digests
 
     def model(self, image_size: int | None = None) -> ClsViT:
-        return ClsViT(self.backbone, self.image_size if image_size is None else image_size, self.block).eval()
+        model = ClsViT(self.backbone, self.image_size if image_size is None else image_size, self.block)
+        model.features = self.settings.features
+        return model.eval()
 
     def description(self) -> dict[str, Any]:
-        architecture = self.backbone.architecture
+        architecture, features = self.backbone.architecture, self.settings.features
         return {
             "format": FORMAT,
             "architecture": architecture.model_dump(mode="json"),
             "block": self.block,
+            "features": [piece._asdict() for piece in pieces_of(features, architecture.depth, self.block)],
             "preprocessing": {
-                "resize": int(RESIZE_RATIO * self.image_size),
+                "resize": int(RESIZE_RATIO * self.image_size) if features.crop == "center" else self.image_size,
                 "interpolation": "bilinear",
                 "image_size": self.image_size,
                 "mean": architecture.mean,

@@ -25,6 +25,13 @@ def write_timm(export: Export, folder: Path) -> None:
             f"This model's CLS token joins at block {export.block}, and timm's ViT can only put it before "
             "block 1. Use --format onnx or --format cdcls."
         )
+    read = export.settings.features.model_dump(mode="json", exclude_defaults=True, exclude={"crop"})
+    if read:
+        named = ", ".join(f"features.{key}: {value}" for key, value in read.items())
+        raise InputError(
+            f"timm's ViT gives only the last CLS token of one view, so it cannot hold this model's {named}. "
+            "Use --format onnx or --format cdcls."
+        )
     architecture, size = export.backbone.architecture, export.image_size
     tensors = export.model().vit.state_dict()
     # timm's JSON cannot set LayerNorm's epsilon. Scaling the residual stream by c acts like dividing it by c².

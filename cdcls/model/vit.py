@@ -1,7 +1,7 @@
 """A timm ViT whose CLS token can be swapped per image, and can join the sequence at any block."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -14,9 +14,10 @@ from cdcls import hardware
 from cdcls.methods.base import Hooks
 from cdcls.model.backbone import Backbone
 from cdcls.model.blocks import every_token, first_token_only, is_watched
+from cdcls.model.features import PATCH_PARTS, Piece, cls_parts, patch_parts, pieces_of, stack_views
 from cdcls.model.linear import Linear
 from cdcls.seeded import random_tokens
-from cdcls.settings import TrialSettings
+from cdcls.settings import VIEWS, FeatureSettings, TrialSettings
 
 NO_HOOKS = Hooks()
 
@@ -29,6 +30,7 @@ class ClsViT(nn.Module):
         super().__init__()
         self.architecture, self.image_size, self.block = backbone.architecture, image_size, block
         self.vit, self.run_block = backbone.build(image_size), every_token
+        self.features = FeatureSettings()  # training keeps these
         for layer in self.vit.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = Linear
@@ -69,37 +71,79 @@ class ClsViT(nn.Module):
         finally:
             self.run_block = every_token
 
+    def pieces_of(self, features: FeatureSettings) -> list[Piece]:
+        return pieces_of(features, self.architecture.depth, self.block)
+
     def forward(
         self, images: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None, hooks: Hooks = NO_HOOKS
     ) -> Tensor:
-        """(B, 3, H, W) → (B, D). `tokens` (B, D) replace the CLS token; `prompts` (B, D) are extra tokens."""
-        return self.after_join(self.before_join(images, hooks), tokens, prompts, hooks)
+        """(B, 3, H, W) → (B, P · D), for the P pieces of `features`.
 
-    def before_join(self, images: Tensor, hooks: Hooks = NO_HOOKS) -> Tensor:
-        """The sequence that the CLS token is about to join. It does not depend on the token."""
+        `tokens` (B, D) replace the CLS token; `prompts` (B, D) are extra tokens.
+        """
+        return self.read(images, self.pieces_of(self.features), self.features.views, tokens, prompts, hooks).flatten(1)
+
+    def read(
+        self,
+        images: Tensor,
+        pieces: Sequence[Piece],
+        views: str,
+        tokens: Tensor | None = None,
+        prompts: Tensor | None = None,
+        hooks: Hooks = NO_HOOKS,
+    ) -> Tensor:
+        """(B, P, D) for pieces that are sorted by block."""
+        x, early = self.before_join(stack_views(images, views), pieces, hooks)
+        tokens, prompts = (each if each is None else each.repeat(VIEWS[views], 1) for each in (tokens, prompts))
+        late = self.after_join(x, tokens, prompts, hooks, pieces=pieces)
+        return torch.cat([early, late], dim=1).unflatten(0, (VIEWS[views], -1)).mean(0)
+
+    def before_join(self, images: Tensor, pieces: Sequence[Piece], hooks: Hooks = NO_HOOKS) -> tuple[Tensor, Tensor]:
+        """What does not depend on the CLS token: the sequence that it is about to join, and the pieces until then."""
         positions, registers = self.vit.get_parameter("pos_embed")[:, 1:], self.architecture.registers
         x = hooks.tokens(self.vit.patch_embed(images) + positions[:, registers:])
         if self.vit.reg_token is not None:
             x = torch.cat([(self.vit.reg_token + positions[:, :registers]).expand(x.shape[0], -1, -1), x], dim=1)
         x = self.vit.norm_pre(x)
+        found = [x.new_zeros(x.shape[0], 0, x.shape[2])]
         for number in range(1, self.block):
             x = self._through(number, x, hooks)
-        return x
+            found += self._summaries(x, [part for block, part in pieces if block == number])
+        return x, torch.cat(found, dim=1)
 
     def after_join(
-        self, x: Tensor, tokens: Tensor | None = None, prompts: Tensor | None = None, hooks: Hooks = NO_HOOKS
+        self,
+        x: Tensor,
+        tokens: Tensor | None = None,
+        prompts: Tensor | None = None,
+        hooks: Hooks = NO_HOOKS,
+        *,
+        pieces: Sequence[Piece],
     ) -> Tensor:
         first = self.token.expand(x.shape[0], -1, -1) if tokens is None else tokens[:, None]
         joining = first + self.vit.get_parameter("pos_embed")[:, :1]
         if prompts is not None:
             joining = torch.cat([joining, prompts[:, None]], dim=1)
         x = torch.cat([self.vit.norm_pre(joining), x], dim=1)
-        depth, last = self.architecture.depth, self.vit.blocks[-1]
-        for number in range(self.block, depth):
-            x = self._through(number, x, hooks)
-        if hooks.overrides("attention") or hooks.overrides("output") or is_watched(last):
-            return self.vit.norm(self._through(depth, x, hooks)[:, 0]).float()
-        return self.vit.norm(first_token_only(last, x)).float()
+        found = [x[:, :0]]
+        for number in range(self.block, pieces[-1].block + 1):
+            block, parts = self.vit.blocks[number - 1], [part for block, part in pieces if block == number]
+            observed = hooks.overrides("attention") or hooks.overrides("output") or is_watched(block)
+            # The last CLS token always takes the short way, so that it rounds alike whatever else is read.
+            token = first_token_only(block, x) if number == self.architecture.depth and not observed else None
+            if token is None or set(parts) & PATCH_PARTS:
+                x = self._through(number, x, hooks)
+            found += self._summaries(x, parts, token)
+        return torch.cat(found, dim=1)
+
+    def _summaries(self, x: Tensor, parts: list[str], token: Tensor | None = None) -> list[Tensor]:
+        """(B, 1, D) for each part of a block's output `x`, whose CLS token may be given apart."""
+        summaries: dict[str, Tensor] = {}
+        if set(parts) - PATCH_PARTS:
+            summaries |= cls_parts(self.vit.norm(x[:, 0] if token is None else token).float())
+        if set(parts) & PATCH_PARTS:
+            summaries |= patch_parts(self.vit.norm(x[:, -self.vit.patch_embed.num_patches :]).float())
+        return [summaries[part][:, None] for part in parts]
 
     def _through(self, number: int, x: Tensor, hooks: Hooks) -> Tensor:
         block = self.vit.blocks[number - 1]

@@ -38,7 +38,7 @@ def search(
     """Run, resume or extend a search."""
     from search.launch.request import requested_study
 
-    loaded = requested_study(study, overrides or ())
+    loaded = requested_study(study, out, overrides or ())
     if loaded.arms:
         raise InputError(f"{study} has arms, so it is an ablation. Run it with `cdcls ablate`.")
     _run(loaded, out, address, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
@@ -63,7 +63,7 @@ def ablate(
     from search.study import override
 
     if study:
-        loaded = requested_study(study, overrides or (), read_head(from_folder).study if from_folder else None)
+        loaded = requested_study(study, out, overrides or (), read_head(from_folder).study if from_folder else None)
     elif from_folder:
         loaded = override(explaining_study(Record.open(from_folder)), overrides or (), str(from_folder))
     else:
@@ -88,7 +88,7 @@ def train(
     from search.study import override
 
     if trial is None:
-        loaded = requested_study(study, overrides or ())
+        loaded = requested_study(study, out, overrides or ())
     else:
         from search.exporting import chosen_trial, study_of_trial
 

@@ -60,6 +60,7 @@ def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
                 _retry_failures(record)
         else:
             record.head = plan.head
+        record.head.first_format = old.first_format
         record.head.id, record.head.name, record.head.launches = old.id, old.name, old.launches
     versions = {"cdcls": __version__, "python": platform.python_version()} | {
         name: version(name) for name in _LIBRARIES

@@ -17,13 +17,14 @@ from cdcls.errors import InputError, counted, some, suggest
 from cdcls.fewshot import Target, episode_count, split_target
 from cdcls.methods.own import check_own
 from cdcls.model import Backbone, load_backbone, load_model
+from cdcls.model.features import pieces_of
 from cdcls.plugins import code_digests, use_imports
 from cdcls.schema import nest
-from cdcls.settings import BackboneSettings, TrialSettings
+from cdcls.settings import AFTER_TRAINING, BackboneSettings, TrialSettings
 from search.record import DataFacts, Head, Record
-from search.record.entries import StudyKind, backbone_key
+from search.record.entries import FORMAT, StudyKind, backbone_key
 from search.record.folder import backbone_path
-from search.schedule.design import controls
+from search.schedule.design import controls, grid_of
 from search.study import Range, Study
 from search.study.space import extremes
 
@@ -55,6 +56,7 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
     if kind == "search":
         study = _share_episodes(study)
 
+    _check_tune(study)
     own_code: set[str] = set()
     for where, settings in _variants(study, kind):
         try:
@@ -68,6 +70,7 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
             raise InputError(f"{where}: {error}") from None
 
     head = Head(
+        first_format=FORMAT,
         id=uuid.uuid4().hex,
         name=folder.resolve().name,
         kind=kind,
@@ -117,7 +120,7 @@ def _adopt_model(study: Study, previous: Record | None) -> tuple[Study, Backbone
     own |= {"domains.count": 0, "train.epochs": 0}
     defaults, given = TrialSettings().dotted(), study.trial.dotted()
     for key, value in given.items():
-        free = key.startswith("adapt.") or key in ("train.precision", "train.seed", "backbone.name")
+        free = key.startswith(AFTER_TRAINING) or key in ("train.precision", "train.seed", "backbone.name")
         if not free and value not in (defaults.get(key), own.get(key, defaults.get(key))):
             raise InputError(
                 f"trial.{key} is {value!r}, but a study with `model` keeps that model as it is. Remove it."
@@ -158,6 +161,20 @@ def _fit_cluster_counts(study: Study, classes: int) -> Study:
     return study.updated(space=space, arms=arms)
 
 
+def _check_tune(study: Study) -> None:
+    """Tuning reads each image once, and a head that trains a token cannot."""
+    heads = {name: choices for name, choices in study.tune.items() if name.startswith("adapt.")}
+    for adapt in study.adaptations():
+        fixed = study.trial.model_copy(update={"adapt": adapt})
+        for values in product(*heads.values()) if heads and grid_of(study, fixed) else ():
+            chosen = dict(zip(heads, values, strict=True))
+            if make_head(fixed.replace(chosen).adapt).trains_tokens:
+                raise InputError(f"tune: {chosen} would train a token in every episode. Set trial.adapt.cls: fix.")
+        if study.tune and not grid_of(study, fixed):
+            log.warning("Trials whose head trains a token are not tuned.")
+            return
+
+
 def _share_episodes(study: Study) -> Study:
     """Trials are ranked against each other, so all have to meet the same episodes."""
     episodes = min(episode_count(study.evaluation, adapt) for adapt in study.adaptations())
@@ -168,6 +185,9 @@ def _share_episodes(study: Study) -> Study:
 
 def _variants(study: Study, kind: StudyKind) -> Iterator[tuple[str, TrialSettings]]:
     """Enough of the study's possible trials to find what could be wrong with any, each with its place."""
+    shape = study.arm_settings(next(iter(study.arms))) if kind == "ablation" else study.trial
+    for name, choices in study.tune.items():
+        yield from ((f"tune.{name}", shape.replace({name: value, "cls.block": 1})) for value in choices)
     if kind == "ablation":
         yield from ((f"arms.{name}", study.arm_settings(name)) for name in study.arms)
         return
@@ -190,6 +210,7 @@ def _check_settings(
             f"cls.block is {settings.cls.block}, but {settings.backbone.name} has {depth} blocks. Use 1 to {depth}."
         )
     make_head(settings.adapt)
+    pieces_of(settings.features, depth, settings.cls.block)
     if source is None:
         return
     train, count, classes = settings.train, settings.domains.count, len(source.classes)

@@ -31,6 +31,7 @@ def _scored_under(head: Head) -> dict[str, Any]:
     for name, target in head.targets.items():
         facts |= {f"targets.{name}": _described(target), f"targets.{name}.role": study.targets[name].role}
     facts |= {f"evaluation.{name}": value for name, value in study.evaluation.dotted().items()}
+    facts |= {f"tune.{name}": choices for name, choices in study.tune.items()}
     facts["search.rung_images"] = study.search.rung_images
     fixed = _settings(head, study.trial)
     facts |= {f"trial.{name}": value for name, value in fixed.items()}

@@ -1,25 +1,21 @@
 """What the record's JSON files hold. Paths in them are relative to the study's folder."""
 
-from statistics import fmean
 from typing import Any, Literal
 
 from pydantic import BaseModel
 
+from cdcls.score import Accuracies, mean_accuracy
 from cdcls.settings import BackboneSettings, Part, TrialSettings
 from search.study import Study
 
 FORMAT = 2
+STOCK_CONTROLS = ("untrained", "prototypes")  # a search has one of them: the model that one came with, never tuned
 CLUSTERING_BASELINE = "clustering baseline"  # the name of a control that is only there for its clusters
 
 StudyKind = Literal["search", "ablation", "train"]
 StudyState = Literal["running", "interrupted", "finished", "failed"]
 TrialKind = Literal["search", "control", "confirm", "arm"]
 TrialState = Literal["waiting", "running", "interrupted", "complete", "pruned", "failed"]
-
-
-def mean_accuracy(accuracies: dict[str, dict[int, float]]) -> float:
-    """A score: every target and shot counts the same."""
-    return fmean(value for shots in accuracies.values() for value in shots.values())
 
 
 class Point(BaseModel):
@@ -33,7 +29,9 @@ class Point(BaseModel):
 class Result(BaseModel):
     """An evaluation on one part of the targets."""
 
-    accuracies: dict[str, dict[int, float]]  # target → shot → percent
+    accuracies: Accuracies
+    uneven: Accuracies | None = None  # of a transductive head, with `evaluation.balance: dirichlet` instead
+    chosen: dict[str, Any] = {}  # by tuning
     outcomes: str  # an .npz file with each query's outcome
     time: float
 
@@ -58,6 +56,7 @@ class Trial(BaseModel):
     state: TrialState = "waiting"
     params: dict[str, Any] = {}  # the settings that the study varies
     settings: TrialSettings
+    tune: dict[str, list[Any]] = {}  # what is chosen on the selection images, and then enters `settings` and `params`
     identity: str  # equal for trials that would give the same result
     of: int | None = None  # the trial that it confirms
     clusters_from: int | None = None  # the baseline whose classifier groups the classes
@@ -76,6 +75,11 @@ class Trial(BaseModel):
     @property
     def unfinished(self) -> bool:
         return self.state in ("waiting", "running", "interrupted")
+
+    @property
+    def untuned(self) -> dict[str, list[Any]]:
+        """What has yet to be chosen."""
+        return {} if "select" in self.results else self.tune
 
     @property
     def scores(self) -> dict[int, float]:
@@ -140,6 +144,7 @@ class Launch(BaseModel):
 
 class Head(BaseModel):
     format: int = FORMAT
+    first_format: int = 1  # of the release that started it, whose shipped studies it goes on with
     id: str
     name: str
     kind: StudyKind

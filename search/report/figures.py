@@ -28,6 +28,7 @@ _CONTROL_STYLES = {
     "paper": (RED, "-."),
     "untrained": (GREEN, ":"),
     "prototypes": (GREEN, ":"),
+    "tuned": (GREEN, "--"),
 }
 _SCORE = "selection score (%)"
 
@@ -49,9 +50,7 @@ def differences(record: Record) -> Plot | None:
         weight = 1.0 if each.target else 2.2
         axes.plot([each.low, each.high], [row, row], color=colour, linewidth=weight)
         axes.plot(each.difference, row, "o", color=colour, markersize=2.5 + 2 * weight)
-    names = [
-        each.target or (f"{each.name} − {each.against}" if ablation else f"against {each.against}") for each in shown
-    ]
+    names = [each.target or f"{each.name} − {each.against}" for each in shown]
     axes.set_yticks(range(len(shown)), [_clipped(name, 48) for name in names])
     for label, each in zip(axes.get_yticklabels(), shown, strict=True):
         label.set_fontweight("normal" if each.target or ablation else "bold")

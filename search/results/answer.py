@@ -3,7 +3,10 @@
 from statistics import fmean
 
 from cdcls.errors import counted, some
-from search.record import Comparison, Record, Verdict
+from cdcls.score import mean_accuracy
+from cdcls.settings import AFTER_TRAINING, Part
+from search.record import Comparison, Record, Trial, Verdict
+from search.record.entries import STOCK_CONTROLS
 from search.results.labels import params_text
 from search.schedule import ranking
 
@@ -39,11 +42,13 @@ def answer(record: Record) -> list[str]:
     if best is None:
         return ["No trial has completed."]
     if head.kind == "train":
-        return [f"The trial scores {best.score:.2f} on the selection images."]
+        tuned = f", with {params_text(chosen)}" if (chosen := best.results["select"].chosen) else ""
+        return [f"The trial scores {best.score:.2f} on the selection images{tuned}.", *_uneven_sentences([best])]
 
     found = best if best.of is None else record.trials[best.of]
+    chosen = found.results["select"].chosen
     who = (
-        f"the {found.name} control"
+        f"the {found.name} control{f' ({params_text(chosen)})' if chosen else ''}"
         if found.kind == "control"
         else f"trial {found.number} ({params_text(found.params) or 'the fixed settings'})"
     )
@@ -56,7 +61,47 @@ def answer(record: Record) -> list[str]:
     if found.kind == "control":
         sentences.insert(1, "No searched trial beat that control.")
     overall = [each for each in current_comparisons(record) if each.target is None]
-    sentences += [f"Against {each.against}: {each.verdict}, {interval_text(each)}." for each in overall]
+    sentences += [
+        f"Against {each.against}: {each.verdict}, {interval_text(each)}." for each in overall if each.name == found.name
+    ]
+    return sentences + _gain_sentences(record, overall) + _uneven_sentences([best])
+
+
+def _gain_sentences(record: Record, overall: list[Comparison]) -> list[str]:
+    """How the winner's lead over the stock model divides into what tuning gave, and the rest."""
+    tuning = next((each for each in overall if each.name == "tuned" and each.against in STOCK_CONTROLS), None)
+    rest = next((each for each in overall if each.against == "tuned"), None)
+    if tuning is None:
+        return []
+    sentences = [f"Features and head alone give {interval_text(tuning)}: {tuning.verdict}."]
+    if record.head.study.model:
+        added = "The searched settings add"
+    elif any(name.startswith(AFTER_TRAINING) for name in record.head.study.space):
+        added = "Training, with the searched features and head, adds"
+    else:
+        added = "Training adds"
+    if rest:
+        sentences.append(f"{added} {interval_text(rest)}: {rest.verdict}.")
+    elif record.head.source:
+        sentences.append("The winner was not trained, so none of its gain comes from training.")
+    if record.head.source:
+        sentences.append("Tuning is no evidence for CD-CLS. Only a lead over the baseline, which is tuned too, can be.")
+    return sentences
+
+
+def _uneven_sentences(trials: list[Trial]) -> list[str]:
+    """For those of the trials that are transductive, by name."""
+    sentences = []
+    for name in dict.fromkeys(trial.name for trial in trials):
+        own = [trial for trial in trials if trial.name == name]
+        part: Part = "test" if all("test" in trial.results for trial in own) else "select"
+        results = [trial.results[part] for trial in own if part in trial.results]
+        if uneven := [mean_accuracy(result.uneven) for result in results if result.uneven]:
+            balanced = fmean(result.score for result in results if result.uneven)
+            sentences.append(
+                f"{name} learns from its queries: on the {'test' if part == 'test' else 'selection'} images it scores "
+                f"{balanced:.2f} when they are balanced, and {fmean(uneven):.2f} when they are uneven."
+            )
     return sentences
 
 
@@ -98,4 +143,4 @@ def _ablation_answer(record: Record) -> list[str]:
             sentences.append(f"{verdict.capitalize()}: {some(found, 8, '; ')}.")
     if study.seeds == 1 and record.head.source:
         sentences.append("Seeds were not varied, so the intervals leave out the luck of training.")
-    return sentences
+    return sentences + _uneven_sentences(ranking.of_kind(record, "arm"))

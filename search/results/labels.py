@@ -7,6 +7,7 @@ _SHORT = {
     "domains.count": "domains",
     "domains.lr_scale": "lr_scale",
     "cls.block": "block",
+    "train.seed": "seed",
     "cls.init": "init",
     "cls.init_std": "init_std",
     "train.backbone_lr_scale": "backbone_scale",
@@ -14,14 +15,15 @@ _SHORT = {
 
 
 def setting_text(name: str) -> str:
-    return _SHORT.get(name, name.removeprefix("adapt.") if name != "adapt.lr" else name)
+    ambiguous = name in ("adapt.lr", "features.blocks")
+    return _SHORT.get(name, name if ambiguous else name.removeprefix("adapt.").removeprefix("features."))
 
 
 def value_text(value: Any) -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, list):
-        return "+".join(value) or "none"
+        return "+".join(map(str, value)) or "none"
     return f"{float(f'{value:.3g}'):g}" if isinstance(value, float) else str(value)
 
 

@@ -5,6 +5,7 @@ from typing import Any
 
 from cdcls.cli.console import printable, text_table
 from cdcls.errors import counted
+from cdcls.score import mean_accuracy
 from search.record import Record, Trial
 from search.results import tables
 from search.results.answer import answer, current_comparisons
@@ -46,6 +47,7 @@ def _trial_status(trial: Trial) -> dict[str, Any]:
         "epochs": len(trial.curve),
         "score": trial.score,
         "test_score": trial.results["test"].score if "test" in trial.results else None,
+        "uneven_scores": {part: mean_accuracy(each.uneven) for part, each in trial.results.items() if each.uneven},
         "accuracies": {part: result.model_dump(mode="json")["accuracies"] for part, result in trial.results.items()},
     }
 

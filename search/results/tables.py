@@ -3,8 +3,8 @@
 from statistics import fmean
 from typing import NamedTuple
 
+from cdcls.score import mean_accuracy
 from search.record import Record, Trial
-from search.record.entries import mean_accuracy
 from search.results.answer import coverage_text, current_comparisons, distinct_comparisons, test_score
 from search.results.labels import score_text, setting_text, value_text
 from search.schedule import ranking
@@ -24,6 +24,7 @@ def all_tables(record: Record) -> dict[str, Table]:
         "published": published(record),
         "comparisons": comparisons(record),
         "confirmation": confirmation(record),
+        "uneven": uneven(record),
         "leaderboard": leaderboard(record),
     }
     return {name: table for name, table in tables.items() if table.rows}
@@ -38,14 +39,29 @@ def leaderboard(record: Record) -> Table:
             -(trial.score or 0),
         )
 
-    axes, searching = list(record.head.study.space), record.head.kind == "search"
+    def values(trial: Trial) -> list[str]:
+        own = trial.settings.dotted()
+        return ["" if name in trial.untuned else value_text(own.get(name, "")) for name in shown]
+
+    study = record.head.study
+    shown = [*(study.space if record.head.kind == "search" else ["train.seed"]), *study.tune]
     rows = [
-        [str(trial.number), trial.name, trial.state, str(len(trial.curve)), score_text(trial.score)]
-        + ([value_text(trial.params.get(name, "")) for name in axes] if searching else [str(trial.settings.train.seed)])
+        [str(trial.number), trial.name, trial.state, str(len(trial.curve)), score_text(trial.score), *values(trial)]
         for trial in sorted((trial for trial in record.trials if trial.kind != "confirm"), key=order)
     ]
-    header = ["trial", "name", "state", "epochs", "score", *(map(setting_text, axes) if searching else ["seed"])]
+    header = ["trial", "name", "state", "epochs", "score", *map(setting_text, shown)]
     return Table("Leaderboard", header, rows, "Scores are on selection images. Only complete trials rank.")
+
+
+def uneven(record: Record) -> Table:
+    rows = [
+        [str(trial.number), trial.name, part, score_text(result.score), score_text(mean_accuracy(result.uneven))]
+        for trial in record.trials
+        for part, result in trial.results.items()
+        if result.uneven
+    ]
+    note = "These heads learn from the queries, and so gain from balanced ones. Real queries seldom are."
+    return Table("Transductive trials", ["trial", "name", "images", "balanced", "uneven"], rows, note)
 
 
 def confirmation(record: Record) -> Table:

@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
 import psutil
 import torch
 
@@ -16,14 +15,15 @@ from cdcls.canonical import token_form
 from cdcls.data import Dataset, DataSpec, evaluation_pixels, open_dataset
 from cdcls.digests import digest
 from cdcls.errors import InputError
-from cdcls.fewshot import Evaluator, Pool, accuracy, split_target
+from cdcls.fewshot import Evaluator, Pool, split_target, uneven_twin
+from cdcls.fewshot.tuning import best_combination
 from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation
 from cdcls.plugins import code_digests, import_named, use_imports
-from cdcls.settings import AdaptSettings, Part, TrialSettings
+from cdcls.score import mean_accuracy
+from cdcls.settings import Part, TrialSettings
 from cdcls.training import Source, Trainer, restore_model
 from search.record import DataFacts, Point, Result, is_study, read_head
 from search.record.arrays import outcome_key, write_arrays
-from search.record.entries import mean_accuracy
 from search.record.folder import backbone_path
 from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
 
@@ -111,7 +111,7 @@ class Worker:
             while trainer.epoch < epochs:
                 if trainer.epoch in job.score_at:
                     self._in_training = False
-                    yield self._score(trainer.model, settings)
+                    yield self._score(trainer.model, job)
                 self._in_training = True
                 yield (trained := self._train_epoch(trainer, job))
             weights = self.folder / trained.weights
@@ -119,8 +119,8 @@ class Worker:
 
         self._in_training = False
         pools = self.pools(job.part)
-        # Trials that differ in adapt.* alone share the features.
-        key = digest([training.key, token_form(settings), settings.train.precision])
+        # Trials that differ in features.* and adapt.* alone share what was embedded.
+        key = digest([training.key, token_form(settings), settings.train.precision, job.part])
         if self._evaluator is None or self._evaluator[0] != key:
             model, _ = restore_model(self.backbone(settings), settings, weights)
             self._evaluator = key, _evaluator(model.to(device), settings)
@@ -152,27 +152,25 @@ class Worker:
             epoch=trainer.epoch, point=point, weights=weights, optimizer=optimizer, images=trainer.epoch_images
         )
 
-    def _score(self, model: ClsViT, settings: TrialSettings) -> Scored:
-        evaluator = _evaluator(model, settings)
-        outcomes = self._outcomes(evaluator, self.rung_pools, settings.adapt)
-        return Scored(score=mean_accuracy(_accuracies(outcomes)), images=evaluator.images)
+    def _score(self, model: ClsViT, job: Job) -> Scored:
+        evaluator = _evaluator(model, job.settings)
+        best = best_combination(evaluator, self.rung_pools, self.head.study.evaluation, job.settings, job.tune)
+        return Scored(score=mean_accuracy(best.accuracies), images=evaluator.images)
 
     def _evaluate(self, evaluator: Evaluator, pools: dict[str, Pool], job: Job) -> Evaluated:
-        before = evaluator.images
-        outcomes = self._outcomes(evaluator, pools, job.settings.adapt)
+        before, evaluation = evaluator.images, self.head.study.evaluation
+        best = best_combination(evaluator, pools, evaluation, job.settings, job.tune if job.part == "select" else {})
         file = f"{job.attempt}/outcomes-{job.part}.npz"
-        write_arrays(self.folder / file, {outcome_key(self.targets, *cell): each for cell, each in outcomes.items()})
-        result = Result(accuracies=_accuracies(outcomes), outcomes=file, time=time.time())
-        return Evaluated(result=result, images=evaluator.images - before)
-
-    def _outcomes(
-        self, evaluator: Evaluator, pools: dict[str, Pool], adapt: AdaptSettings
-    ) -> dict[tuple[str, int], np.ndarray]:
-        return {
-            (name, shot): outcomes
-            for name, pool in pools.items()
-            for shot, outcomes in evaluator.outcomes(pool, self.head.study.evaluation, adapt).items()
+        arrays = {
+            outcome_key(self.targets, name, shot): outcomes
+            for name, shots in best.outcomes.items()
+            for shot, outcomes in shots.items()
         }
+        write_arrays(self.folder / file, arrays)
+        result = Result(accuracies=best.accuracies, chosen=best.chosen, outcomes=file, time=time.time())
+        if twin := uneven_twin(evaluation, best.settings.adapt):
+            result.uneven = best_combination(evaluator, pools, twin, best.settings, {}).accuracies
+        return Evaluated(result=result, images=evaluator.images - before)
 
 
 def _same_dataset(spec: DataSpec, facts: DataFacts, *, as_source: bool = False) -> Dataset:
@@ -180,13 +178,6 @@ def _same_dataset(spec: DataSpec, facts: DataFacts, *, as_source: bool = False) 
     if dataset.fingerprint != facts.fingerprint:
         raise InputError(f"{spec.path} has other images than the study started with. Give every node the same data.")
     return dataset
-
-
-def _accuracies(outcomes: dict[tuple[str, int], np.ndarray]) -> dict[str, dict[int, float]]:
-    accuracies: dict[str, dict[int, float]] = {}
-    for (target, shot), graded in outcomes.items():
-        accuracies.setdefault(target, {})[shot] = accuracy(graded)
-    return accuracies
 
 
 def _evaluator(model: ClsViT, settings: TrialSettings) -> Evaluator:

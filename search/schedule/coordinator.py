@@ -127,6 +127,9 @@ class Coordinator:
         trial = wanted.as_trial(self.head, len(self.record.trials), baseline)
         if trial.kind == "search":
             trial.name = f"trial-{trial.number}"
+        original = None if wanted.of is None else self.record.trials[wanted.of]
+        if original and trial.identity == design.identity(self.head, original.settings):
+            trial.identity = original.identity  # the seed changes nothing, so what tuning found is its result too
         if baseline is None:
             trial.training = design.training_key(self.head, trial.settings)
         self.record.save_trial(trial)
@@ -142,7 +145,7 @@ class Coordinator:
 
     def _suggest(self) -> None:
         if settings := self.sampler.suggest():
-            self._add(Wanted("", "search", settings))
+            self._add(Wanted("", "search", settings, tune=design.grid_of(self.head.study, settings)))
         else:
             count = len(ranking.of_kind(self.record, "search"))
             log.warning(
@@ -185,6 +188,7 @@ class Coordinator:
             trial=trial.number,
             attempt=f"attempts/{trial.number:04}-{uuid.uuid4().hex[:8]}",
             settings=trial.settings,
+            tune=trial.untuned,
             clusters=trial.clusters,
             training=training.model_copy(update={"curve": []}),
             score_at=sorted(epoch for epoch in due if scored.get(epoch) is None and self.head.has("select")),
@@ -222,6 +226,8 @@ class Coordinator:
 
     def _end(self, trial: Trial, state: TrialState, error: str | None = None) -> bool:
         self.busy.pop(trial.number, None)
+        if (selected := trial.results.get("select")) and selected.chosen:
+            trial.settings, trial.params = trial.settings.replace(selected.chosen), trial.params | selected.chosen
         trial.state, trial.error, trial.ended = state, error, trial.ended or time.time()
         self.record.save_trial(trial)
         self.drop_unneeded_weights()

@@ -1,14 +1,15 @@
 """How much work a study is expected to take, counted in passes of an image through the backbone."""
 
-from dataclasses import astuple, dataclass
-from itertools import chain
+from dataclasses import astuple, dataclass, replace
+from itertools import chain, product
 
 from cdcls.adapt import make_head
 from cdcls.canonical import token_form
 from cdcls.fewshot import episode_count
-from cdcls.settings import Part, TrialSettings
+from cdcls.settings import AFTER_TRAINING, VIEWS, Part, TrialSettings
 from search.record import Head
 from search.schedule import design
+from search.schedule.design import Wanted
 from search.study.space import extremes, size
 
 
@@ -32,67 +33,87 @@ class Work:
 
 def forecast(head: Head) -> dict[str, Work]:
     """Per stage. Searched settings are taken at their defaults, and early stopping at its average rate."""
-    study, opening = head.study, [wanted.settings for wanted in design.opening_trials(head)]
+    study, opening = head.study, design.opening_trials(head)
+    settled = [replace(wanted, tune={}) for wanted in opening]
     if head.kind != "search":
-        baselines = [design.clustering_baseline(head, each) for each in opening if each.clusters_needed(head.classes)]
+        baselines = [
+            Wanted("", "control", design.clustering_baseline(head, each.settings))
+            for each in opening
+            if each.settings.clusters_needed(head.classes)
+        ]
         stages = {"arms": _distinct(head, opening + baselines, "select")}
-        return stages | ({"test": _distinct(head, opening, "test", train=False)} if head.kind == "ablation" else {})
+        return stages | ({"test": _distinct(head, settled, "test", train=False)} if head.kind == "ablation" else {})
 
     typical, trials = _typical_trial(head), min(study.search.trials, size(study.space) if study.space else 1)
-    one_model = all(name.startswith("adapt.") for name in study.space)
+    one_model = all(name.startswith(AFTER_TRAINING) for name in study.space)
     searched = _adapted(head, typical, opening, trials) if one_model else _searched(head, typical, trials)
     stages = {"controls": _distinct(head, opening, "select"), "search": searched}
     finalists = min(study.confirm.finalists, trials)
-    seeded = [design.reseeded(head, each, design.FRESH_SEEDS, study.confirm.seeds) for each in [typical, *opening]]
+    seeded = [
+        [
+            Wanted("", "confirm", settings)
+            for settings in design.reseeded(head, each.settings, design.FRESH_SEEDS, study.confirm.seeds)
+        ]
+        for each in [typical, *opening]
+    ]
     if study.confirm.finalists:
-        one, *of_controls = (_distinct(head, runs, "select") for runs in seeded)
+        trained = [[each for each in runs if each.settings.train.epochs] for runs in seeded]
+        one, *of_controls = (_distinct(head, runs, "select") for runs in trained)
         stages["confirmation"] = sum(of_controls, one * finalists)
     tested = seeded if study.confirm.finalists else [runs[:1] for runs in seeded]
-    tested = [list(chain(*tested))] if one_model else tested
+    tested = [list(chain(*tested))] if one_model and not study.tune else tested
     stages["test"] = sum((_distinct(head, runs, "test", train=False) for runs in tested), Work())
     return stages
 
 
-def _typical_trial(head: Head) -> TrialSettings:
+def _typical_trial(head: Head) -> Wanted:
     space = head.study.space
-    return head.study.trial.replace(
+    settings = head.study.trial.replace(
         {"train.epochs": max(extremes(space["train.epochs"]))} if "train.epochs" in space else {}
     )
+    return Wanted("", "search", settings, tune=design.grid_of(head.study, settings))
 
 
-def _distinct(head: Head, trials: list[TrialSettings], part: Part, *, train: bool = True) -> Work:
+def _distinct(head: Head, trials: list[Wanted], part: Part, *, train: bool = True) -> Work:
     """Trials share trainings, and those that differ in adapt.* alone share features."""
-    trainings = {design.training_key(head, settings): settings for settings in trials}
-    evaluations = {
-        design.identity(head, each)
-        if make_head(each.adapt).trains_tokens
-        else (design.training_key(head, each), str(token_form(each))): each
-        for each in trials
-    }
-    work = sum((_evaluation(head, settings, part) for settings in evaluations.values()), Work())
+
+    def passes_name(each: Wanted) -> str:
+        settings = each.settings
+        if make_head(settings.adapt).trains_tokens:
+            return design.identity(head, settings)
+        return str([design.training_key(head, settings), token_form(settings), settings.features, each.tune])
+
+    trainings = {design.training_key(head, each.settings): each.settings for each in trials}
+    evaluations = {passes_name(each): each for each in trials}
+    work = sum((_evaluation(head, each, part) for each in evaluations.values()), Work())
     for settings in trainings.values() if train else ():
         work += _epochs(head, settings, settings.train.epochs) + Work(trainings=float(settings.train.epochs > 0))
     return work
 
 
-def _adapted(head: Head, typical: TrialSettings, controls: list[TrialSettings], trials: float) -> Work:
-    """All trials share one model and its features, perhaps a control's. Only training a token costs more."""
-    corners = [typical.model_copy(update={"adapt": adapt}) for adapt in head.study.adaptations()]
-    tokens = sum((_evaluation(head, each, "select") for each in corners if make_head(each.adapt).trains_tokens), Work())
-    shared = _distinct(head, [*controls, typical], "select") + _distinct(head, controls, "select") * -1
+def _adapted(head: Head, typical: Wanted, controls: list[Wanted], trials: float) -> Work:
+    """All trials share one model, perhaps a control's. Only other features, or training a token, cost more."""
+    axes = {name: extremes(axis) for name, axis in head.study.space.items()}
+    corners = [
+        replace(typical, settings=typical.settings.replace(dict(zip(axes, values, strict=True))))
+        for values in product(*axes.values())
+    ]
+    with_tokens = [each for each in corners if make_head(each.settings.adapt).trains_tokens]
+    tokens = sum((_evaluation(head, each, "select") for each in with_tokens), Work())
+    on_features = [each for each in corners if each not in with_tokens] or [typical]
+    shared = _distinct(head, controls + on_features, "select") + _distinct(head, controls, "select") * -1
     return shared + tokens * (trials / len(corners))
 
 
-def _searched(head: Head, typical: TrialSettings, trials: float) -> Work:
-    search, work, reached = head.study.search, Work(trainings=trials * (typical.train.epochs > 0)), 0
+def _searched(head: Head, typical: Wanted, trials: float) -> Work:
+    search, settings = head.study.search, typical.settings
+    work, reached = Work(trainings=trials * (settings.train.epochs > 0)), 0
     for rung in head.study.rungs():
-        work += (
-            _epochs(head, typical, rung - reached) + _evaluation(head, typical, "select", search.rung_images)
-        ) * trials
+        scoring = _evaluation(head, typical, "select", search.rung_images)
+        work += (_epochs(head, settings, rung - reached) + scoring) * trials
         trials, reached = _survivors(trials, search.reduction), rung
-    return (
-        work + (_epochs(head, typical, typical.train.epochs - reached) + _evaluation(head, typical, "select")) * trials
-    )
+    ending = _epochs(head, settings, settings.train.epochs - reached) + _evaluation(head, typical, "select")
+    return work + ending * trials
 
 
 def _survivors(arrivals: float, reduction: int) -> float:
@@ -113,10 +134,12 @@ def epoch_images(head: Head, settings: TrialSettings) -> int:
     return copies * head.source.images if head.source else 0
 
 
-def _evaluation(head: Head, settings: TrialSettings, part: Part, per_class: int | None = None) -> Work:
-    evaluation, work = head.study.evaluation, Work()
+def _evaluation(head: Head, trial: Wanted, part: Part, per_class: int | None = None) -> Work:
+    evaluation, settings, work = head.study.evaluation, trial.settings, Work()
+    views = sum(VIEWS[name] for name in trial.tune.get("features.views", [settings.features.views]))
+    crops = len(trial.tune.get("features.crop", [settings.features.crop]))
     for facts in (facts for facts in head.targets.values() if part in facts.parts):
-        if make_head(settings.adapt).trains_tokens:
+        if not trial.tune and make_head(settings.adapt).trains_tokens:
             classes = episode_count(evaluation, settings.adapt) * evaluation.way
             support = classes * sum(evaluation.shots)
             queries = classes * evaluation.queries * len(evaluation.shots)
@@ -124,4 +147,4 @@ def _evaluation(head: Head, settings: TrialSettings, part: Part, per_class: int 
         else:
             most = max(per_class, evaluation.images_per_class) * len(facts.classes) if per_class else facts.images
             work += Work(embedded=min(facts.parts[part], most))
-    return work
+    return work * (views * crops)

@@ -1,6 +1,6 @@
 """What the driver sends a worker, and what comes back."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
@@ -14,6 +14,7 @@ class Job(BaseModel):
     trial: int
     attempt: str  # the only folder that the worker writes to
     settings: TrialSettings
+    tune: dict[str, list[Any]] = {}
     clusters: list[int] | None
     training: Training  # as far as it has come
     score_at: list[int]  # epochs

@@ -14,7 +14,7 @@ from optuna.trial import FrozenTrial, TrialState
 from cdcls.errors import InputError
 from cdcls.settings import TrialSettings
 from search.record import Record, Trial
-from search.schedule.design import identity
+from search.schedule.design import grid_of, identity
 from search.schedule.ranking import of_kind
 from search.study import Axis, Range
 from search.study.space import contains, every_value, size
@@ -49,14 +49,14 @@ class Sampler:
                     settings = self._settings(
                         {name: self._decoded(name, value) for name, value in asked.params.items()}
                     )
-                    twin = settings and tried.get(identity(head, settings))
+                    twin = settings and tried.get(self._identity(settings))
                     if settings and not twin:
                         return settings
                     if twin and twin.state == "complete":  # a repeat is answered from the record
                         study.tell(asked, twin.score)
                     else:
                         study.tell(asked, state=TrialState.FAIL)
-        return next((settings for settings in self._walk if identity(head, settings) not in tried), None)
+        return next((settings for settings in self._walk if self._identity(settings) not in tried), None)
 
     def optuna_study(self) -> optuna.Study:
         study = optuna.create_study(direction="maximize", sampler=self._sampler())
@@ -72,6 +72,9 @@ class Sampler:
             ]
         study.add_trials(trials)
         return study
+
+    def _identity(self, settings: TrialSettings) -> str:
+        return identity(self.record.head, settings, grid_of(self.record.head.study, settings))
 
     def _kept_defaults(self, rng: np.random.Generator) -> dict[str, Any]:
         """Were every axis drawn each time, one that is mostly harmful (`cls.block`) would hide the others' effects."""

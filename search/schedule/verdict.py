@@ -8,6 +8,7 @@ import numpy as np
 from cdcls.fewshot import Cell, Episodes, evaluation_episodes, paired_interval
 from search.record import Comparison, Record, Verdict
 from search.record.arrays import outcome_key, read_arrays
+from search.record.entries import STOCK_CONTROLS
 from search.record.folder import target_path
 from search.schedule import ranking
 
@@ -23,6 +24,9 @@ def decide(record: Record) -> Verdict:
             groups = {trial.name: [trial] for trial in controls + leader}
         winner = ranking.best_group(groups)
         pairs = [(winner, control.name) for control in controls if winner and control.name != winner]
+        stock = next(control.name for control in controls if control.name in STOCK_CONTROLS)
+        if any(control.name == "tuned" for control in controls) and winner not in ("tuned", stock):
+            pairs.append(("tuned", stock))  # the share of the gain that needs no training
         tested = {winner, *(control.name for control in controls)}
         groups = {name: trials for name, trials in groups.items() if name in tested}
     else:

@@ -12,18 +12,24 @@ from search.study.reader import parse_scalar, parse_yaml, read_yaml
 
 Layer = dict[str, Any]
 
-_REPLACED_WHOLE = ("targets", "space", "arms", "published")
+_REPLACED_WHOLE = ("targets", "space", "tune", "arms", "published")
+_AXES = ("space", "tune")
 _NAMES_CODE = re.compile(r"'[\w.]+:[\w.]+'")  # a value such as "module:Class"
 
 
-def shipped_studies() -> dict[str, Path]:
+def shipped_studies(as_of_format: int | None = None) -> dict[str, Path]:
+    """`format-N/` keeps those that have changed since the release that wrote study folders of format N."""
     checkout, installed = Path(__file__).parents[2] / "spaces", Path(__file__).parent / "spaces"
-    return {path.stem: path for path in sorted((installed if installed.is_dir() else checkout).glob("*.yaml"))}
+    folders = [installed if installed.is_dir() else checkout]
+    if as_of_format:
+        kept = {int(folder.name.partition("-")[2]): folder for folder in folders[0].glob("format-*")}
+        folders += [kept[number] for number in sorted(kept, reverse=True) if number >= as_of_format]
+    return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
 
 
-def read_layers(name: str, base: Path, chain: tuple[Path, ...] = ()) -> list[Layer]:
+def read_layers(name: str, base: Path, shipped: dict[str, Path], chain: tuple[Path, ...] = ()) -> list[Layer]:
     """The study `name`, a shipped one or a file relative to `base`, after all that it extends."""
-    shipped, path = shipped_studies(), (base / os.path.expanduser(name)).absolute()
+    path = (base / os.path.expanduser(name)).absolute()
     if name in shipped and (not path.is_file() or path in chain):
         path = shipped[name]
     elif not path.is_file():
@@ -37,18 +43,19 @@ def read_layers(name: str, base: Path, chain: tuple[Path, ...] = ()) -> list[Lay
     home = Path.cwd() if path in shipped.values() else path.parent
     layer = anchor_paths(_tidy(_with_environment(layer, str(path)), str(path)), home)
     parent = layer.pop("extends", None)
-    return [*(read_layers(str(parent), home, (*chain, path)) if parent else []), layer]
+    return [*(read_layers(str(parent), home, shipped, (*chain, path)) if parent else []), layer]
 
 
 def merge(base: Layer, layer: Layer) -> Layer:
     dropped = {"space", "search", "confirm"} if "arms" in layer else {"arms", "seeds"} if "space" in layer else set()
     dropped |= {"source"} if layer.get("model") else {"model"} if layer.get("source") else set()
     base = {key: value for key, value in base.items() if key not in dropped}
-    # A setting is fixed or searched, whichever was said last.
-    fixed, searched = (_mapping(layer, key) for key in ("trial", "space"))
-    if "space" in base:
-        base["space"] = {name: axis for name, axis in _mapping(base, "space").items() if name not in flatten(fixed)}
-    base["trial"] = _without(_mapping(base, "trial"), [name for name in searched if not is_declared(name)])
+    # A setting is fixed, searched or tuned, whichever was said last.
+    varied = [name for key in _AXES for name in _mapping(layer, key)]
+    said = {*flatten(_mapping(layer, "trial")), *varied}
+    for key in base.keys() & _AXES:
+        base[key] = {name: axis for name, axis in _mapping(base, key).items() if name not in said}
+    base["trial"] = _without(_mapping(base, "trial"), [name for name in varied if not is_declared(name)])
     return _merge_mappings(
         {key: value for key, value in base.items() if key not in layer or key not in _REPLACED_WHOLE}, layer
     )
@@ -66,7 +73,7 @@ def apply_override(tree: Layer, override: str) -> Layer:
     where = f"--set {key}"
     value = parse_yaml(text, where) if text.startswith(("[", "{", '"', "'")) else parse_scalar(text)
     top = key.partition(".")[0]
-    keys = key.split(".", {"space": 1, "arms": 2}.get(top, -1))
+    keys = key.split(".", {"space": 1, "tune": 1, "arms": 2}.get(top, -1))
     change: Any = _with_environment(value, where)
     for part in reversed(keys):
         change = {part: change}
@@ -77,7 +84,7 @@ def apply_override(tree: Layer, override: str) -> Layer:
             held = {top: _as_spec(held[top])}
         elif top == "targets" and len(keys) > 2:
             held = {top: {name: _as_spec(spec) for name, spec in _mapping(tree, top).items()}}
-        elif top == "space":
+        elif top in _AXES:
             held = {top: {name: axis for name, axis in _mapping(tree, top).items() if name != keys[1]}}
         change = _merge_mappings(held, change)
     return anchor_paths(merge(tree, change), Path.cwd())
@@ -125,19 +132,20 @@ def anchor_paths(layer: Layer, home: Path) -> Layer:
         if isinstance(layer.get(key), dict):
             anchored[key] = {name: anchor(value) for name, value in layer[key].items()}
     layer = layer | {key: value for key, value in anchored.items() if key in layer}
-    if _NAMES_CODE.search(str([layer.get(key) for key in ("trial", "space", "arms")])):
+    if _NAMES_CODE.search(str([layer.get(key) for key in ("trial", "arms", *_AXES)])):
         layer.setdefault("imports", [str(home)])
     return layer
 
 
 def _tidy(layer: Layer, origin: str, *, keep_null: bool = False) -> Layer:
-    """Settings may be nested or dotted anywhere. `trial` becomes nested, and `space` and each arm dotted."""
+    """Settings may be nested or dotted anywhere. `trial` becomes nested, and the axes and each arm dotted."""
     if not keep_null and layer.get("trial", ...) is None:  # a heading whose lines were commented out
         del layer["trial"]
     if isinstance(layer.get("trial"), dict):
         layer["trial"] = nest(_flatten_once(layer["trial"], origin))
-    if isinstance(layer.get("space"), dict):
-        layer["space"] = _flatten_once(layer["space"], origin, ranges=True)
+    for key in _AXES:
+        if isinstance(layer.get(key), dict):
+            layer[key] = _flatten_once(layer[key], origin, ranges=True)
     for name, arm in _mapping(layer, "arms").items():
         if isinstance(arm, dict) or (arm is None and not keep_null):
             layer["arms"][name] = _flatten_once(arm or {}, origin)

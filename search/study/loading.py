@@ -8,13 +8,15 @@ from pathlib import Path
 from cdcls.errors import InputError
 from cdcls.schema import flatten, nest
 from cdcls.settings import TrialSettings
-from search.study.layers import Layer, apply_override, is_declared, merge, read_layers
+from search.study.layers import Layer, apply_override, is_declared, merge, read_layers, shipped_studies
 from search.study.schema import Study
 
 
-def load_study(name: str, overrides: Iterable[str] = (), basis: Study | None = None) -> Study:
+def load_study(
+    name: str, overrides: Iterable[str] = (), basis: Study | None = None, as_of_format: int | None = None
+) -> Study:
     """`name` is a file or a shipped study. `basis` lends its data and fixed settings."""
-    *inherited, own = read_layers(name, Path.cwd())
+    *inherited, own = read_layers(name, Path.cwd(), shipped_studies(as_of_format))
     _refuse_fixed_axes(own, name)
     if basis:
         inherited.append(_lent(basis))
@@ -46,8 +48,9 @@ def _lent(basis: Study) -> Layer:
 
 
 def _refuse_fixed_axes(layer: Layer, origin: str) -> None:
-    if isinstance(layer.get("trial"), dict) and isinstance(layer.get("space"), dict):
-        defaults = TrialSettings().dotted()
-        for name, value in flatten(layer["trial"]).items():
-            if name in layer["space"] and not is_declared(name) and value != defaults.get(name):
-                raise InputError(f"{origin}: {name} is both fixed at {value!r} and searched. Remove one of the two.")
+    defaults = TrialSettings().dotted()
+    for key, verb in (("space", "searched"), ("tune", "tuned")):
+        if isinstance(layer.get("trial"), dict) and isinstance(layer.get(key), dict):
+            for name, value in flatten(layer["trial"]).items():
+                if name in layer[key] and not is_declared(name) and value != defaults.get(name):
+                    raise InputError(f"{origin}: {name} is both fixed at {value!r} and {verb}. Remove one of the two.")

@@ -10,8 +10,10 @@ from pydantic import Field, ValidationInfo, field_validator, model_validator
 from cdcls.data import DataSpec
 from cdcls.errors import suggest
 from cdcls.schema import Settings
-from cdcls.settings import AdaptSettings, EvaluationSettings, Role, Seed, TrialSettings
+from cdcls.settings import AFTER_TRAINING, AdaptSettings, EvaluationSettings, Role, Seed, TrialSettings
 from search.study.space import Axis, extremes, read_axis, size
+
+MOST_COMBINATIONS = 2000
 
 Arm: TypeAlias = dict[str, Any]  # dotted settings, and optionally `against`: the arm to compare with
 
@@ -89,7 +91,7 @@ class Study(Settings):
     source: DataSpec | None = None
     """The dataset to train on."""
     model: str | None = None
-    """In place of a source: an export or a backbone, of which only `adapt.*` is searched."""
+    """In place of a source: an export or a backbone, of which only `features.*` and `adapt.*` vary."""
     targets: dict[str, TargetSpec] = Field(min_length=1)
     """Name → the dataset to evaluate on."""
     trial: TrialSettings = TrialSettings()
@@ -97,6 +99,9 @@ class Study(Settings):
     evaluation: EvaluationSettings = EvaluationSettings()
     space: dict[str, Axis] = {}
     """Dotted setting → a list of choices, or `{low, high, log}`."""
+    tune: dict[str, list[Any]] = {}
+    """`features.*` or `adapt.*` → a list of choices. Every training is scored with each combination, and keeps its
+    best."""
     search: SearchSettings = SearchSettings()
     confirm: ConfirmSettings = ConfirmSettings()
     arms: dict[str, Arm] = {}
@@ -109,14 +114,14 @@ class Study(Settings):
     imports: tuple[str, ...] = ()
     """Folders with the modules of your own methods, loss terms and heads. The default is the study file's."""
 
-    @field_validator("space", mode="before")
+    @field_validator("space", "tune", mode="before")
     @classmethod
     def _read_space(cls, space: Any, info: ValidationInfo) -> Any:
         if "trial" not in info.data:
             return {}
         if not isinstance(space, dict):
             return space
-        return {name: read_axis(name, given, info.data["trial"]) for name, given in space.items()}
+        return {name: read_axis(name, given, info.data["trial"], str(info.field_name)) for name, given in space.items()}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -129,8 +134,15 @@ class Study(Settings):
             if "against" in arm and (other := str(arm["against"])) not in self.arms.keys() - {name}:
                 raise ValueError(f"arms.{name}.against: no other arm is {other!r}. {suggest(other, self.arms)}")
         varied = [*self.space, *(key for arm in self.arms.values() for key in arm if key != "against")]
-        if self.model and (odd := [name for name in varied if not name.startswith("adapt.")]):
-            raise ValueError(f"{odd[0]} cannot vary, because a study with `model` trains nothing. Vary adapt.* only.")
+        if self.model and (odd := [name for name in varied if not name.startswith(AFTER_TRAINING)]):
+            raise ValueError(f"{odd[0]} cannot vary: a study with `model` trains nothing. Vary features.* or adapt.*.")
+        for name in self.tune:
+            if not name.startswith(AFTER_TRAINING):
+                raise ValueError(f"tune.{name}: only features.* and adapt.* need no training. Move it to `space`.")
+            if name in self.space:
+                raise ValueError(f"{name} is both searched and tuned. Remove it from `space` or from `tune`.")
+        if (count := size(self.tune)) > MOST_COMBINATIONS:
+            raise ValueError(f"tune has {count:,} combinations. Keep at most {MOST_COMBINATIONS:,}.")
         if "train.epochs" in self.space and self.search.early_stopping != "none":
             raise ValueError("rungs cannot compare trials whose train.epochs differ. Set search.early_stopping: none.")
         if self.search.sampler == "grid" and math.isinf(size(self.space)):

@@ -1,6 +1,7 @@
 """The axes of a search: ranges and lists of choices."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, Self, TypeAlias
 
 from pydantic import model_validator
@@ -37,25 +38,25 @@ class Range(Settings):
 Axis: TypeAlias = Range | list[Any]
 
 
-def read_axis(name: str, given: Any, trial: TrialSettings) -> Axis:
-    """The axis with each value as the setting's own type."""
+def read_axis(name: str, given: Any, trial: TrialSettings, section: str) -> Axis:
+    """An axis of `space` or `tune`, with each value as the setting's own type."""
 
     def typed(value: Any) -> Any:
-        result = trial.replace({name: value}, "space").dotted()[name]
-        return float(result) if isinstance(known[name], float) and isinstance(result, int) else result
+        result = trial.replace({name: value}, section).dotted()[name]
+        return float(result) if isinstance(known.get(name), float) and isinstance(result, int) else result
 
-    known = trial.dotted()
-    if name not in known and name.rpartition(".")[0].endswith(".options"):
-        if not isinstance(given, list):
-            raise InputError(f"space.{name}: give it a value under `trial` too, whose type the range then takes.")
-        known[name] = None
-    if name not in known:
-        raise InputError(f"space: unknown setting {name!r}. {suggest(name, known)}")
+    known, is_option = trial.dotted(), name.rpartition(".")[0].endswith(".options")
+    if name not in known and not is_option:
+        raise InputError(f"{section}: unknown setting {name!r}. {suggest(name, known)}")
     if isinstance(given, list) and given:
         values = [typed(value) for value in given]
         return [value for index, value in enumerate(values) if value not in values[:index]]
+    if section == "tune":
+        raise InputError(f"tune.{name} is {given!r}. Give a list of one or more choices.")
     if not isinstance(given, dict | Range):
         raise InputError(f"space.{name} is {given!r}. Give a list of one or more choices, or {{low: …, high: …}}.")
+    if name not in known:
+        raise InputError(f"space.{name}: give it a value under `trial` too, whose type the range then takes.")
     numeric = type(known[name]) in (int, float) or name == "domains.count"
     if not numeric or name.startswith("backbone."):
         raise InputError(f"space.{name} cannot be a range. Give a list of choices.")
@@ -77,7 +78,7 @@ def every_value(axis: Axis) -> Any:
     return [axis.low] if axis.low == axis.high else None
 
 
-def size(space: dict[str, Axis]) -> float:
+def size(space: Mapping[str, Axis]) -> float:
     return math.prod(math.inf if values is None else len(values) for values in map(every_value, space.values()))
 
 

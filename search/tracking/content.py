@@ -5,6 +5,7 @@ import re
 from typing import Any, NamedTuple
 
 from cdcls.markup import markdown_table, markdown_text
+from cdcls.score import mean_accuracy
 from search.record import Head, Record, Trial
 from search.results import tables
 from search.results.answer import answer
@@ -46,6 +47,8 @@ def trial_content(trial: Trial, head: Head) -> RunContent:
     names = target_names(head)
     for part, result in trial.results.items():
         values = {_SCORES[part]: result.score}
+        if result.uneven:
+            values[f"{_SCORES[part]}_uneven"] = mean_accuracy(result.uneven)
         for target, shots in result.accuracies.items():
             values |= {f"{part}/{names[target]}/{shot}-shot": value for shot, value in shots.items()}
         metrics += [(key, value, _milliseconds(result.time), len(trial.curve)) for key, value in values.items()]
@@ -56,7 +59,9 @@ def trial_content(trial: Trial, head: Head) -> RunContent:
     tags |= {} if trial.of is None else {"of": str(trial.of)}
     name = f"{trial.number} {params_text(trial.params) or trial.name if trial.kind == 'search' else trial.name}"
     name += f" seed {trial.settings.train.seed}" if trial.kind in ("confirm", "arm") else ""
-    params = {_metric_name(key): _text(value) for key, value in (trial.settings.dotted() | rates).items()}
+    # A parameter cannot be changed, so a tuned one waits until it is chosen.
+    settled = {key: value for key, value in trial.settings.dotted().items() if key not in trial.untuned}
+    params = {_metric_name(key): _text(value) for key, value in (settled | rates).items()}
     return RunContent(name, trial.state, tags, params, metrics, trial.created, trial.ended)
 
 

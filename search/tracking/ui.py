@@ -55,7 +55,7 @@ def runs_page(folder: Path) -> str:
     else:
         raise OSError(store.redacted(f"MLflow at {store.uri} does not have this study yet. Try again later."))
     varied = dict.fromkeys(
-        [*head.study.space, *(key for name in head.study.arms for key in head.study.arm_values(name))]
+        [*head.study.space, *head.study.tune, *(key for name in head.study.arms for key in head.study.arm_values(name))]
     )
     columns = ["metrics.`score`", "metrics.`test_score`", *(f"params.`{name}`" for name in varied)]
     view = {

@@ -146,7 +146,7 @@ def test_styles(ablate):
     assert [len(export.extras["domain_tokens"]) for export in exports.values()] == [0, 18, 6, 3]
 
 
-@pytest.mark.parametrize("name", ["paper", "wide", "demo", "quick"])
+@pytest.mark.parametrize("name", ["paper", "wide", "best", "demo", "quick"])
 def test_shipped_searches_run_at_toy_size(toys, deep, tmp_path, name):
     data = [
         f"source={toys.source}",

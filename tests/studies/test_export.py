@@ -7,7 +7,8 @@ import torch
 
 import cdcls
 import search
-from cdcls.model import load_model, write_timm
+from cdcls.model import Export, load_model, write_timm
+from cdcls.settings import TrialSettings
 from search.schedule import ranking
 from tests.toys import cli, python_without, write_backbone
 
@@ -52,6 +53,15 @@ def test_an_export_reproduces_its_scores_where_ray_is_not_installed(toys, search
 def test_every_format_gives_the_same_features(toys, searched, tmp_path, format_name, blocked, code):
     late = next(trial for trial in searched.trials if searched.weights_of(trial) and trial.settings.cls.block > 1)
     search.export(searched.folder, tmp_path / "own", trial=1 if format_name == "timm" else late.number)
+    export = Export.open(tmp_path / "own")
+    wide = {"features.blocks": "all", "features.parts": ["cls", "mean", "std"], "features.views": "dihedral"}
+    export.settings = export.settings.replace(wide)
+    export.save(tmp_path / "own")
+    if format_name == "timm":
+        refused = cli("export", tmp_path / "own", "--out", tmp_path / "other", "--format", "timm", status=2).err
+        assert "cannot hold this model's features.blocks: all" in refused
+        export.settings = TrialSettings().replace({"features.crop": "whole"})
+        export.save(tmp_path / "own")
     cli("export", tmp_path / "own", "--out", tmp_path / "other", "--format", format_name)
     encoder, paths = (
         cdcls.load(tmp_path / "own", device="cpu"),

@@ -16,7 +16,7 @@ from search.schedule import ranking
 from search.schedule.forecast import forecast
 from search.schedule.rungs import falls_at_rung
 from search.schedule.sampler import Sampler
-from tests.toys import cli, faulty, launch_here, run_here, write_backbone, write_dataset, write_study
+from tests.toys import TUNE, cli, faulty, launch_here, run_here, write_backbone, write_dataset, write_study
 
 
 def story(record):
@@ -121,7 +121,7 @@ def test_replacing_every_test_image_changes_no_decision(toys, tmp_path):
         "confirm.seeds": 2,
         "trial.train.styles": ["near"],
     }
-    study = write_study(tmp_path / "study.yaml", toys, changes)
+    study = write_study(tmp_path / "study.yaml", toys, changes, tune=TUNE)
     first = run_here(study, tmp_path / "first")
     pool = launch_here(study, tmp_path / "probe")[1].pools("test")["near"]
     for row in pool.rows:
@@ -247,12 +247,14 @@ def test_a_model_study_trains_nothing_and_keeps_the_models_token(toys, searched,
         "trial.train.precision=fp32",
     ]
     evaluation = ["evaluation.way=3", "evaluation.shots=[1, 2]", "evaluation.queries=3", "evaluation.episodes=60"]
-    record = run_here("adapt", tmp_path / "out", *data, *evaluation, "search.trials=5", "confirm.finalists=1")
-    assert [(control.name, control.score) for control in ranking.of_kind(record, "control")] == [
-        ("prototypes", trial.score)
-    ]
+    record = run_here(
+        "adapt", tmp_path / "out", *data, *evaluation, "confirm.finalists=1", "tune.features.blocks=[all]"
+    )
+    stock, tuned = ranking.of_kind(record, "control")
+    assert (stock.name, stock.score, tuned.name) == ("prototypes", trial.score, "tuned")
     assert len(ranking.of_kind(record, "search")) == 5 and not record.trainings
-    assert sum(each.images for each in record.trials) == 70 + 48  # every image is embedded once
+    passes = {(each.params["features.views"], each.images // 59) for each in ranking.of_kind(record, "search")}
+    assert {("one", 1), ("flip", 2), ("dihedral", 8)} <= passes  # of the selection images
     search.export(tmp_path / "out", tmp_path / "adapted")
     again = cli(
         "evaluate", tmp_path / "adapted", "--data", toys.near, "--data", toys.far, "--part", "select", "--json"

@@ -1,0 +1,67 @@
+"""Choosing features and head for one model: every combination is scored on features that are read once."""
+
+from collections.abc import Mapping, Sequence
+from itertools import groupby, product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from cdcls.adapt import settings_in_effect
+from cdcls.digests import digest
+from cdcls.errors import InputError
+from cdcls.fewshot.evaluation import Evaluator, accuracy
+from cdcls.fewshot.splits import Pool
+from cdcls.model.features import pieces_of
+from cdcls.score import Accuracies, mean_accuracy
+from cdcls.settings import EvaluationSettings, TrialSettings
+
+Grid = Mapping[str, Sequence[Any]]  # dotted setting → its choices
+
+
+class Combination(NamedTuple):
+    chosen: dict[str, Any]
+    settings: TrialSettings
+    outcomes: dict[str, dict[int, np.ndarray]]  # target → shot → each query's
+
+    @property
+    def accuracies(self) -> Accuracies:
+        return {name: {shot: accuracy(each) for shot, each in shots.items()} for name, shots in self.outcomes.items()}
+
+
+def combinations(settings: TrialSettings, grid: Grid, depth: int) -> list[Combination]:
+    """Each that differs in effect, not yet scored. Those that read a CLS token before it has joined are left out."""
+    distinct: dict[str, Combination] = {}
+    errors = []
+    for values in product(*grid.values()):
+        chosen = dict(zip(grid, values, strict=True))
+        each = settings.replace(chosen)
+        try:
+            pieces = pieces_of(each.features, depth, each.cls.block)
+        except InputError as error:
+            errors.append(error)
+            continue
+        effect = digest([pieces, each.features.crop, each.features.views, settings_in_effect(each.adapt)])
+        distinct.setdefault(effect, Combination(chosen, each, {}))
+    if not distinct:
+        raise errors[0]
+    return list(distinct.values())
+
+
+def best_combination(
+    evaluator: Evaluator, pools: Mapping[str, Pool], evaluation: EvaluationSettings, settings: TrialSettings, grid: Grid
+) -> Combination:
+    """One choice for all targets and shots. A tie goes to the earlier; an empty grid has one combination."""
+    candidates = combinations(settings, grid, evaluator.encoder.module.architecture.depth)
+
+    def order(candidate: Combination) -> tuple[str, ...]:
+        features = candidate.settings.features
+        return features.crop, features.views, str(features)
+
+    for _, sharing_a_pass in groupby(sorted(candidates, key=order), key=lambda candidate: order(candidate)[:2]):
+        group = list(sharing_a_pass)
+        for name, pool in pools.items():
+            if len(group) > 1:
+                evaluator.embed(pool, [candidate.settings.features for candidate in group])
+            for _, each, outcomes in group:
+                outcomes[name] = evaluator.outcomes(pool, evaluation, each.adapt, each.features)
+    return max(candidates, key=lambda candidate: mean_accuracy(candidate.accuracies))

@@ -1,0 +1,180 @@
+import shutil
+from itertools import product
+
+import numpy as np
+import pytest
+
+import cdcls
+import search
+from cdcls import InputError
+from cdcls.fewshot import Evaluator, accuracy
+from search.explain import explaining_study
+from search.exporting import write_best
+from search.launch.request import requested_study
+from search.record import Record
+from search.schedule import ranking
+from search.schedule.forecast import forecast
+from search.study import load_study
+from search.tracking.mirror import Mirror
+from search.tracking.store import Store
+from tests.toys import TUNE, cli, launch_here, mlflow_runs, run_here, write_study
+
+
+@pytest.fixture(scope="module")
+def tuned(toys, tmp_path_factory):
+    root = tmp_path_factory.mktemp("tuned")
+    changes = {"search.trials": 4, "confirm.finalists": 1, "confirm.seeds": 2}
+    return run_here(write_study(root / "study.yaml", toys, changes, tune=TUNE), root / "out")
+
+
+def control(record, name):
+    return next(trial for trial in ranking.of_kind(record, "control") if trial.name == name)
+
+
+def test_a_trials_score_is_its_best_combinations(toys, tuned, tmp_path):
+    pools, scores = launch_here(tuned.head.study, tmp_path / "out")[1].pools("select"), {}
+    for values in product(*TUNE.values()):
+        settings = control(tuned, "untrained").settings.replace(dict(zip(TUNE, values, strict=True)))
+        evaluator = Evaluator(cdcls.load(toys.backbone, device="cpu", features=settings.features.dotted()))
+        found = [evaluator.outcomes(pool, tuned.head.study.evaluation, settings.adapt) for pool in pools.values()]
+        scores[str(values)] = np.mean([accuracy(each) for shots in found for each in shots.values()])
+    trial = control(tuned, "tuned")
+    assert len(set(scores.values())) > 4 and trial.score == pytest.approx(max(scores.values()))
+    assert str(tuple(trial.params[name] for name in TUNE)) == max(scores, key=scores.get)
+    assert trial.images == sum(len(pool.rows) for pool in pools.values())  # one pass
+
+
+def test_all_but_the_stock_backbone_are_tuned_and_a_confirmation_keeps_the_choice(tuned):
+    for trial in (trial for trial in tuned.trials if trial.state == "complete"):
+        assert bool(trial.tune) == (trial.kind != "confirm" and trial.name != "untrained")
+        assert trial.tune.keys() <= trial.params.keys()
+        if trial.kind == "confirm":
+            original = tuned.trials[trial.of].settings
+            assert (trial.settings.features, trial.settings.adapt) == (original.features, original.adapt)
+    assert control(tuned, "untrained").settings.features.dotted()["parts"] == ["cls"]
+    assert sum(trial.images for trial in tuned.trials) == pytest.approx(
+        sum(work.images for work in forecast(tuned.head).values()), rel=0.2
+    )
+
+
+@pytest.mark.parametrize("winner", ["tuned", "baseline"])
+def test_the_answer_divides_the_gain(tuned, tmp_path, winner):
+    record = Record.open(shutil.copytree(tuned.folder, tmp_path / "out"))
+    for trial in ranking.seeds_of(record, control(record, winner)):
+        trial.results["select"].accuracies = {"near": {1: 101}}
+        record.save_trial(trial)
+    record.head.verdicts = []
+    record.save_head()
+    status = search.status(run_here(record.folder, record.folder).folder)
+    gains = {(each["name"], each["against"]): each for each in status["comparisons"] if each["target"] is None}
+    tuning = gains["tuned", "untrained"]
+    assert f"head alone give {tuning['difference']:+.2f} points (95% interval {tuning['low']:+.2f}" in status["answer"]
+    assert "Tuning is no evidence for CD-CLS" in status["answer"]
+    if winner == "tuned":
+        assert "none of its gain comes from training" in status["answer"]
+    else:
+        training = gains[winner, "tuned"]["difference"]
+        assert f"Training adds {training:+.2f} points" in status["answer"]
+        assert gains[winner, "untrained"]["difference"] == pytest.approx(tuning["difference"] + training)
+
+
+def test_a_tuned_export_reproduces_its_scores_and_predicts_with_its_choice(toys, tuned, tmp_path):
+    best = ranking.best_trial(tuned)
+    search.export(tuned.folder, model := tmp_path / "model")
+    for part, result in best.results.items():
+        evaluated = cli("evaluate", model, "--data", toys.near, "--data", toys.far, "--part", part, "--json").json()
+        assert evaluated["accuracy"] == pytest.approx(result.score, abs=1e-9)
+    paths = sorted(toys.near.glob("*/*"))
+    classifier = cdcls.FewShotClassifier(model).fit(paths, [path.parent.name for path in paths])
+    assert (classifier.encoder_.adapt, classifier.encoder_.module.features) == (
+        best.settings.adapt,
+        best.settings.features,
+    )
+    labels = [line.split(",")[1] for line in cli("predict", model, toys.near, "--support", toys.near).out.split()[1:]]
+    assert labels == list(classifier.predict(paths))
+
+
+def test_mlflow_gets_a_tuned_setting_once_it_is_chosen(tuned, tmp_path):
+    early = run_here(tuned.head.study, out := tmp_path / "out", reports=1)
+    for record in (early, run_here(tuned.head.study, out)):
+        mirror = Mirror(Store(out), record)
+        for trial in record.trials[:4]:
+            mirror.write_trial(trial)
+    assert [run.data.params["adapt.method"] for run in mlflow_runs(out)[2]] == [
+        trial.settings.adapt.method for trial in record.trials[:4]
+    ]
+
+
+def test_each_arm_is_tuned_in_what_it_does_not_set(toys, tmp_path):
+    arms = {"free": {}, "transductive": {"adapt.method": "transductive", "adapt.cls": "fix"}}
+    arms["token"] = {"adapt.method": "finetune", "adapt.steps": 1}
+    record = run_here(write_study(tmp_path / "s.yaml", toys, arms=arms, tune=TUNE, seeds=1), tmp_path / "out")
+    free, transductive, token = (trial.results["select"] for trial in record.trials)
+    assert (free.chosen.keys(), transductive.chosen.keys(), token.chosen) == (
+        TUNE.keys(),
+        TUNE.keys() - {"adapt.method"},
+        {},
+    )
+    status = search.status(record.folder)
+    assert [bool(trial["uneven_scores"]) for trial in status["trials"]] == [False, True, False]
+    assert f"{status['trials'][1]['uneven_scores']['test']:.2f} when they are uneven" in status["answer"]
+    search.export(record.folder, tmp_path / "model", trial=1)
+    assert "test, uneven queries" in (tmp_path / "model" / "README.md").read_text()
+
+
+def test_a_study_with_uneven_queries_is_compared_on_them(toys, tmp_path):
+    arms = {"a": {}, "b": {"cls.block": 3}}
+    study = write_study(tmp_path / "s.yaml", toys, {"evaluation.balance": "dirichlet"}, arms=arms, seeds=1)
+    status = search.status(run_here(study, tmp_path / "out").folder)
+    overall, (a, b) = status["comparisons"][0], (trial["test_score"] for trial in status["trials"])
+    assert overall["low"] < overall["difference"] == pytest.approx(b - a) and a > 60
+
+
+def test_a_winner_is_explained_and_trained_again_with_its_choice(tuned, tmp_path):
+    best = ranking.best_trial(tuned)
+    explaining = explaining_study(tuned)
+    assert not explaining.tune and explaining.arm_settings("winner").features == best.settings.features
+    write_best(tuned, best, tmp_path)
+    again = load_study(str(tmp_path / "best.yaml"))
+    assert (again.trial, again.tune) == (best.settings, {})
+
+
+def test_a_setting_is_fixed_searched_or_tuned_whichever_was_said_last():
+    study = load_study(
+        "demo", ["trial.adapt.method=ridge", "space.features.blocks=[last, all]", "tune.adapt.penalty=null"]
+    )
+    assert list(study.tune) == ["features.parts"] and "features.blocks" in study.space
+    assert "features.views" not in load_study("adapt", ["tune.features.views=[one, flip]"]).space
+    assert load_study("demo", ["tune=null"]).tune == {}
+
+
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [
+        ("tune.cls.block=[1, 2]", "only features.* and adapt.* need no training"),
+        ("tune.adapt.penalty={low: 0.1, high: 1}", "Give a list"),
+        ("tune.features.blocks=[last, [7]]", "the backbone has 3 blocks"),
+        ("tune.adapt.method=[ridge, finetune]", "Set trial.adapt.cls: fix"),
+        ("tune.adapt.method=[ridge]", r"tune.adapt.method: \['prototypes', 'ridge'\] → \['ridge'\]"),
+    ],
+)
+def test_a_mistake_or_a_change_is_refused(tuned, tmp_path, override, message):
+    with pytest.raises(InputError, match=message):
+        run_here(tuned.folder, shutil.copytree(tuned.folder, tmp_path / "out"), override)
+
+
+@pytest.mark.parametrize("name", ["demo", "quick", "adapt"])
+def test_a_released_folder_goes_on_with_the_shipped_study_of_its_release(toys, tmp_path, name):
+    toy = [f"targets={{near: {toys.near}}}", "trial.backbone.image_size=8", "confirm.finalists=0", "search.trials=1"]
+    toy += ["evaluation={shots: [1], queries: 2, episodes: 9}"]
+    if name == "adapt":
+        toy += [f"model={toys.backbone}"]
+    else:
+        toy += [f"source={toys.source}", f"trial.backbone.name={toys.backbone}", "trial.cls.block=1"]
+    record = run_here(load_study(name, toy, as_of_format=1), out := tmp_path / "out")
+    head = record.head.model_dump_json(exclude={"first_format"})
+    (out / "study.json").write_text(head.replace('"format":2', '"format":1'))
+    for trials in (2, 3):
+        resumed = run_here(name, out, *toy, f"search.trials={trials}")
+        assert not resumed.head.study.tune and len(resumed.trials) == len(record.trials) + trials - 1
+    assert requested_study(name, tmp_path / "new").tune
