@@ -20,7 +20,8 @@ from benchmarks.samples import thinned
 from cdcls import hardware
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
 from cdcls.data.episodes import sample_episodes
-from cdcls.fewshot.evaluation import accuracy
+from cdcls.fewshot.evaluation import accuracy, predictions
+from cdcls.fewshot.pooled import Features
 from cdcls.model import Encoder, build_model, load_model
 from cdcls.settings import AdaptSettings, TrialSettings
 from cdcls.training import Source, Trainer

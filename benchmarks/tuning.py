@@ -21,6 +21,7 @@ from cdcls.settings import EvaluationSettings, TrialSettings
 from search.study import load_study
 
 BENCHMARK = {"CropDiseases": (21_728, 38), "EuroSAT": (13_500, 10), "ISIC": (5_007, 7), "ChestX": (12_924, 7)}
+CPU = torch.device("cpu")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="*")
@@ -61,7 +62,7 @@ def measured(grid):
 
 hardware.keep_freed_memory()  # as a worker does
 evaluation = EvaluationSettings(episodes=arguments.episodes)
-encoder = cdcls.load(arguments.model, image_size=arguments.image_size, device="cpu", precision="auto")
+encoder = cdcls.load(arguments.model, image_size=arguments.image_size, device=CPU.type, precision="auto")
 pools = {
     path: split_target(open_dataset(DataSpec(path=path)), "split", evaluation).pools["select"]
     for path in arguments.data
@@ -70,9 +71,7 @@ for pool in pools.values():
     evaluation_pixels(pool.dataset, arguments.image_size)
 
 images = sum(len(pool.rows) for pool in pools.values())
-print(
-    f"{images:,} images, {hardware.describe(encoder.module.device)}, {torch.get_num_threads()} threads, {encoder.precision}"
-)
+print(f"{images:,} images in {encoder.precision}; {torch.get_num_threads()} threads of {hardware.describe(CPU)}")
 for name, grid in (("untuned", {}), ("tuned", load_study("best").tune)):
     embedding, total, best, peak = measured(grid)
     print(

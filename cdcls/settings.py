@@ -120,6 +120,9 @@ class AdaptSettings(Settings):
     again."""
     penalty: float = Field(1.0, ge=1e-4)
     """The L2 penalty of `ridge` and `logistic`, relative to the support's variance."""
+    standardize: bool = False
+    """For `ridge` and `logistic`: divide each feature by √(its variance over the support + the mean such variance).
+    On wide features this takes several times as long."""
     cls: Literal["train", "fix", "decouple"] = "train"
     """What finetuning does to the CLS token. `decouple` freezes it and trains a token per support class."""
     steps: int = Field(10, ge=0)

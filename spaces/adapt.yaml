@@ -18,8 +18,9 @@ space:
 tune:
   features.blocks: [last, last4, spread, all]
   features.parts: [[cls], [cls, mean], [cls, mean, std]]
-  adapt.method: [prototypes, ridge, logistic]
+  adapt.method: [prototypes, ridge]
   adapt.normalize: [none, center]
   adapt.penalty: [0.1, 1]
+  adapt.standardize: [false, true]
 search: {trials: 20}
 confirm: {finalists: 0}

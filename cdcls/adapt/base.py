@@ -1,6 +1,7 @@
 """What a head is, and making the one that the settings name."""
 
 import inspect
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,8 @@ from cdcls.errors import InputError
 from cdcls.model import Encoder
 from cdcls.plugins import check_call, import_named
 from cdcls.settings import HEADS, AdaptSettings
+
+_signature = cache(inspect.signature)  # a head is made for every batch of episodes
 
 
 class Head:
@@ -50,23 +53,21 @@ class Head:
         return set()
 
 
-def head_class(adapt: AdaptSettings) -> type[Head]:
-    return import_named(HEADS.get(adapt.method, adapt.method), "adapt.method", Head)
-
-
 def make_head(adapt: AdaptSettings) -> Head:
-    kind = head_class(adapt)
-    arguments = _arguments(kind, adapt)
-    check_call(kind, "adapt.options", **arguments)
-    return kind(**arguments)
+    kind, arguments = _class_and_arguments(adapt)
+    try:
+        return kind(**arguments)
+    except TypeError:
+        check_call(kind, "adapt.options", **arguments)
+        raise
 
 
 def settings_in_effect(adapt: AdaptSettings) -> dict[str, Any]:
-    inert = make_head(adapt).inert()
-    arguments = _arguments(head_class(adapt), adapt)
+    inert, (_, arguments) = make_head(adapt).inert(), _class_and_arguments(adapt)
     return {"method": adapt.method} | {name: value for name, value in arguments.items() if name not in inert}
 
 
-def _arguments(kind: type[Head], adapt: AdaptSettings) -> dict[str, Any]:
-    named = adapt.model_dump(include=set(inspect.signature(kind).parameters))
-    return named if adapt.method in HEADS else named | adapt.options
+def _class_and_arguments(adapt: AdaptSettings) -> tuple[type[Head], dict[str, Any]]:
+    kind = import_named(HEADS.get(adapt.method, adapt.method), "adapt.method", Head)
+    named = {name: value for name, value in adapt if name in _signature(kind).parameters}
+    return kind, named if adapt.method in HEADS else named | adapt.options

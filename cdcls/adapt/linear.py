@@ -10,19 +10,20 @@ from cdcls.adapt.base import Head
 class Linear(Head, ABC):
     """Every class weighs the same, also in the centre. The penalty is relative to the support's variance."""
 
-    geometric = True
-
-    def __init__(self, penalty: float) -> None:
-        self.penalty = penalty
+    def __init__(self, penalty: float, standardize: bool) -> None:
+        self.penalty, self.standardize, self.geometric = penalty, standardize, not standardize
 
     def fit(self, support: Tensor, targets: Tensor) -> None:
         shots, way = targets.shape
         weights = targets @ (shots / way / targets.sum(0))  # (S,), of mean 1
         self.centre = (weights / shots @ support)[:, None]
-        x = support - self.centre
-        gram = x @ x.mT
+        x = scaled = support - self.centre
+        if self.standardize:  # the support takes the queries' factor too
+            spread = (weights @ x.square())[:, None] / shots
+            scaled = x / (spread + spread.mean(2, keepdim=True)).clamp_min(1e-12)
+        gram = scaled @ x.mT
         variance = (gram.diagonal(dim1=1, dim2=2) @ weights / shots).clamp_min(1e-12)
-        self.weights = x.mT @ self.coefficients(gram, targets, weights, self.penalty * variance[:, None, None])
+        self.weights = scaled.mT @ self.coefficients(gram, targets, weights, self.penalty * variance[:, None, None])
 
     def logits(self, query: Tensor) -> Tensor:
         return (query - self.centre) @ self.weights

@@ -28,6 +28,7 @@ MethodChoice = Annotated[
 ]
 Normalize = Annotated[Literal["none", "center"] | None, Option(help="adapt.normalize")]
 Penalty = Annotated[float | None, Option(help="Of ridge and logistic.")]
+Standardize = Annotated[bool | None, Option(help="For ridge and logistic: scale each feature by its spread.")]
 Cls = Annotated[Literal["train", "fix", "decouple"] | None, Option(help="What finetuning does to the CLS token.")]
 Steps = Annotated[int | None, Option(help="Finetuning steps.")]
 Lr = Annotated[float | None, Option(help="The classifier's learning rate.")]

@@ -21,6 +21,7 @@ def predict(
     method: o.MethodChoice = None,
     normalize: o.Normalize = None,
     penalty: o.Penalty = None,
+    standardize: o.Standardize = None,
     cls: o.Cls = None,
     steps: o.Steps = None,
     lr: o.Lr = None,

@@ -38,11 +38,12 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         cls_lr: float | None = None,
         orth_weight: float | None = None,
         penalty: float | None = None,
+        standardize: bool | None = None,
         options: dict[str, Any] | None = None,
     ) -> None:
         self.model, self.method, self.normalize, self.cls = model, method, normalize, cls
         self.steps, self.lr, self.cls_lr, self.orth_weight = steps, lr, cls_lr, orth_weight
-        self.penalty, self.options = penalty, options
+        self.penalty, self.standardize, self.options = penalty, standardize, options
 
     def fit(self, support: Iterable[ImageLike], labels: Iterable[Any]) -> Self:
         """`support` holds paths, PIL images or uint8 arrays. The model that was passed in does not change."""

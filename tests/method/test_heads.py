@@ -3,6 +3,7 @@ import pytest
 import torch
 from scipy.stats import beta, kstest
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.preprocessing import StandardScaler
 from sklearn.utils.class_weight import compute_sample_weight
 
 from cdcls.adapt import make_head
@@ -13,17 +14,20 @@ from tests.toys import cli
 
 
 @pytest.mark.parametrize("shots", [(1, 1, 1), (5, 5, 5, 5), (2, 30, 7)], ids=str)
-@pytest.mark.parametrize("penalty", [0.01, 1])
+@pytest.mark.parametrize(("penalty", "standardize"), [(0.01, False), (1, False), (0.1, True)])
 @pytest.mark.parametrize("method", ["ridge", "logistic"])
-def test_linear_heads_are_scikit_learns(method, penalty, shots):
+def test_linear_heads_are_scikit_learns(method, penalty, standardize, shots):
     rng, labels = np.random.default_rng(0), np.repeat(np.arange(len(shots)), shots)
     supports = 3 + rng.normal(size=(2, len(shots), 20))[:, labels] + rng.normal(size=(2, len(labels), 20))
     supports[1] *= 50
     queries = supports.mean(1, keepdims=True) + rng.normal(size=(2, 9, 20)) * [[[1]], [[50]]]
-    head = make_head(AdaptSettings(method=method, penalty=penalty))
+    head = make_head(AdaptSettings(method=method, penalty=penalty, standardize=standardize))
     head.fit(torch.tensor(supports).float(), torch.eye(len(shots))[labels])
     weights = compute_sample_weight("balanced", labels)
     for support, query, ours in zip(supports, queries, head.logits(torch.tensor(queries).float()), strict=True):
+        if standardize:
+            variance = StandardScaler().fit(support, sample_weight=weights).var_
+            support, query = (each / np.sqrt(variance + variance.mean()) for each in (support, query))
         centre = np.average(support, 0, weights)
         alpha = penalty * np.average(((support - centre) ** 2).sum(1), weights=weights)
         if method == "ridge":

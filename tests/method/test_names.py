@@ -18,9 +18,12 @@ LIVE = TrialSettings().replace(
 )
 # What a setting needs besides to have an effect, and another value for one whose type suggests none.
 NEEDS = dict.fromkeys(["train.way", "train.shot", "train.queries"], PROTONET)
+NEEDS |= {name: {"adapt.method": "ridge"} for name in ("adapt.penalty", "adapt.standardize")}
 OTHER = {
     "domains.count": 2,
     "train.styles": ["b"],
+    "features.blocks": "all",
+    "features.parts": ["mean"],
     "adapt.method": "prototypes",
     "losses.term.function": "a:c",
     "methods.probe.class": "a:C",

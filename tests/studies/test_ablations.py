@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -6,10 +8,11 @@ import search
 from cdcls.adapt import make_head
 from search.explain import explaining_study
 from search.exporting import export_of
+from search.launch import driver
 from search.results import tables
 from search.schedule import ranking
 from search.study import load_study, shipped_studies
-from tests.toys import ROOT, run_here, write_backbone, write_study
+from tests.toys import ROOT, cli, mlflow_runs, run_here, write_backbone, write_study
 
 
 @pytest.fixture(scope="module")
@@ -218,3 +221,12 @@ def test_the_example_loss_term_is_searched_and_left_out_of_the_controls(toys, tm
         assert losses["total"] == pytest.approx(
             losses["cross_entropy"] + 100 * losses["orthogonality"] + weight * losses["own/centre"]
         )
+
+
+def test_the_command_runs_an_ablation_on_a_searchs_data(searched, tmp_path, monkeypatch):
+    monkeypatch.setattr(driver, "drive", partial(driver.drive, ray=False))
+    toy = ["--set", "evaluation.queries=1", "--set", "seeds=2", "--set", "trial.train.epochs=1"]
+    ended = cli("ablate", "redraw", "--from", searched.folder, "--out", tmp_path / "out", *toy)
+    assert "Beside the paper" in ended.out and "redrawn against frozen" in ended.out
+    assert [run.data.tags["kind"] for run in mlflow_runs(tmp_path / "out")[2]] == ["arm"] * 4
+    cli("export", tmp_path / "out", "--out", tmp_path / "model")

@@ -16,7 +16,7 @@ from search.schedule import ranking
 from search.schedule.forecast import forecast
 from search.schedule.rungs import falls_at_rung
 from search.schedule.sampler import Sampler
-from tests.toys import TUNE, cli, faulty, launch_here, run_here, write_backbone, write_dataset, write_study
+from tests.toys import TUNE, cli, faulty, launch_here, mlflow_runs, run_here, write_backbone, write_dataset, write_study
 
 
 def story(record):
@@ -116,12 +116,15 @@ def test_replacing_every_test_image_changes_no_decision(toys, tmp_path):
     shutil.copytree(toys.near, tmp_path / "near")
     changes = {
         "targets.near": str(tmp_path / "near"),
-        "search.trials": 13,
+        "search.trials": 12,
+        "trial.train.epochs": 2,
         "confirm.finalists": 1,
         "confirm.seeds": 2,
         "trial.train.styles": ["near"],
     }
-    study = write_study(tmp_path / "study.yaml", toys, changes, tune=TUNE)
+    study = write_study(
+        tmp_path / "study.yaml", toys, changes, tune=TUNE | {"features.blocks": ["all"], "adapt.penalty": [1]}
+    )
     first = run_here(study, tmp_path / "first")
     pool = launch_here(study, tmp_path / "probe")[1].pools("test")["near"]
     for row in pool.rows:
@@ -192,7 +195,11 @@ def test_a_finished_search_can_be_extended_widened_moved_and_confirmed(toys, tmp
     shutil.move(tmp_path / "first", tmp_path / "out")
     for name in ("near", "backbone"):
         shutil.copytree(getattr(toys, name), tmp_path / name)
-    moved = [f"targets.near={tmp_path / 'near'}", f"trial.backbone.name={tmp_path / 'backbone'}", "resources.cpus=2"]
+    moved = [
+        f"targets.near={tmp_path / 'near'}",
+        f"trial.backbone.name={tmp_path / 'backbone'}",
+        "resources.max_concurrent=2",
+    ]
     wider = [
         "search.trials=5",
         "space.cls.init=[random, pretrained]",
@@ -271,3 +278,21 @@ def test_trials_that_may_train_a_token_all_meet_the_same_few_episodes(toys, tmp_
         len(np.load(record.file(trial.results["select"].outcomes))["target0_shot1"])
         for trial in ranking.ranked(record.trials)
     } == {4}
+
+
+def test_a_study_whose_first_trials_all_fail_stops_and_resumes_once_mended(toys, tmp_path):
+    changes = faulty("until mended", tmp_path / "mended") | {"search.trials": 12, "trial.train.epochs": 1}
+    study, out = write_study(tmp_path / "study.yaml", toys, changes), tmp_path / "out"
+    with pytest.raises(search.StudyFailed, match=r"5 failed.*not mended yet"):
+        run_here(study, out)
+    assert search.status(out)["state"] == "failed"
+    assert "not mended yet" in cli("train", study, "--out", tmp_path / "single", status=1).err
+    (tmp_path / "mended").touch()
+    assert [trial.state for trial in run_here(study, out).trials] == ["complete"] * 15
+
+
+def test_the_time_budget_stops_cleanly(toys, tmp_path):
+    study = write_study(tmp_path / "study.yaml", toys, {"search.time": "2s", "trial.train.epochs": 10_000})
+    ended = cli("train", study, "--out", tmp_path / "out", "--json")
+    assert "Stopped at search.time" in ended.err and ended.json()["state"] == "interrupted"
+    assert "RUNNING" not in {run.info.status for run in mlflow_runs(tmp_path / "out")[2]}

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 import subprocess
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -17,6 +18,7 @@ from search.record import Record, is_study
 from tests.toys import (
     COMMAND,
     ROOT,
+    TUNE,
     cli,
     command,
     faulty,
@@ -31,8 +33,13 @@ from tests.toys import (
 TWO_AT_A_TIME = {"resources.cpus": 1, "resources.max_concurrent": 2}
 
 
-def test_a_search_logs_the_truth_and_stays_on_loopback(toys, tmp_path):
-    """Every process is traced, in a network namespace of its own where the system allows one."""
+@pytest.fixture(scope="module")
+def launched(toys, tmp_path_factory):
+    """One search on one Ray for several tests: a worker dies in it, and a trial fails.
+
+    Every process is traced, in a network namespace of its own where the system allows one.
+    """
+    tmp_path = tmp_path_factory.mktemp("launched")
     if not shutil.which("strace"):
         pytest.skip("needs strace")
     sealed = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
@@ -48,26 +55,32 @@ def test_a_search_logs_the_truth_and_stays_on_loopback(toys, tmp_path):
         "-o",
         tmp_path / "trace",
     ]
-    study, out = (
-        write_study(tmp_path / "study.yaml", toys, TWO_AT_A_TIME | {"search.trials": 8}),
-        tmp_path / "out 100%",
-    )
+    changes = TWO_AT_A_TIME | faulty("none", tmp_path / "died") | {"search.trials": 9, "search.sampler": "grid"}
+    space = {"cls.block": [1, 2, 3], "losses.test.options.fault": ["die once", "nan", "none"]}
+    study, out = write_study(tmp_path / "study.yaml", toys, changes, space=space, tune=TUNE), tmp_path / "out 100%"
     ended = command("search", study, "--out", out, "--json", prefix=[*sealed, *traced])
+    return SimpleNamespace(
+        out=out, ended=ended, status=json.loads(ended.stdout), trace=(tmp_path / "trace").read_text()
+    )
 
-    trace = (tmp_path / "trace").read_text()
+
+def test_a_search_stays_on_loopback(launched):
+    trace = launched.trace
     listening = re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?(.*?)\]?:\d+\]>", trace)
     contacted = re.findall(r'(?:connect|sendmmsg)\(.*(?:inet_addr\(|inet_pton\(AF_INET6, )"(.*?)"', trace)
     assert len(listening) > 3 and len(contacted) > 3
     assert {*listening, *contacted} <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
-    status = json.loads(ended.stdout)
+
+def test_a_search_logs_the_truth(launched):
+    out, ended, status = launched.out, launched.ended, launched.status
     assert status["state"] == "finished" and "left]" in ended.stderr and "cdcls export" in ended.stderr
     client, parent, runs = mlflow_runs(out)
-    assert len(runs) == len(status["trials"]) == 11
+    assert len(runs) == len(status["trials"]) == 13
     for trial, run in zip(status["trials"], runs, strict=True):
-        assert run.info.status == {"complete": "FINISHED", "pruned": "KILLED"}[trial["state"]]
+        assert run.info.status == {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}[trial["state"]]
         assert (run.data.tags["state"], run.data.tags["mlflow.parentRunId"]) == (trial["state"], parent.info.run_id)
-        assert run.data.metrics["score"] == pytest.approx(trial["score"])
+        assert run.data.metrics.get("score") == pytest.approx(trial["score"])
         assert [point.step for point in client.get_metric_history(run.info.run_id, "loss/total")] == [
             *range(1, trial["epochs"] + 1)
         ]
@@ -93,7 +106,7 @@ def test_trials_share_a_real_gpu_and_the_winner_leaves_it(toys, tmp_path):
     assert json.loads(on_a_laptop.stdout)["accuracy"] == pytest.approx(recorded, abs=2)
 
 
-def test_short_trials_do_not_keep_a_new_worker_from_starting(toys, tmp_path):
+def test_short_trials_do_not_keep_a_new_worker_from_starting_and_ctrl_c_ends_them(toys, tmp_path):
     (workers := tmp_path / "workers").mkdir()
     term = {"function": "tests.terms:counting_workers", "options": {"folder": str(workers)}}
     changes = TWO_AT_A_TIME | {"trial.losses.test": term, "imports": [str(ROOT)], "search.trials": 200}
@@ -101,9 +114,11 @@ def test_short_trials_do_not_keep_a_new_worker_from_starting(toys, tmp_path):
     with subprocess.Popen([*COMMAND, "search", study, "--out", tmp_path / "out"], stderr=subprocess.DEVNULL) as driver:
         try:
             wait_for(lambda: len(list(workers.iterdir())) >= 3 or driver.poll() is not None)
+            assert f"in use by process {driver.pid}" in cli("search", study, "--out", tmp_path / "out", status=2).err
         finally:
             driver.send_signal(signal.SIGINT)
     assert len(list(workers.iterdir())) >= 3
+    assert (driver.returncode, search.status(tmp_path / "out")["state"]) == (130, "interrupted")
 
 
 def test_a_thread_that_collects_garbage_does_not_crash_rays_shutdown():
@@ -150,13 +165,11 @@ def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_pa
         )
         return running == [("running", 1)] * 2
 
-    for launch, stop in enumerate([signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL], start=1):
+    for launch, stop in enumerate([signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL], start=1):
         with subprocess.Popen([*COMMAND, "search", study, "--out", out], stderr=subprocess.DEVNULL) as driver:
             try:
                 wait_for(lambda launch=launch: held(launch))
                 assert search.status(out)["state"] == "running"
-                if stop == signal.SIGINT:
-                    assert f"in use by process {driver.pid}" in cli("search", study, "--out", out, status=2).err
                 family = psutil.Process(driver.pid).children(recursive=True)
             finally:
                 driver.send_signal(stop)
@@ -171,63 +184,25 @@ def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_pa
         )
 
     gate.touch()
-    command("search", study, "--out", out)
-    broken, unbroken = Record.open(out), run_here(study, tmp_path / "unbroken")
+    broken, unbroken = run_here(study, out, views=True), run_here(study, tmp_path / "unbroken")
     for ours, theirs in zip(broken.trials[3:], unbroken.trials[3:], strict=True):
         np.testing.assert_equal(load_file(broken.weights_of(ours)), load_file(unbroken.weights_of(theirs)))
     assert sum(trial.images for trial in broken.trials[3:]) == sum(trial.images for trial in unbroken.trials[3:])
     assert [run.info.status for run in mlflow_runs(out)[2]] == ["FINISHED"] * 5
 
 
-def test_a_killed_worker_is_replaced_and_a_failure_is_shown(toys, tmp_path):
-    changes = (
-        faulty("none", tmp_path / "died") | TWO_AT_A_TIME | {"search.early_stopping": "none", "search.sampler": "grid"}
-    )
-    study = write_study(
-        tmp_path / "study.yaml", toys, changes, space={"losses.test.options.fault": ["die once", "nan"]}
-    )
-    ended = command("search", study, "--out", tmp_path / "out", "--json")
-    revived, failed = json.loads(ended.stdout)["trials"][3:]
-    assert "goes on from epoch 1" in ended.stderr and (revived["state"], revived["epochs"]) == ("complete", 3)
-    run = mlflow_runs(tmp_path / "out")[2][4]
-    assert (failed["state"], run.info.status) == ("failed", "FAILED") and "NaN" in run.data.tags["error"]
+def test_a_killed_worker_is_replaced_and_a_failure_is_shown(launched):
+    trials = [trial for trial in launched.status["trials"] if trial["kind"] == "search"]
+    (revived,) = [trial for trial in trials if len(trial["nodes"]) > 1]
+    assert "goes on from epoch 1" in launched.ended.stderr and (revived["state"], revived["epochs"]) == ("complete", 3)
+    run = mlflow_runs(launched.out)[2][trials[1]["number"]]
+    assert (trials[1]["state"], run.info.status) == ("failed", "FAILED") and "NaN" in run.data.tags["error"]
 
 
-@pytest.mark.parametrize(("fault", "message"), [("full", "The disk is full"), ("until mended", "not mended yet")])
-def test_a_study_that_cannot_go_on_stops_and_resumes_once_mended(toys, tmp_path, fault, message):
-    changes = faulty(fault, tmp_path / "mended") | TWO_AT_A_TIME | {"search.trials": 12, "trial.train.epochs": 1}
-    search_command = ["search", write_study(tmp_path / "study.yaml", toys, changes), "--out", tmp_path / "out"]
-    assert message in command(*search_command, status=1).stderr
-    assert search.status(tmp_path / "out")["state"] == ("interrupted" if fault == "full" else "failed")
+def test_a_full_disk_stops_a_search_that_resumes_once_there_is_space(toys, tmp_path):
+    changes = faulty("full", tmp_path / "mended") | {"resources.max_concurrent": 1, "trial.train.epochs": 1}
+    study, out = write_study(tmp_path / "study.yaml", toys, changes), tmp_path / "out"
+    assert "The disk is full" in command("search", study, "--out", out, status=1).stderr
+    assert search.status(out)["state"] == "interrupted"
     (tmp_path / "mended").touch()
-    command(*search_command)
-    assert [trial["state"] for trial in search.status(tmp_path / "out")["trials"]] == ["complete"] * 15
-
-
-def test_the_time_budget_stops_cleanly(toys, tmp_path):
-    study = write_study(
-        tmp_path / "study.yaml",
-        toys,
-        faulty("hold", tmp_path / "never") | {"search.time": "20s", "search.early_stopping": "none"},
-    )
-    ended = command("search", study, "--out", tmp_path / "out", "--json")
-    assert "Stopped at search.time" in ended.stderr and json.loads(ended.stdout)["state"] == "interrupted"
-    assert "RUNNING" not in {run.info.status for run in mlflow_runs(tmp_path / "out")[2]}
-
-
-def test_an_ablation_runs_on_the_same_machinery(searched, tmp_path):
-    ended = command(
-        "ablate",
-        "redraw",
-        "--from",
-        searched.folder,
-        "--out",
-        tmp_path / "out",
-        "--set",
-        "evaluation.queries=1",
-        "--set",
-        "seeds=2",
-    )
-    assert "Beside the paper" in ended.stdout and "redrawn against frozen" in ended.stdout
-    assert [run.data.tags["kind"] for run in mlflow_runs(tmp_path / "out")[2]] == ["arm"] * 4
-    cli("export", tmp_path / "out", "--out", tmp_path / "model")
+    assert [trial.state for trial in run_here(study, out).trials] == ["complete"] * 9

@@ -37,27 +37,30 @@ def mlflow_server(folder, port):
                 process.kill()
 
 
-def test_a_server_that_is_down_or_hangs_holds_nothing_up_and_catches_up(toys, tmp_path):
+def test_a_server_that_is_down_or_hangs_holds_nothing_up_and_catches_up(toys, tmp_path, monkeypatch):
     port = free_port(5700)
     uri, out = f"http://user:s3cret-word@127.0.0.1:{port}", tmp_path / "out"
     train = ["train", write_study(tmp_path / "study.yaml", toys, {"trial.domains.count": 2}, space=None), "--out", out]
-    down = command(*train, MLFLOW_TRACKING_URI=uri)
+    down = command(*train, MLFLOW_TRACKING_URI=uri)  # in a process of its own, to see all that libraries print
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
     assert "MLflow is behind" in down.stderr and "finished" in down.stdout
     with mlflow_server(tmp_path, port) as server:
         frozen = server.children(recursive=True)
         for process in frozen:
             process.suspend()
-        hung = command(*train, MLFLOW_TRACKING_URI=uri, MLFLOW_HTTP_REQUEST_TIMEOUT="1")
-        assert "MLflow is behind" in hung.stderr
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+        hung = cli(*train)
+        assert "MLflow is behind" in hung.err
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
         for process in frozen:
             process.resume()
-        up, link = command(*train, MLFLOW_TRACKING_URI=uri), command("ui", out, MLFLOW_TRACKING_URI=uri)
+        up, link = cli(*train), cli("ui", out)
         client, parent, runs = mlflow_runs(uri=uri)
         assert [run.info.status for run in [parent, *runs]] == ["FINISHED"] * 3
         assert len(client.get_metric_history(runs[1].info.run_id, "loss/total")) == 3
         assert "export/MLmodel" in {file.path for file in client.list_artifacts(parent.info.run_id, "export")}
-    assert link.stdout.startswith(f"http://127.0.0.1:{port}/#/experiments/")
-    assert not any("s3cret" in ended.stdout + ended.stderr for ended in (down, hung, up, link))
+    assert link.out.startswith(f"http://127.0.0.1:{port}/#/experiments/")
+    assert "s3cret" not in str([down.stdout, down.stderr, hung, up, link])
     assert not any(b"s3cret" in path.read_bytes() for path in out.rglob("*") if path.is_file())
 
 
