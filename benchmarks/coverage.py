@@ -11,7 +11,7 @@ import argparse
 
 import numpy as np
 
-from cdcls.data.episodes import sample_episodes
+from cdcls.data.episodes import sample_episodes, unbalanced
 from cdcls.fewshot import Cell, paired_interval
 
 CLASSES, WIDTH, SEEDS, EPISODES = 8, 8, 3, 300
@@ -21,17 +21,18 @@ SCENARIOS = {
     "both arms share most of a seed's luck": {"per_class": 20, "luck": 0.005, "shared_luck": 0.1},
     "groups of four": {"per_class": 40, "luck": 0.01, "group": 4},
     "two targets and two shots": {"per_class": 24, "luck": 0.01, "targets": 2, "shots": (1, 5)},
+    "uneven queries": {"per_class": 40, "luck": 0.01, "uneven": True},
     "all at once": {"per_class": 40, "luck": 0.04, "group": 4, "targets": 2, "shots": (1, 5)},
 }
 
 
-def outcomes(features, episodes):
+def outcomes(features, episodes, labels):
     prototypes, queries = features[episodes.support].mean(2), features[episodes.query]
     closeness = queries @ prototypes[:, None].mT - (prototypes**2).sum(-1)[:, None, None] / 2
-    return closeness.argmax(-1) == np.arange(5)[:, None]
+    return closeness.argmax(-1) == episodes.answers(labels)
 
 
-def one_run(rng, advantage, per_class, luck, shared_luck=0, group=1, targets=1, shots=(5,)):
+def one_run(rng, advantage, per_class, luck, shared_luck=0, group=1, targets=1, shots=(5,), uneven=False):
     labels, groups = np.arange(CLASSES * per_class) // per_class, np.arange(CLASSES * per_class) // group
     lucks = luck * rng.normal(size=(2, SEEDS)) + shared_luck * rng.normal(size=SEEDS)
     scales = np.array([[1], [1 - advantage]]) * np.exp(lucks)
@@ -48,9 +49,11 @@ def one_run(rng, advantage, per_class, luck, shared_luck=0, group=1, targets=1, 
             for view, row in zip(views, scales, strict=True)
         ]
         drawn = [sample_episodes(labels, 5, shot, 15, EPISODES, int(rng.integers(2**31))) for shot in shots]
+        if uneven:
+            drawn = [unbalanced(each, labels, int(rng.integers(2**31))) for each in drawn]
         cells.append(
             [
-                Cell(each, labels, groups, *(np.array([outcomes(seed, each) for seed in arm]) for arm in arms))
+                Cell(each, labels, groups, *(np.array([outcomes(seed, each, labels) for seed in arm]) for arm in arms))
                 for each in drawn
             ]
         )

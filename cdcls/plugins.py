@@ -52,7 +52,10 @@ def check_call(function: Any, where: str, /, *arguments: Any, **options: Any) ->
 def code_digests(reference: str) -> dict[str, str]:
     """Module → digest, for the named module and all that it imports from beside it. Comments do not count."""
     name = reference.partition(":")[0]
-    file = Path(import_module(name).__file__ or "")
+    location = getattr(import_module(name), "__file__", None)
+    if location is None:  # built in, or typed into a notebook
+        return {}
+    file = Path(location)
     root = file.parents[name.count(".") + (file.name == "__init__.py")]
     installed = root.is_relative_to(sysconfig.get_path("purelib"))  # its neighbours are other people's packages
     digests: dict[str, str] = {}
@@ -63,7 +66,10 @@ def code_digests(reference: str) -> dict[str, str]:
         if module in digests or package == "cdcls" or (installed and package != name.partition(".")[0]):
             continue
         for path in filter(Path.is_file, [stem.with_suffix(".py"), stem / "__init__.py"]):
-            tree = ast.parse(path.read_bytes(), path)
+            try:
+                tree = ast.parse(path.read_bytes(), path)
+            except SyntaxError as error:
+                raise InputError(f"{reference} imports a module that is not valid Python: {error}. Mend it.") from None
             digests[module] = digest(ast.unparse(tree))
             pending += _imports(tree, ".".join(path.relative_to(root).parent.parts))
     return digests

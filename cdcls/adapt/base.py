@@ -1,6 +1,7 @@
 """What a head is, and making the one that the settings name."""
 
 import inspect
+from abc import ABC, abstractmethod
 from functools import cache
 from typing import Any
 
@@ -9,13 +10,13 @@ from torch import Tensor
 
 from cdcls.errors import InputError
 from cdcls.model import Encoder
-from cdcls.plugins import check_call, import_named
+from cdcls.plugins import import_named
 from cdcls.settings import HEADS, AdaptSettings
 
 _signature = cache(inspect.signature)  # a head is made for every batch of episodes
 
 
-class Head:
+class Head(ABC):
     """The classifiers of a batch of E episodes. A new one is made for each batch.
 
     Its constructor gets `adapt.options`, and those `adapt.*` settings that it names. The others have no effect on it.
@@ -31,9 +32,9 @@ class Head:
         """`support` (E, S, D) are features. All episodes share `targets`, their one-hot classes (S, W)."""
         self.support, self.targets = support, targets
 
+    @abstractmethod
     def logits(self, query: Tensor) -> Tensor:
         """(E, Q, D) → (E, Q, W)"""
-        raise InputError(f"{type(self).__name__} has no method `logits`. Give it one.")
 
     @property
     def trains_tokens(self) -> bool:
@@ -57,9 +58,11 @@ def make_head(adapt: AdaptSettings) -> Head:
     kind, arguments = _class_and_arguments(adapt)
     try:
         return kind(**arguments)
-    except TypeError:
-        check_call(kind, "adapt.options", **arguments)
-        raise
+    except Exception as error:  # a user's constructor
+        raise InputError(
+            f"adapt.method: {adapt.method} cannot be made with {arguments} ({type(error).__name__}: {error}). "
+            "Mend it, or adapt.options."
+        ) from None
 
 
 def settings_in_effect(adapt: AdaptSettings) -> dict[str, Any]:

@@ -1,13 +1,13 @@
 """What ridge and logistic regression share: a penalised linear classifier on the centred support."""
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 
 from torch import Tensor
 
 from cdcls.adapt.base import Head
 
 
-class Linear(Head, ABC):
+class Linear(Head):
     """Every class weighs the same, also in the centre. The penalty is relative to the support's variance."""
 
     def __init__(self, penalty: float, standardize: bool) -> None:

@@ -31,19 +31,17 @@ class Combination(NamedTuple):
 def combinations(settings: TrialSettings, grid: Grid, depth: int) -> list[Combination]:
     """Each that differs in effect, not yet scored. Those that read a CLS token before it has joined are left out."""
     distinct: dict[str, Combination] = {}
-    errors = []
     for values in product(*grid.values()):
         chosen = dict(zip(grid, values, strict=True))
         each = settings.replace(chosen)
         try:
             pieces = pieces_of(each.features, depth, each.cls.block)
-        except InputError as error:
-            errors.append(error)
+        except InputError:
             continue
         effect = digest([pieces, each.features.crop, each.features.views, settings_in_effect(each.adapt)])
         distinct.setdefault(effect, Combination(chosen, each, {}))
     if not distinct:
-        raise errors[0]
+        raise ValueError(f"the features read only a CLS token, and before it joins at block {settings.cls.block}")
     return list(distinct.values())
 
 

@@ -57,7 +57,10 @@ def _described(facts: DataFacts | None) -> str | None:
 
 def changed_code(old: Record, new: Head) -> list[str]:
     """The user's modules that differ from those that trials have run. A study of the first format recorded none."""
-    ran = {reference for trial in old.trials if trial.curve or trial.results for reference in trial.settings.own_code()}
+    ran = set()
+    for trial in old.trials:
+        if trial.curve or trial.results:
+            ran |= {*trial.settings.own_code(), *trial.tune.get("adapt.method", ())}
     changed = set()
     for reference in ran & old.head.code.keys() & new.code.keys():
         changed |= {module for module, _ in old.head.code[reference].items() ^ new.code[reference].items()}

@@ -91,6 +91,7 @@ def test_no_method_leaks_into_the_controls(study):
         ("space.methods.dim.options.strength={low: 0, high: 1}", "give it a value under `trial` too"),
         ("trial.adapt.method=prototype", "Did you mean 'prototypes'"),
         ("trial.adapt.method=my_method:Dim", "not a subclass of cdcls.Head"),
+        ("trial.adapt.method=cdcls:Head", "abstract method"),
     ],
 )
 def test_a_mistake_is_named_before_anything_is_written(study, tmp_path, override, message):

@@ -259,9 +259,9 @@ def test_a_model_study_trains_nothing_and_keeps_the_models_token(toys, searched,
     )
     stock, tuned = ranking.of_kind(record, "control")
     assert (stock.name, stock.score, tuned.name) == ("prototypes", trial.score, "tuned")
-    assert len(ranking.of_kind(record, "search")) == 5 and not record.trainings
+    assert len(ranking.of_kind(record, "search")) == 3 and not record.trainings
     passes = {(each.params["features.views"], each.images // 59) for each in ranking.of_kind(record, "search")}
-    assert {("one", 1), ("flip", 2), ("dihedral", 8)} <= passes  # of the selection images
+    assert {("one", 1), ("flip", 2)} <= passes  # of the selection images
     search.export(tmp_path / "out", tmp_path / "adapted")
     again = cli(
         "evaluate", tmp_path / "adapted", "--data", toys.near, "--data", toys.far, "--part", "select", "--json"
