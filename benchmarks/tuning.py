@@ -1,4 +1,4 @@
-"""What tuning the 48 combinations of the study `best` costs beside the embedding, in time and in memory.
+"""What tuning the 48 combinations of the study `demo`, or those of --study, costs beside the embedding, in time and in memory.
 
 python benchmarks/tuning.py DATASET [DATASET ...]   the selection images of real datasets
 python benchmarks/tuning.py                         random images, as many as select in the paper's benchmark
@@ -25,6 +25,7 @@ CPU = torch.device("cpu")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="*")
+parser.add_argument("--study", default="demo")
 parser.add_argument("--model", default="facebook/dinov2-small")
 parser.add_argument("--image-size", type=int, default=112)
 parser.add_argument("--episodes", type=int, default=2000)
@@ -72,7 +73,7 @@ for pool in pools.values():
 
 images = sum(len(pool.rows) for pool in pools.values())
 print(f"{images:,} images in {encoder.precision}; {torch.get_num_threads()} threads of {hardware.describe(CPU)}")
-for name, grid in (("untuned", {}), ("tuned", load_study("best").tune)):
+for name, grid in (("untuned", {}), ("tuned", load_study(arguments.study).tune)):
     embedding, total, best, peak = measured(grid)
     print(
         f"{name}: {embedding:.1f} s embedding, {total - embedding:.1f} s scoring, peak {peak / 1e9:.2f} GB; "

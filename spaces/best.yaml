@@ -18,7 +18,8 @@ space:
   registers.replace: [0, 0.3, 0.7]
 tune:
   features.blocks: [last, last4, spread, all]
-  features.parts: [[cls], [cls, mean], [cls, mean, std]]
+  features.parts: [[cls], [cls, mean, std]]
   adapt.method: [prototypes, ridge]
-  adapt.penalty: [0.1, 1]
+  adapt.penalty: [0.1]
+  adapt.standardize: [false, true]
 search: {trials: 100}

@@ -20,13 +20,13 @@ class Linear(Head):
         x = scaled = support - self.centre
         if self.standardize:  # the support takes the queries' factor too
             spread = (weights @ x.square())[:, None] / shots
-            scaled = x / (spread + spread.mean(2, keepdim=True)).clamp_min(1e-12)
+            scaled = x * (spread + spread.mean(2, keepdim=True)).clamp_min(1e-12).reciprocal()
         gram = scaled @ x.mT
         variance = (gram.diagonal(dim1=1, dim2=2) @ weights / shots).clamp_min(1e-12)
-        self.weights = scaled.mT @ self.coefficients(gram, targets, weights, self.penalty * variance[:, None, None])
+        self.weights = self.coefficients(gram, targets, weights, self.penalty * variance[:, None, None]).mT @ scaled
 
     def logits(self, query: Tensor) -> Tensor:
-        return (query - self.centre) @ self.weights
+        return (self.weights @ query.mT - self.weights @ self.centre.mT).mT
 
     @abstractmethod
     def coefficients(self, gram: Tensor, targets: Tensor, weights: Tensor, penalty: Tensor) -> Tensor:

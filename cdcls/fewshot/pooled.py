@@ -7,20 +7,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_LARGEST_TABLE = 4096  # images whose products are all taken at once, as that is faster than gathering their features
+_SMALL_POOL = 4096  # images, for which a copy of the features and a table of all their products fit in memory
 
 
 class Features:
-    """The concatenation of `pieces`, each (N, D). It is never formed for the whole pool."""
+    """The concatenation of `pieces`, each (N, D). It is formed only for a small pool."""
 
     def __init__(self, pieces: Sequence[Tensor]) -> None:
         self.pieces, self.device = pieces, pieces[0].device
+        self._is_small = len(pieces[0]) <= _SMALL_POOL
         self.width = sum(piece.shape[1] for piece in pieces)
 
     def of(self, rows: Tensor) -> Tensor:
         """(E, A) → (E, A, width)"""
-        gathered = [_gather(piece, rows) for piece in self.pieces]
-        return torch.cat(gathered, dim=2) if len(gathered) > 1 else gathered[0]
+        if self._is_small or len(self.pieces) == 1:
+            return _gather(self._whole, rows)
+        return torch.cat([_gather(piece, rows) for piece in self.pieces], dim=2)
 
     def coordinates(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
         """Rows (E, S) and (E, Q) → (E, S, S + 1) and (E, Q, S + 1).
@@ -38,6 +40,10 @@ class Features:
         return F.pad(spanning, (0, 1)), torch.cat([inside, outside[..., None]], 2)
 
     @cached_property
+    def _whole(self) -> Tensor:
+        return torch.cat(list(self.pieces), dim=1) if len(self.pieces) > 1 else self.pieces[0]
+
+    @cached_property
     def _squares(self) -> Tensor:
         return torch.stack([torch.linalg.vector_norm(piece, dim=1) for piece in self.pieces]).square().sum(0)
 
@@ -50,7 +56,7 @@ class Features:
 
     def _products(self, some: Tensor, others: Tensor) -> Tensor:
         """Rows (E, A) and (E, B) → (E, A, B)."""
-        if len(self._squares) <= _LARGEST_TABLE:
+        if self._is_small:
             return self._table[some[:, :, None], others[:, None]]
         products = self._squares.new_zeros(*some.shape, others.shape[1])
         for piece in self.pieces:
