@@ -1,4 +1,4 @@
-"""What tuning the 48 combinations of the study `demo`, or those of --study, costs beside the embedding, in time and in memory.
+"""What tuning costs beside the embedding, in time and in memory. The study `demo` has 48 combinations.
 
 python benchmarks/tuning.py DATASET [DATASET ...]   the selection images of real datasets
 python benchmarks/tuning.py                         random images, as many as select in the paper's benchmark
