@@ -1,45 +1,145 @@
-"""One driver per study. The kernel holds the lock, so it ends with its process, however that ends."""
+"""One driver per study.
+
+On the driver's own machine the kernel's lock decides, and it ends with its process, however that ends. GPFS and some
+Lustre mounts do not show that lock to other machines. For those the driver holds a lease too: a file that names it,
+and that it keeps touching.
+"""
 
 import errno
 import fcntl
 import logging
 import os
 import socket
+import threading
 import time
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 from cdcls.errors import InputError
 
 log = logging.getLogger(__name__)
 
-LOCK_NAME = "driver.lock"
+LOCK_NAME, LEASE_NAME = "driver.lock", "driver.lease"
+RENEWAL_SECONDS, LEASE_SECONDS = 2.0, 60.0
+
+
+class _Lease(NamedTuple):
+    token: str
+    host: str
+    process: str
+    renewed: float
+
+    def __str__(self) -> str:
+        return f"process {self.process} on {self.host}"
+
+    def seconds_left(self, *, has_locks: bool) -> float:
+        """Asked once the kernel's lock is found free, which proves a driver on this machine dead."""
+        if has_locks and self.host == socket.gethostname():
+            return 0
+        return self.renewed + LEASE_SECONDS - time.time()
+
+
+_held: dict[Path, str] = {}  # the folders that this process drives → its lease's token
 
 
 @contextmanager
 def driver_lock(folder: Path) -> Iterator[None]:
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / LOCK_NAME).open("a+") as file:
+    with (folder / LOCK_NAME).open("a") as file:
         deadline = time.monotonic() + 2  # `has_driver` holds the lock for an instant
         while (taken := _try_lock(file.fileno(), fcntl.LOCK_EX)) is False:
             if time.monotonic() > deadline:
-                file.seek(0)
-                raise InputError(f"{folder} is in use by {file.read() or 'another driver'}. Wait for it, or stop it.")
+                raise _in_use(folder)
             time.sleep(0.05)
-        if taken is None:
-            log.warning("The file system of %s has no locks. Take care to run one driver at a time.", folder)
-        file.truncate(0)
-        print(f"process {os.getpid()} on {socket.gethostname()}", end="", file=file, flush=True)
-        yield
+        with _leased(folder, has_locks=taken is not None):
+            yield
 
 
 def has_driver(folder: Path) -> bool:
     try:
         with (folder / LOCK_NAME).open() as file:
-            return _try_lock(file.fileno(), fcntl.LOCK_SH) is False
+            taken = _try_lock(file.fileno(), fcntl.LOCK_SH)
     except (FileNotFoundError, NotADirectoryError):
         return False
+    if taken is False:
+        return True
+    lease = _read_lease(folder)
+    return lease is not None and lease.seconds_left(has_locks=taken is not None) > 0
+
+
+def confirm_lease(folder: Path) -> None:
+    """Comes before each write. A driver that was suspended or cut off for too long may have a successor."""
+    if folder in _held and not _holds(folder, _held[folder]):
+        raise OSError(f"{folder} is no longer this driver's: another took it over, or it was moved. This one stops.")
+
+
+@contextmanager
+def _leased(folder: Path, *, has_locks: bool) -> Iterator[None]:
+    path, token, released = folder / LEASE_NAME, uuid.uuid4().hex, threading.Event()
+    while not _create(path, f"{token} {socket.gethostname()} {os.getpid()}\n"):
+        _wait_until_lapsed(folder, has_locks=has_locks)
+        path.unlink(missing_ok=True)
+
+    def renew() -> None:
+        while not released.wait(RENEWAL_SECONDS):
+            with suppress(OSError):  # the file system may be back for the next try
+                os.utime(path)
+
+    _held[folder] = token
+    threading.Thread(target=renew, name="lease", daemon=True).start()
+    try:
+        yield
+    finally:
+        released.set()
+        del _held[folder]
+        if _holds(folder, token):
+            path.unlink()
+
+
+def _wait_until_lapsed(folder: Path, *, has_locks: bool) -> None:
+    """Raises at the holder's first sign of life."""
+    first = _read_lease(folder)
+    if first is None or (seconds := min(first.seconds_left(has_locks=has_locks), LEASE_SECONDS)) <= 0:
+        return
+    log.info("%s was just in use by %s. Waiting up to %.0f s to see whether that has ended.", folder, first, seconds)
+    deadline = time.monotonic() + seconds
+    while time.monotonic() < deadline:
+        time.sleep(RENEWAL_SECONDS / 4)
+        if (latest := _read_lease(folder)) is None:
+            return
+        if latest != first:
+            raise _in_use(folder)
+
+
+def _create(path: Path, text: str) -> bool:
+    """False if it exists. Every shared file system lets just one of two machines create a file."""
+    try:
+        with path.open("x") as file:
+            file.write(text)
+    except FileExistsError:
+        return False
+    return True
+
+
+def _read_lease(folder: Path) -> _Lease | None:
+    try:
+        with (folder / LEASE_NAME).open() as file:  # opening it is what makes NFS ask its server
+            token, host, process = file.read().split()
+            return _Lease(token, host, process, renewed=os.fstat(file.fileno()).st_mtime)
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _holds(folder: Path, token: str) -> bool:
+    lease = _read_lease(folder)
+    return lease is not None and lease.token == token
+
+
+def _in_use(folder: Path) -> InputError:
+    return InputError(f"{folder} is in use by {_read_lease(folder) or 'another driver'}. Wait for it, or stop it.")
 
 
 def _try_lock(descriptor: int, mode: int) -> bool | None:
