@@ -49,12 +49,15 @@ def plan_text(plan: dict[str, Any]) -> str:
         [name, stage["trainings"], f"{stage['image_passes']:,}", duration_text(stage["seconds"])]
         for name, stage in stages.items()
     ]
+    lines.append(f"Resources:  {plan['share']} a trial, {plan['at_a_time']} at a time")
+    if plan["nodes"]:
+        lines += ["", *_nodes_lines(plan["nodes"])]
+    machine = f"the {speed['device']} of {speed['node']}" if speed["node"] else f"this machine's {speed['device']}"
     lines += [
-        f"Resources:  {plan['share']} a trial, {plan['at_a_time']} at a time",
         "",
         text_table(["stage", "trainings", "image passes", "time"], costs),
         "",
-        f"Times come from a few steps on this machine's {speed['device']}: {speed['trained']:,.0f} images/s "
+        f"Times come from a few steps on {machine}: {speed['trained']:,.0f} images/s "
         f"trained, {speed['embedded']:,.0f} embedded, {speed['checkpoint']:.1f} s a checkpoint.",
         "Starting and ending add about a minute.",
         f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, "
@@ -67,7 +70,20 @@ def plan_text(plan: dict[str, Any]) -> str:
     return printable("\n".join(lines))
 
 
+def _nodes_lines(nodes: list[dict[str, Any]]) -> list[str]:
+    words = {True: "fit", False: "unfit", None: "not checked"}
+    rows = [
+        [node["name"], f"{node['cpus']:g}", f"{node['gpus']:g}", node["device"], node["precision"], words[node["fit"]]]
+        for node in nodes
+    ]
+    lines = [text_table(["node", "CPUs", "GPUs", "device", "precision", ""], rows)]
+    if problems := [f"Node {node['name']}: {node['problem']}" for node in nodes if node["problem"]]:
+        lines += [*problems, "The study will be refused until each such node is mended or removed."]
+    return lines
+
+
 def _axis_text(axis: Any) -> str:
     if isinstance(axis, list):
         return ", ".join(map(value_text, axis))
-    return f"{value_text(axis['low'])} to {value_text(axis['high'])}{', logarithmic' * axis['log']}"
+    span = f"{value_text(axis['low'])} to {value_text(axis['high'])}"
+    return f"{span}, logarithmic" if axis["log"] else span

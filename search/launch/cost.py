@@ -7,16 +7,20 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import joblib
 import numpy as np
 import torch
 
 from cdcls import hardware
-from cdcls.data import training_side
+from cdcls.data import Dataset, training_side
 from cdcls.methods.base import Batch
-from cdcls.model import Encoder, build_model
+from cdcls.model import Backbone, Encoder, build_model
+from cdcls.settings import TrialSettings
 from cdcls.training import Source, Trainer
 from search.launch.plan import Plan
 from search.record import Record
+from search.runner.cluster import Cluster
+from search.runner.fitness import Fitness
 from search.runner.resources import Size, gpu_slots
 from search.schedule.design import opening_trials
 from search.schedule.forecast import Work, forecast
@@ -34,10 +38,13 @@ class Speed(NamedTuple):
         return max(computing / devices, (computing + work.epochs * self.checkpoint) / at_a_time)
 
 
-def describe_plan(plan: Plan, previous: Record | None, share: Size, at_a_time: int) -> dict[str, Any]:
-    head, device = plan.head, hardware.pick_device(None if share.gpus else "cpu")
-    torch.set_num_threads(max(1, min(int(share.cpus), torch.get_num_threads())))
-    speed, stages = _measure(plan, device), forecast(head)
+def describe_plan(
+    plan: Plan, previous: Record | None, cluster: Cluster | None, share: Size, at_a_time: int
+) -> dict[str, Any]:
+    head, stages = plan.head, forecast(plan.head)
+    trial = head.study.trial, plan.backbones[head.backbone(head.study.trial)], plan.source, share
+    node = next(iter(cluster.fit_nodes()), None) if cluster else None
+    device, speed = cluster.run(node, _time_steps, *trial) if cluster and node else _time_steps(*trial)
     return {
         "kind": head.kind,
         "study": head.study.model_dump(mode="json"),
@@ -48,7 +55,8 @@ def describe_plan(plan: Plan, previous: Record | None, share: Size, at_a_time: i
         "ended": sum(not trial.unfinished for trial in previous.trials) if previous else 0,
         "share": str(share),
         "at_a_time": at_a_time,
-        "speed": {"device": hardware.describe(device), **speed._asdict()},
+        "nodes": _nodes(cluster) if cluster else [],
+        "speed": {"node": node and str(node), "device": device, **speed._asdict()},
         "stages": {
             name: {
                 "trainings": round(work.trainings),
@@ -61,17 +69,34 @@ def describe_plan(plan: Plan, previous: Record | None, share: Size, at_a_time: i
     }
 
 
-def _measure(plan: Plan, device: torch.device) -> Speed:
+def _nodes(cluster: Cluster) -> list[dict[str, Any]]:
+    """`fit` is None for a node that was not checked, such as a head on which no trial has room."""
+    described = []
+    for node in sorted(cluster.nodes(), key=str):
+        verdict = cluster.verdicts.get(node)
+        fit = None if verdict is None else verdict.problem is None
+        described.append({"name": str(node), **node.size._asdict(), "fit": fit, **(verdict or Fitness())._asdict()})
+    return described
+
+
+def _time_steps(settings: TrialSettings, backbone: Backbone, source: Dataset | None, share: Size) -> tuple[str, Speed]:
+    """On the device and the threads that a trial gets on this machine."""
+    device = hardware.pick_device(None if share.gpus else "cpu")
+    torch.set_num_threads(min(math.ceil(share.cpus), joblib.cpu_count()))
+    return hardware.describe(device), _measure(settings, backbone, source, device)
+
+
+def _measure(settings: TrialSettings, backbone: Backbone, source: Dataset | None, device: torch.device) -> Speed:
     """From a few steps on blank images. No cache is built for it."""
-    settings = plan.head.study.trial.replace({"train.augment": "exact", "train.objective": "classifier"})
-    backbone, size = plan.backbones[plan.head.backbone(settings)], settings.backbone.image_size
+    settings = settings.replace({"train.augment": "exact", "train.objective": "classifier"})
+    size = settings.backbone.image_size
     encoder = Encoder(build_model(backbone, settings).to(device), settings.train.precision)
     count = min(encoder.batch_size, settings.train.batch_size)
     blank = np.zeros((count if device.type == "cpu" else 8 * encoder.batch_size, size, size, 3), np.uint8)
     embedded = len(blank) / _seconds(lambda: encoder.features(blank))
-    if plan.source is None:
+    if source is None:
         return Speed(embedded / 2, embedded, 0)  # finetuning's backward pass has no weight gradients
-    trainer = Trainer(backbone, settings.model_copy(update={"losses": {}, "methods": {}}), Source(plan.source), device)
+    trainer = Trainer(backbone, settings.model_copy(update={"losses": {}, "methods": {}}), Source(source), device)
     zeros = torch.zeros(count, dtype=torch.long, device=device)
     batch = Batch(torch.zeros(count, 3, size, size, device=device), zeros, zeros)
     trained = count / _seconds(lambda: trainer.step(batch)["total"].item())

@@ -22,6 +22,7 @@ from search.record.entries import StudyKind
 from search.report.page import write_report
 from search.report.progress import Progress
 from search.runner.cluster import Cluster, joined
+from search.runner.gpus import gpu_problem
 from search.runner.local import local_ray, local_size
 from search.runner.resources import Size, choose_share, slots
 from search.runner.stopping import Stop
@@ -57,8 +58,9 @@ def drive(
         if is_study(folder):
             stack.enter_context(driver_lock(folder))
             previous = Record.open(folder, driving=True)
-        plan, cluster, share = _prepare(stack, study, folder, previous, address, single=single)
-        stack.enter_context(stop.on_signals(at_once=True))  # joining Ray replaced the handler of SIGTERM
+        plan, cluster, share = _prepare(stack, study, folder, previous, address, stop, single=single)
+        if cluster and _precision_is_open(plan, previous):
+            cluster.require_fitness()
         _resolve_precision(plan, previous, cluster, share)
         refuse_incomparable(plan, previous, accept_code=accept_code)
         if previous is None:  # only now, so that a refused study leaves no folder behind
@@ -68,6 +70,8 @@ def drive(
 
         record = open_record(plan, folder, previous)
         with _shown(record, stop) if views else nullcontext(), _coordinated(record, stop) as coordinator:
+            if record.head.study.trial.train.precision == "auto":  # the time was up before a node could settle it
+                return
             if coordinator.advance() is None and coordinator.done:
                 return
             if cluster is None:
@@ -82,23 +86,30 @@ def drive(
 def dry_run(
     study: Study, folder: Path, *, address: str | None = None, single: bool = False, accept_code: bool = False
 ) -> dict[str, object]:
-    """Make every check of `drive`, and describe the work and its cost. Nothing is written to `folder`."""
+    """Make every check of `drive`, and describe the work and its cost. Nothing is left in `folder`."""
     check_out_folder(folder)
     previous = Record.open(folder) if is_study(folder) else None
     with ExitStack() as stack:
-        plan, cluster, share = _prepare(stack, study, folder, previous, address, single=single)
-        nodes = list(cluster.hosts().values()) if cluster else [local_size()]
-        if nodes:
-            _resolve_precision(plan, previous, cluster, share)
-            refuse_incomparable(plan, previous, accept_code=accept_code)
-        at_a_time = (
-            1 if single else min(sum(slots(node, share) for node in nodes), study.resources.max_concurrent or math.inf)
-        )
-    return describe_plan(plan, previous, share, max(1, int(at_a_time)))
+        plan, cluster, share = _prepare(stack, study, folder, previous, address, Stop(study.search.time), single=single)
+        if cluster:
+            cluster.examine()
+        _resolve_precision(plan, previous, cluster, share)
+        refuse_incomparable(plan, previous, accept_code=accept_code)
+        sizes = [node.size for node in cluster.fit_nodes()] if cluster else [local_size()]
+        limit = 1 if single else study.resources.max_concurrent or sys.maxsize
+        at_a_time = min(limit, sum(slots(size, share) for size in sizes))
+        return describe_plan(plan, previous, cluster, share, max(1, at_a_time))
 
 
 def _prepare(
-    stack: ExitStack, study: Study, folder: Path, previous: Record | None, address: str | None, *, single: bool
+    stack: ExitStack,
+    study: Study,
+    folder: Path,
+    previous: Record | None,
+    address: str | None,
+    stop: Stop,
+    *,
+    single: bool,
 ) -> tuple[Plan, Cluster | None, Size]:
     kind: StudyKind = "train" if single else "ablation" if study.arms else "search"
     if single:
@@ -106,17 +117,24 @@ def _prepare(
     address = None if single else address or os.environ.get("RAY_ADDRESS") or _callers_ray()
     if address and address != "local":
         plan = make_plan(study, kind, folder, previous)
-        cluster = stack.enter_context(joined(address, study.resources))
+        cluster = stack.enter_context(joined(address, plan.head, folder, stop))
         return plan, cluster, cluster.share
     share = choose_share(study.resources, [local_size()])
     if single and study.resources.cpus == "auto":
         share = Size(local_size().cpus, share.gpus)
-    return make_plan(study, kind, folder, previous), None, share
+    plan = make_plan(study, kind, folder, previous)
+    if share.gpus and (problem := gpu_problem()):
+        raise InputError(f"{problem} To train on the CPUs instead, set resources.gpus: 0.")
+    return plan, None, share
 
 
 def _callers_ray() -> str | None:
     ray = sys.modules.get("ray")
     return "auto" if ray and ray.is_initialized() else None
+
+
+def _precision_is_open(plan: Plan, previous: Record | None) -> bool:
+    return plan.head.study.trial.train.precision == "auto" and not (previous and previous.trials)
 
 
 def _resolve_precision(plan: Plan, previous: Record | None, cluster: Cluster | None, share: Size) -> None:
@@ -127,7 +145,10 @@ def _resolve_precision(plan: Plan, previous: Record | None, cluster: Cluster | N
     if previous and previous.trials:
         precision = previous.head.study.trial.train.precision
     elif cluster:
-        precision = "bf16" if cluster.has_bf16() else "fp32"
+        offered = {cluster.verdicts[node].precision for node in cluster.fit_nodes()}
+        if not offered:
+            return
+        precision = "fp32" if "fp32" in offered else "bf16"
     else:
         precision = hardware.resolve_precision("auto", hardware.pick_device(None if share.gpus else "cpu"))
     plan.head.study = study.updated(trial=study.trial.replace({"train.precision": precision}))
@@ -205,11 +226,12 @@ def _run_on_ray(coordinator: Coordinator, cluster: Cluster | None, share: Size, 
     limit = coordinator.head.study.resources.max_concurrent or sys.maxsize
     with ExitStack() as stack:
         if cluster:
-            cluster.check_nodes(coordinator.record.folder, coordinator.head.launches[-1].id)
+            cluster.require_fitness()
         else:
             stack.enter_context(local_ray(local_size()))
         here = slots(local_size(), share)
         from search.runner.tune import run_tune  # Ray is imported only once its environment is set
 
         stack.enter_context(stop.on_signals(at_once=False))
-        run_tune(coordinator, share, lambda: min(limit, cluster.capacity() if cluster else here), stop)
+        briefing = cluster.briefing if cluster else None
+        run_tune(coordinator, share, lambda: min(limit, cluster.capacity() if cluster else here), stop, briefing)

@@ -1,26 +1,45 @@
-"""A running cluster that we join: its size, whether it can grow, and whether each node is fit for the study."""
+"""A running cluster that we join: its size, whether it can grow, and which of its nodes are fit for the study."""
 
 import logging
+import os
 import socket
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
-
-import psutil
-import yaml
+from typing import IO, Any, NamedTuple, TypeVar
 
 from cdcls.errors import InputError
-from search.runner.local import QUIET_RAY, environment, leave_ray
+from search.record import Head
+from search.runner.autoscaler import Autoscaler, find_autoscaler
+from search.runner.fitness import Briefing, Fitness, code_digest
+from search.runner.local import leave_ray
+from search.runner.quiet import QUIET_RAY, environment
 from search.runner.resources import Size, choose_share, slots
-from search.study import Resources
+from search.runner.stopping import Stop
 
 log = logging.getLogger(__name__)
 
+Result = TypeVar("Result")
+
+
+class Node(NamedTuple):
+    id: str
+    host: str
+    size: Size
+
+    def __str__(self) -> str:
+        return f"{self.host} ({self.id[:8]})"
+
+
+class _Check(NamedTuple):
+    answer: Any  # Ray's reference to it
+    witness: IO[bytes]  # a temporary file, which only a node that shares the study's storage sees
+
 
 @contextmanager
-def joined(address: str, resources: Resources) -> Iterator["Cluster"]:
+def joined(address: str, head: Head, folder: Path, stop: Stop) -> Iterator["Cluster"]:
     _check_address(address)
     with environment(QUIET_RAY):
         import ray
@@ -32,125 +51,169 @@ def joined(address: str, resources: Resources) -> Iterator["Cluster"]:
         except (ConnectionError, RuntimeError, ValueError) as error:
             raise InputError(f"The Ray cluster at {address} cannot be joined: {error}") from None
         try:
-            yield Cluster(resources)
+            with stop.on_signals(at_once=True):  # joining Ray replaced the handler of SIGTERM
+                yield Cluster(head, folder.absolute(), stop)
         finally:
             if ours:
                 leave_ray()
 
 
 class Cluster:
-    def __init__(self, resources: Resources) -> None:
-        startable = _startable_nodes() if resources.autoscale else None
-        self.can_grow = resources.autoscale is True or startable is not None
-        self.share = choose_share(resources, [*self.nodes().values(), *(startable or [])], more_may_come=self.can_grow)
-        self._study: tuple[str, str] | None = None
-        self._checks: dict[str, Any] = {}  # node → its pending check, or None once it has passed
-        self._unfit: dict[str, Any] = {}  # node → the reservation that keeps trials off it
-        self._names: dict[str, str] = {}
+    """Every wait for a node ends when the launch's time is up."""
+
+    def __init__(self, head: Head, folder: Path, stop: Stop) -> None:
+        import ray
+
+        self._head, self._folder, self._stop = head.model_dump_json(), folder, stop
+        resources = head.study.resources
+        autoscaler = find_autoscaler(ray.get_runtime_context().gcs_address) if resources.autoscale else Autoscaler()
+        if resources.gpus != 0:
+            self._wait_for_gpus(autoscaler)
+        self.can_grow = resources.autoscale is True or autoscaler.can_grow
+        sizes = [node.size for node in self.nodes()]
+        if len(sizes) < autoscaler.promised:
+            log.info("%d of the cluster's %d nodes are up so far.", len(sizes), autoscaler.promised)
+        more_may_come = self.can_grow or len(sizes) < autoscaler.promised
+        self.share = choose_share(resources, [*sizes, *autoscaler.kinds], more_may_come=more_may_come)
+
+        variables = {name: value for name, value in os.environ.items() if name.startswith("CDCLS_")}
+        self.briefing = Briefing(code=code_digest(), variables=variables, gpu=self.share.gpus > 0)
+        self.verdicts: dict[Node, Fitness] = {}  # on the living nodes that a trial has room on
+        self._checks: dict[Node, _Check] = {}
         self._capacity, self._counted = 0, -1.0
 
-    def nodes(self) -> dict[str, Size]:
+    def nodes(self) -> list[Node]:
         import ray
 
         alive = [node for node in ray.nodes() if node["Alive"]]
-        self._names = {node["NodeID"]: f"{node['NodeManagerHostname']} ({node['NodeID'][:8]})" for node in alive}
-        return {node["NodeID"]: Size(*(node["Resources"].get(key, 0) for key in ("CPU", "GPU"))) for node in alive}
+        return [Node(node["NodeID"], node["NodeManagerHostname"], Size.of(node["Resources"])) for node in alive]
 
-    def hosts(self) -> dict[str, Size]:
-        return {name: size for name, size in self.nodes().items() if slots(size, self.share)}
+    def fit_nodes(self) -> list[Node]:
+        return [node for node, verdict in self.verdicts.items() if not verdict.problem]
 
-    def has_bf16(self) -> bool:
-        """Whether every node that can host a trial has bf16. Waits for the first such node."""
-        import ray
+    def examine(self) -> None:
+        """Wait for a first node that a trial has room on, and for the verdict on each such node."""
+        from ray.util import remove_placement_group
 
-        gpu = self.share.gpus > 0
-
-        def probe() -> bool:  # nested, so that it is sent as code and not by name
-            from cdcls import hardware
-
-            return hardware.has_bf16(hardware.pick_device(None if gpu else "cpu"))
-
-        if not self.hosts():
-            log.info("Waiting for a node with %s.", self.share)
-        task = ray.remote(probe).options(num_cpus=self.share.cpus, num_gpus=self.share.gpus)
-        asked = [self._on(node, probe) for node in self.hosts()] or [task.remote()]  # demand wakes the autoscaler
-        while ray.wait(asked, num_returns=len(asked), timeout=0.5)[1]:
-            pass  # short waits let a signal through
-        try:
-            return all(ray.get(asked))
-        except ray.exceptions.RayError as error:
-            raise InputError(f"A node cannot run cdcls: {_cause(error)}. Install it on every node.") from None
-
-    def check_nodes(self, folder: Path, launch: str) -> None:
-        """Before any trial, every node has to pass."""
-        self._study = str(folder.absolute()), launch
-        log.info("Checking each node for the study's folder, data and weights.")
-        while True:
-            if problems := self._poll(self.hosts()):
-                raise InputError("\n".join(problems.values()))
-            if not any(self._checks.values()):
-                return
+        demand = None
+        if self._poll() or self._checks:
+            log.info("Checking each node's code, GPUs, data and view of the study's folder.")
+        while not self._stop() and (self._checks or not self.verdicts):
+            if not self._checks and demand is None:
+                log.info("Waiting for a node with %s.", self.share)
+                demand = self._reserve()  # it wakes the autoscaler
             time.sleep(0.2)
+            self._poll()
+        if demand:
+            remove_placement_group(demand)
+
+    def require_fitness(self) -> None:
+        """Before any trial, every node has to pass."""
+        self.examine()
+        if problems := [f"Node {node}: {each.problem}" for node, each in self.verdicts.items() if each.problem]:
+            raise InputError("\n".join(problems))
 
     def capacity(self) -> int:
         """How many trials to have in flight. A node that joins is checked, and set aside if it fails."""
-        from ray.util.placement_group import placement_group
-
         if time.monotonic() < self._counted + 1:
             return self._capacity
-        hosts, self._counted = self.hosts(), time.monotonic()
-        for node, problem in self._poll(hosts).items():
-            log.warning("%s No trial will run on it.", problem)
-            selector = [{"ray.io/node-id": node}]
-            self._unfit[node] = placement_group([{"CPU": hosts[node].cpus}], bundle_label_selector=selector)
-        usable = sum(slots(size, self.share) for node, size in hosts.items() if self._checks.get(node, ...) is None)
-        # Trials that wait for a node are what makes an autoscaler start one.
-        self._capacity = usable + max(1, usable // 2) * self.can_grow
+        self._counted = time.monotonic()
+        for node in self._poll():
+            if problem := self.verdicts[node].problem:
+                log.warning("Node %s: %s No trial will run on it.", node, problem)
+                for _ in range(slots(node.size, self.share)):
+                    self._reserve(node)
+        self._capacity = sum(slots(node.size, self.share) for node in self.fit_nodes())
+        if self.can_grow:  # trials that wait for a node are what makes an autoscaler start one
+            self._capacity += max(1, self._capacity // 2)
         return self._capacity
 
-    def _poll(self, hosts: dict[str, Size]) -> dict[str, str]:
+    def run(self, node: Node, function: Callable[..., Result], *arguments: Any) -> Result:
         import ray
 
-        assert self._study
-        (folder, launch), gpu = self._study, self.share.gpus > 0
+        briefing = self.briefing
 
-        def check() -> str | None:
-            from search.runner.worker import check_machine
+        def briefed(*arguments: Any) -> Result:
+            briefing.set_variables()
+            return function(*arguments)
 
-            return check_machine(folder, launch, gpu=gpu)
+        try:
+            return ray.get(_submit(node, briefed, *arguments))
+        except ray.exceptions.RayError as error:
+            raise OSError(f"Node {node}: {_cause(error)}") from None
 
+    def _wait_for_gpus(self, autoscaler: Autoscaler) -> None:
+        """`ray up` returns before a lab's workers are installed, and the GPUs may all be theirs."""
+
+        def undecided() -> bool:
+            sizes = [node.size for node in self.nodes()]
+            return len(sizes) < autoscaler.promised and not any(size.gpus for size in (*sizes, *autoscaler.kinds))
+
+        if undecided():
+            log.info("No node has a GPU so far. Waiting for the others; with resources.gpus: 0 it starts without them.")
+        while undecided() and not self._stop():
+            time.sleep(0.5)
+
+    def _poll(self) -> list[Node]:
+        """Start the checks of new nodes, and forget dead ones. Returns the nodes whose verdicts have just come."""
+        import ray
+
+        hosts = [node for node in self.nodes() if slots(node.size, self.share)]
+        self.verdicts = {node: self.verdicts[node] for node in hosts if node in self.verdicts}
         self._checks = {
-            node: self._checks[node] if node in self._checks else self._on(node, check)
-            for node in hosts
-            if node not in self._unfit
+            node: self._checks.get(node) or self._start_check(node) for node in hosts if node not in self.verdicts
         }
-        problems = {}
-        for node, pending in list(self._checks.items()):
-            if pending and ray.wait([pending], timeout=0)[0]:
-                del self._checks[node]  # if its worker died, the check is made again
-                try:
-                    if remark := ray.get(pending):
-                        log.warning("Node %s: %s", self._names[node], remark)
-                    self._checks[node] = None
-                except ray.exceptions.RayTaskError as error:
-                    problems[node] = f"Node {self._names[node]}: {_cause(error)}"
-                except ray.exceptions.RayError:
-                    pass
-        return problems
+        judged = []
+        for node, check in list(self._checks.items()):
+            if not ray.wait([check.answer], timeout=0)[0]:
+                continue
+            check.witness.close()
+            try:
+                self.verdicts[node] = verdict = ray.get(check.answer)
+            except ray.exceptions.RayTaskError as error:
+                problem = f"it cannot run this cdcls ({_cause(error)}). Install the same on every node."
+                self.verdicts[node] = verdict = Fitness(problem=problem)
+            except ray.exceptions.RayError:  # the check's process died
+                self._checks[node] = self._start_check(node)
+                continue
+            del self._checks[node]
+            judged.append(node)
+            if verdict.remark:
+                log.warning("Node %s: %s", node, verdict.remark)
+        self.briefing.fit = [node.id for node in self.fit_nodes()]
+        return judged
 
-    def _on(self, node: str, function: Callable[[], Any]) -> Any:
-        """Run beside whatever else the node runs, with its GPUs in view."""
-        import ray
-        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+    def _start_check(self, node: Node) -> _Check:
+        def check(*arguments: str) -> Fitness:  # nested, so that it is sent as code to a node that may lack ours
+            from search.runner.fitness import examine
 
-        strategy = NodeAffinitySchedulingStrategy(node, soft=False)
-        task = ray.remote(max_calls=1)(function)  # its process ends, and gives back the memory
-        return task.options(num_cpus=0, scheduling_strategy=strategy).remote()
+            return examine(*arguments)
+
+        nearest = next(folder for folder in (self._folder, *self._folder.parents) if folder.exists())
+        witness = tempfile.NamedTemporaryFile(dir=nearest, prefix=".", suffix=".partial")  # noqa: SIM115
+        return _Check(_submit(node, check, self.briefing.model_dump_json(), self._head, witness.name), witness)
+
+    def _reserve(self, node: Node | None = None) -> Any:
+        """A trial's share, on this node or on any. It is held until it is removed or the driver leaves."""
+        from ray.util import placement_group
+
+        selector = [{"ray.io/node-id": node.id}] if node else None
+        return placement_group([{"CPU": self.share.cpus, "GPU": self.share.gpus}], bundle_label_selector=selector)
+
+
+def _submit(node: Node, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Run beside whatever else the node runs, with its GPUs in view."""
+    import ray
+    from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+    strategy = NodeAffinitySchedulingStrategy(node.id, soft=False)
+    task = ray.remote(max_calls=1)(function)  # its process ends, and gives back the memory
+    return task.options(num_cpus=0, scheduling_strategy=strategy).remote(*arguments)
 
 
 def _cause(error: BaseException) -> str:
     cause = getattr(error, "cause", error)
-    return str(cause) if isinstance(cause, InputError) else f"{type(cause).__name__}: {cause}"
+    return f"{type(cause).__name__}: {cause}"
 
 
 def _check_address(address: str) -> None:
@@ -163,19 +226,3 @@ def _check_address(address: str) -> None:
             socket.create_connection((host.strip("[]"), int(port)), timeout=10).close()
         except (OSError, ValueError, OverflowError) as error:
             raise InputError(f"No Ray cluster answers at {address} ({error}). Give its head's HOST:PORT.") from None
-
-
-def _startable_nodes() -> list[Size] | None:
-    """The kinds of worker in the configuration of this cluster's autoscaler, if one runs on this machine."""
-    import ray
-
-    port = ray.get_runtime_context().gcs_address.rpartition(":")[2]
-    for process in psutil.process_iter(["cmdline"]):
-        options = dict(
-            part.split("=", 1) for part in process.info["cmdline"] or () if part.startswith("--") and "=" in part
-        )
-        if "--autoscaling-config" in options and options.get("--gcs-address", "").endswith(f":{port}"):
-            config = yaml.safe_load(Path(options["--autoscaling-config"]).expanduser().read_bytes())
-            kinds = [kind for kind in config.get("available_node_types", {}).values() if kind.get("max_workers", 1)]
-            return [Size(*(kind.get("resources", {}).get(key, 0) for key in ("CPU", "GPU"))) for kind in kinds] or None
-    return None

@@ -7,11 +7,19 @@ this driver's mark, or that name its folder, are touched.
 import os
 import shutil
 import sys
+import tempfile
 from contextlib import suppress
 
 import psutil
 
 MARK = "CDCLS_RAY_FOLDER"
+
+
+def new_folder() -> str:
+    """For Ray's temporary files. Its own default is one folder for all of a machine's users."""
+    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
+    short_enough = len(parent) < 25 and os.path.isdir(parent)  # for the paths of Ray's sockets
+    return tempfile.mkdtemp(prefix="cdcls-", dir=parent if short_enough else "/tmp")
 
 
 def clear_up(folder: str) -> None:

@@ -3,40 +3,31 @@
 import gc
 import logging
 import os
+import secrets
 import subprocess
 import sys
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import joblib
 import torch
 
 from cdcls import hardware
 from search.runner import janitor
+from search.runner.quiet import OBJECT_STORE_BYTES, QUIET_RAY, environment, replaced, without_dashboard
 from search.runner.resources import Size
-
-QUIET_RAY = {
-    "RAY_USAGE_STATS_ENABLED": "0",
-    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # would copy the working directory, data and all, to every worker
-    "RAY_AIR_NEW_OUTPUT": "0",
-    "RAY_CHDIR_TO_TRIAL_DIR": "0",
-    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
-    "TUNE_DISABLE_SIGINT_HANDLER": "1",
-    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # the record is the checkpoint
-    "TUNE_MAX_PENDING_TRIALS_PG": "1024",  # the searcher knows how many trials fit
-    "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
-}
 
 
 def local_size() -> Size:
     """What this process may use, under SLURM, a container's limits and CUDA_VISIBLE_DEVICES."""
-    device = hardware.pick_device()
     cores = joblib.cpu_count()
     if allocated := os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE"):
         cores = min(cores, int(allocated))  # not every site binds a job to its cores
-    return Size(cores, {"cuda": torch.cuda.device_count(), "mps": 1, "cpu": 0}[device.type])
+    if hardware.pick_device().type == "mps":
+        return Size(cores, 1)
+    if os.environ.get("CDCLS_DEVICE") == "cpu":
+        return Size(cores, 0)
+    return Size(cores, torch.cuda.device_count())  # also those that PyTorch cannot use, so that the user is told
 
 
 @contextmanager
@@ -44,18 +35,16 @@ def local_ray(size: Size) -> Iterator[None]:
     # Read when Ray is imported. It binds every service to loopback, and so would prevent joining a cluster.
     with environment(QUIET_RAY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}), _watched_folder() as folder:
         import ray
-        from ray._private import node, ray_constants
+        from ray._private import ray_constants
 
-        # The dashboard's process asks cloud metadata addresses where it runs, whatever the switches say.
-        no_dashboard = _replaced(node.Node, "start_api_server", lambda *arguments, **options: None)
-        with no_dashboard, _replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        with _own_token(), without_dashboard(), replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
             try:
                 ray.init(
                     address="local",
                     num_cpus=int(size.cpus),
                     num_gpus=int(size.gpus),
                     include_dashboard=False,
-                    object_store_memory=100 * 2**20,  # only small messages pass through it
+                    object_store_memory=OBJECT_STORE_BYTES,
                     log_to_driver=False,
                     logging_level=logging.CRITICAL,
                     _temp_dir=folder,
@@ -79,35 +68,24 @@ def leave_ray() -> None:
 
 
 @contextmanager
-def environment(values: dict[str, str]) -> Iterator[None]:
-    """Also undoes what Ray sets meanwhile."""
-    before = dict(os.environ)
-    os.environ.update(values)
-    try:
-        yield
-    finally:
-        for name in os.environ.keys() - before.keys():
-            del os.environ[name]
-        os.environ.update(before)
+def _own_token() -> Iterator[None]:
+    """Ray would write one into the home folder, which a container or a compute node may not allow."""
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    before = getattr(owner, name)
-    setattr(owner, name, value)
+    forget_token = AuthenticationTokenLoader.instance().reset_cache  # this process may use other clusters too
+    forget_token()
     try:
-        yield
+        with environment({"RAY_AUTH_TOKEN": secrets.token_hex(32)}):
+            yield
     finally:
-        setattr(owner, name, before)
+        forget_token()
 
 
 @contextmanager
 def _watched_folder() -> Iterator[str]:
     """Ray's temporary folder, and a janitor who clears up after it even if this process is killed."""
-    parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
-    short_enough = len(parent) < 25 and os.path.isdir(parent)  # for the paths of Ray's sockets
-    folder = tempfile.mkdtemp(prefix="cdcls-", dir=parent if short_enough else "/tmp")
-    command = [sys.executable, "-P", str(Path(janitor.__file__)), folder]
+    folder = janitor.new_folder()
+    command = [sys.executable, "-P", janitor.__file__, folder]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True),
         environment({janitor.MARK: folder}),

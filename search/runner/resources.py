@@ -1,7 +1,7 @@
 """How a cluster's cores and GPUs are divided among trials."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from cdcls.errors import InputError
 from search.study import Resources
@@ -13,8 +13,14 @@ class Size(NamedTuple):
     cpus: float
     gpus: float
 
+    @classmethod
+    def of(cls, ray_resources: dict[str, float]) -> Self:
+        return cls(ray_resources.get("CPU", 0), ray_resources.get("GPU", 0))
+
     def __str__(self) -> str:
-        return f"{self.cpus:g} CPU{'s' * (self.cpus != 1)} and {self.gpus:g} GPU{'s' * (self.gpus != 1)}"
+        cpus = "1 CPU" if self.cpus == 1 else f"{self.cpus:g} CPUs"
+        gpus = "1 GPU" if self.gpus == 1 else f"{self.gpus:g} GPUs"
+        return f"{cpus} and {gpus}"
 
 
 def slots(node: Size, share: Size) -> int:

@@ -19,9 +19,12 @@ from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import FIFOScheduler
 
 from search.runner.actor import JobRunner
+from search.runner.fitness import Briefing
 from search.runner.resources import Size
 from search.schedule.coordinator import Coordinator
 from search.schedule.jobs import parse_report
+
+log = logging.getLogger(__name__)
 
 _WORKER_START_SECONDS = 90
 
@@ -38,10 +41,14 @@ class _Dispatch:
     share: Size
     capacity: Callable[[], int]
     should_stop: Callable[[], bool]
+    briefing: Briefing | None
     numbers: dict[str, int] = field(default_factory=dict)  # Tune's trial id → our trial number
     faults: dict[str, OSError] = field(default_factory=dict)  # what a worker said of its machine before it ended
+    failure: OSError | None = None  # of the driver, in booking a report
 
     def check_stop(self) -> None:
+        if self.failure:
+            raise self.failure
         if self.should_stop():
             raise _Stopped
 
@@ -62,7 +69,8 @@ class _Searcher(tune.search.Searcher):
             return self.FINISHED if coordinator.done else None
         self.dispatch.numbers[trial_id] = job.trial
         job.gpu, job.threads = share.gpus > 0, math.ceil(share.cpus)
-        return {"job": job.model_dump_json()}
+        briefing = self.dispatch.briefing
+        return {"job": job.model_dump_json(), "briefing": briefing and briefing.model_dump_json()}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
         """The scheduler has booked it."""
@@ -76,6 +84,7 @@ class _Scheduler(FIFOScheduler):
         super().__init__()
         self.dispatch = dispatch
         self.added: dict[TuneTrial, float] = {}
+        self.relayed: set[tuple[str, str]] = set()
 
     def on_trial_add(self, tune_controller: Any, trial: TuneTrial) -> None:
         self.added[trial] = time.monotonic()
@@ -91,11 +100,20 @@ class _Scheduler(FIFOScheduler):
         return overdue[0] if overdue else next(reversed(self.added), None)
 
     def on_trial_result(self, tune_controller: Any, trial: TuneTrial, result: dict[str, Any]) -> str:
+        for warning in result["warnings"]:
+            if (result["host"], warning) not in self.relayed:
+                self.relayed.add((result["host"], warning))
+                log.warning("A worker on %s: %s", result["host"], warning)
         if "fault" in result:
             fault = self.dispatch.faults[trial.trial_id] = OSError(result["fault"])
             fault.errno = result["errno"]
             return self.CONTINUE
-        goes_on = self.dispatch.coordinator.book(self.dispatch.numbers[trial.trial_id], parse_report(result["report"]))
+        number, report = self.dispatch.numbers[trial.trial_id], parse_report(result["report"])
+        try:
+            goes_on = self.dispatch.coordinator.book(number, report)
+        except OSError as error:  # raised from this hook, Tune would turn it into the text of a traceback
+            self.dispatch.failure = error
+            return self.STOP
         if not goes_on:
             del self.dispatch.numbers[trial.trial_id]
         return self.CONTINUE if goes_on else self.STOP
@@ -116,10 +134,14 @@ class _Watcher(tune.Callback):
 
 
 def run_tune(
-    coordinator: Coordinator, share: Size, capacity: Callable[[], int], should_stop: Callable[[], bool]
+    coordinator: Coordinator,
+    share: Size,
+    capacity: Callable[[], int],
+    should_stop: Callable[[], bool],
+    briefing: Briefing | None,
 ) -> None:
-    """Returns when the study is done, or `should_stop` says so."""
-    dispatch = _Dispatch(coordinator, share, capacity, should_stop)
+    """Returns when the study is done, or `should_stop` says so. Workers of a local Ray need no `briefing`."""
+    dispatch = _Dispatch(coordinator, share, capacity, should_stop, briefing)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with warnings.catch_warnings(action="ignore"), suppress(_Stopped):
         tune.Tuner(

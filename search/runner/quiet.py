@@ -1,0 +1,48 @@
+"""Those of Ray's defaults that we switch off, for as long as we use it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+
+QUIET_RAY = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",  # would copy the working directory, data and all, to every worker
+    "RAY_AIR_NEW_OUTPUT": "0",
+    "RAY_CHDIR_TO_TRIAL_DIR": "0",
+    "TUNE_DISABLE_AUTO_CALLBACK_LOGGERS": "1",
+    "TUNE_DISABLE_SIGINT_HANDLER": "1",
+    "TUNE_GLOBAL_CHECKPOINT_S": "1000000000",  # the record is the checkpoint
+    "TUNE_MAX_PENDING_TRIALS_PG": "1024",  # the searcher knows how many trials fit
+    "TUNE_PRINT_ALL_TRIAL_ERRORS": "0",
+}
+OBJECT_STORE_BYTES = 100 * 2**20  # only small messages pass through it
+
+
+def without_dashboard() -> AbstractContextManager[None]:
+    """The dashboard's process asks cloud metadata addresses where it runs, whatever the switches say."""
+    from ray._private.node import Node
+
+    return replaced(Node, "start_api_server", lambda *arguments, **options: None)
+
+
+@contextmanager
+def environment(values: dict[str, str]) -> Iterator[None]:
+    """Also undoes what Ray sets meanwhile."""
+    before = dict(os.environ)
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@contextmanager
+def replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    before = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, before)
