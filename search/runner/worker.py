@@ -1,6 +1,5 @@
 """Carrying out one job. A worker keeps its data and backbones between jobs."""
 
-import os
 import socket
 import time
 import traceback
@@ -10,7 +9,7 @@ from pathlib import Path
 import psutil
 import torch
 
-from cdcls import __version__, hardware
+from cdcls import hardware
 from cdcls.canonical import token_form
 from cdcls.data import Dataset, DataSpec, evaluation_pixels, open_dataset
 from cdcls.digests import digest
@@ -22,29 +21,27 @@ from cdcls.plugins import code_digests, import_named, use_imports
 from cdcls.score import mean_accuracy
 from cdcls.settings import Part, TrialSettings
 from cdcls.training import Source, Trainer, restore_model
-from search.record import DataFacts, Point, Result, is_study, read_head
+from search.record import DataFacts, Point, Result, read_head
 from search.record.arrays import outcome_key, write_arrays
 from search.record.folder import backbone_path
 from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
 
 
 class Worker:
-    """Building one checks that this machine has the study's folder, data and weights, and the same cdcls."""
+    """Building one checks that this machine has the study's folder, data and weights."""
 
     def __init__(self, folder: Path, launch: str) -> None:
         self.folder, self.launch, self.head = folder, launch, read_head(folder)
         head, study = self.head, self.head.study
         if head.launches[-1].id != launch:
             raise InputError(f"{folder} is not the driver's folder, but a copy. Put --out on shared storage.")
-        if (wanted := head.launches[-1].versions["cdcls"]) != __version__:
-            raise InputError(f"cdcls is {__version__} here, and {wanted} on the driver. Install the same version.")
         for path in (backbone_path(folder, name) for name in head.backbones.values()):
             if not path.is_file():
                 raise InputError(f"{path} is missing. Put --out on storage that every node shares.")
         use_imports(study.imports)
-        self.source = study.source and head.source and _same_dataset(study.source, head.source, as_source=True)
+        self.source = study.source and head.source and same_dataset(study.source, head.source, as_source=True)
         self.targets = {
-            name: split_target(_same_dataset(spec, head.targets[name]), spec.role, study.evaluation)
+            name: split_target(same_dataset(spec, head.targets[name]), spec.role, study.evaluation)
             for name, spec in study.targets.items()
         }
         per_class = max(study.search.rung_images, study.evaluation.images_per_class)
@@ -61,9 +58,7 @@ class Worker:
     def check_code(self, settings: TrialSettings) -> None:
         """A module is imported once, so what is on disk at that moment is what all later trials run."""
         for reference in (settings.own_code() & self.head.code.keys()) - self._checked_code:
-            import_named(reference, "on this machine")
-            if code_digests(reference) != self.head.code[reference]:
-                raise InputError(f"The code of {reference} is not what the launch started with. Undo the change.")
+            check_code(reference, self.head.code[reference])
             self._checked_code.add(reference)
 
     def pools(self, part: Part) -> dict[str, Pool]:
@@ -173,7 +168,7 @@ class Worker:
         return Evaluated(result=result, images=evaluator.images - before)
 
 
-def _same_dataset(spec: DataSpec, facts: DataFacts, *, as_source: bool = False) -> Dataset:
+def same_dataset(spec: DataSpec, facts: DataFacts, *, as_source: bool = False) -> Dataset:
     dataset = open_dataset(spec, as_source=as_source)
     if dataset.fingerprint != facts.fingerprint:
         raise InputError(f"{spec.path} has other images than the study started with. Give every node the same data.")
@@ -191,12 +186,7 @@ def _reason(error: Exception) -> str:
     return f"{type(error).__name__}: {str(error)[:500]} ({Path(frame.filename).name}, line {frame.lineno})"
 
 
-def check_machine(folder: str, launch: str, *, gpu: bool) -> str | None:
-    """Raises if trials cannot run here. Returns a remark if they can, but not as intended."""
-    if not is_study(Path(folder)) or not os.access(folder, os.W_OK):
-        raise InputError(f"{folder} is missing or read-only. Put --out on storage that every node shares.")
-    worker = Worker(Path(folder), launch)
-    worker.check_code(worker.head.study.trial)
-    if gpu and hardware.pick_device().type == "cpu":
-        return "Ray counts GPUs here, but PyTorch finds none. Its trials will run on the CPU."
-    return None
+def check_code(reference: str, digests: dict[str, str]) -> None:
+    import_named(reference, "on this machine")
+    if code_digests(reference) != digests:
+        raise InputError(f"The code of {reference} is not what the launch started with. Undo the change.")
