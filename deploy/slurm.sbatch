@@ -16,20 +16,37 @@
 #SBATCH --open-mode=append
 set -u
 
+fail() {
+    echo "Error: $1" >&2
+    exit 1
+}
+
+# The pixel cache is large and a home folder has a quota, so it goes to each node's own disk.
+if [ -z "${CDCLS_CACHE:-}" ]; then
+    export CDCLS_CACHE=${TMPDIR:-/tmp}/cdcls-cache-$UID
+    srun install -d -m 700 "$CDCLS_CACHE" || fail "$CDCLS_CACHE cannot be made on every node. Set CDCLS_CACHE."
+fi
+
+# Starts Ray on so many nodes, in a step that lasts as long as the job. Each prints the cluster's address once it is up.
+start_ray() {
+    local count=$1 where=$2 role=$3 step
+    exec {step}< <(
+        srun --nodes="$count" --ntasks="$count" "$where" --cpus-per-task="$SLURM_CPUS_PER_TASK" --kill-on-bad-exit \
+            python -P -m search.runner.node "$role" --num-cpus="$SLURM_CPUS_PER_TASK"
+    )
+    for _ in $(seq "$count"); do
+        read -r -t 600 -u "$step" RAY_ADDRESS || fail "Ray did not start on every node of \`srun $where\`. See above."
+    done
+    export RAY_ADDRESS
+}
+
 # On one node cdcls starts a Ray of its own, on loopback. Several nodes need one that they share.
 if [ "${SLURM_JOB_NUM_NODES:-1}" -gt 1 ]; then
-    export RAY_USAGE_STATS_ENABLED=0 RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
     # Other users can reach these nodes' ports, so Ray asks for a token.
     RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
     export RAY_AUTH_MODE=token RAY_AUTH_TOKEN
-    head=$(hostname)
-    port=$((20000 + SLURM_JOB_ID % 10000))
-    export RAY_ADDRESS=$head:$port
-    size=(--block --num-cpus="$SLURM_CPUS_PER_TASK")
-    others=$((SLURM_JOB_NUM_NODES - 1))
-    srun --nodes=1 --ntasks=1 --nodelist="$head" ray start --head --port="$port" --include-dashboard=false "${size[@]}" &
-    for _ in $(seq 60); do ray health-check --address="$RAY_ADDRESS" 2>/dev/null && break; sleep 2; done
-    srun --nodes="$others" --ntasks="$others" --exclude="$head" ray start --address="$RAY_ADDRESS" "${size[@]}" &
+    start_ray 1 --nodelist="$SLURMD_NODENAME" --head
+    start_ray $((SLURM_JOB_NUM_NODES - 1)) --exclude="$SLURMD_NODENAME" --address="$RAY_ADDRESS"
 fi
 
 cdcls search "$@" &
