@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint bench docs wheel
+.PHONY: demo test test-clusters lint bench docs wheel
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -13,6 +13,14 @@ demo: .venv/installed
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+.venv/clusters-installed: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[clusters]'
+	touch $@
+
+test-clusters: .venv/clusters-installed
+	@test "$$(id -u)" = 0 || { echo "This needs root, for the test hosts: see docs/clusters.md." >&2; exit 2; }
+	TEST_CLUSTERS=1 OMP_NUM_THREADS=1 unshare --net sh -c 'ip link set lo up && $(BIN)/pytest tests/clusters'
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -29,6 +37,7 @@ bench: .venv/installed
 docs: .venv/installed
 	$(BIN)/python docs/settings.py > docs/settings.md
 
-wheel: .venv/installed
+wheel:
 	rm -rf dist
-	$(BIN)/python -m build --wheel
+	$(PYTHON) -m pip wheel --quiet --no-deps --wheel-dir dist .
+	cp constraints.txt deploy/install.sh dist

@@ -23,6 +23,7 @@ docker:
     - --env NVIDIA_DRIVER_CAPABILITIES=compute,utility
     - --env CDCLS_DATA=/mnt/shared/data
     - --env RAY_USAGE_STATS_ENABLED=0
+    - --env RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
 
 head_node_type: head
 available_node_types:
@@ -31,7 +32,7 @@ available_node_types:
     resources: {CPU: 0}  # it runs the driver, and no trials
     node_config:
       InstanceType: m6i.xlarge
-      ImageId: &image REPLACE_WITH_AMI  # Ubuntu, with Docker and an NVIDIA driver for CUDA 13
+      ImageId: &image REPLACE_WITH_AMI  # Ubuntu with Docker, NVIDIA's container toolkit and its driver 580 or later
       # Ray leaves a group alone only if it is named here. To any other it adds a rule that opens SSH to the world.
       SecurityGroupIds: &group [REPLACE_WITH_GROUP_ID]
       SubnetIds: &subnets [REPLACE_WITH_FIRST_SUBNET, REPLACE_WITH_SECOND_SUBNET]
@@ -52,25 +53,27 @@ available_node_types:
 
 file_mounts:
   ~/cdcls/dist: ./dist
-  ~/cdcls/constraints.txt: ./constraints.txt
 
 # The data and the study's folder live on the stack's EFS volume.
 initialization_commands:
-  - sudo apt-get update -q && sudo apt-get install -qy nfs-common
+  # A fresh machine's own upgrades hold apt's locks for a while.
+  - sudo timeout 900 sh -c 'until apt-get update -q && apt-get install -qy nfs-common; do sleep 10; done'
   - sudo mkdir -p /mnt/shared
   - mountpoint -q /mnt/shared || sudo mount -t nfs4 -o nfsvers=4.1,hard,noresvport REPLACE_WITH_EFS_DNS_NAME:/ /mnt/shared
   - sudo chown 1000 /mnt/shared
 
 # Every command is given, because the defaults install a nightly Ray and open its dashboard to all interfaces.
 setup_commands:
-  - pip install --constraint ~/cdcls/constraints.txt ~/cdcls/dist/cdcls-*.whl
+  - sudo apt-get update -q && sudo apt-get install -qy --no-install-recommends g++  # for torch.compile
+  - bash ~/cdcls/dist/install.sh python
 head_setup_commands:
   - pip install boto3==1.43.11
 worker_setup_commands: []
 
+# `ray up` sets PYTHONWARNINGS to hide all warnings, which the trials would inherit.
 head_start_ray_commands:
   - ray stop
-  - ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
+  - PYTHONWARNINGS= ray start --head --port=6379 --dashboard-host=127.0.0.1 --disable-usage-stats --autoscaling-config=~/ray_bootstrap_config.yaml
 worker_start_ray_commands:
   - ray stop
-  - ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats
+  - PYTHONWARNINGS= ray start --address=$RAY_HEAD_IP:6379 --disable-usage-stats

@@ -1,5 +1,6 @@
 # A search on Kubernetes with KubeRay:  kubectl apply -f deploy/rayjob.yaml
-# It needs the image from deploy/Dockerfile in your registry, and a ReadWriteMany claim `cdcls-shared`.
+# It needs KubeRay 1.5.1 or later, the image from deploy/Dockerfile in your registry, and a ReadWriteMany claim
+# `cdcls-shared`.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -12,12 +13,16 @@ spec:
   backoffLimit: 3  # a new attempt resumes the study
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token}  # Ray does not start without a token, and this has KubeRay make one
     enableInTreeAutoscaling: true
     headGroupSpec:
       serviceType: ClusterIP
       rayStartParams: {num-cpus: "0"}
       template:
         spec:
+          securityContext: &security
+            fsGroup: 100  # that of the image's user, who could not write to a volume of root's
+            fsGroupChangePolicy: OnRootMismatch  # or each new pod would first visit every image
           containers:
             - name: head
               image: &image REPLACE_WITH_YOUR_REGISTRY/cdcls:0.1.0
@@ -34,6 +39,7 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            securityContext: *security
             containers:
               - name: worker
                 image: *image
