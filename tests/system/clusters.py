@@ -1,23 +1,21 @@
 """A real Ray cluster of several nodes on loopback. Its GPUs exist only in Ray's count."""
 
-import tempfile
 from contextlib import contextmanager
 
 import pytest
 
 from search.runner import janitor
+from search.runner.quiet import without_dashboard
 
 
 @contextmanager
 def loopback_cluster(**head):
     from ray.cluster_utils import Cluster
 
-    folder, cluster = tempfile.mkdtemp(prefix="ray-", dir="/tmp"), Cluster()
+    folder, cluster = janitor.new_folder(), Cluster()
 
     def add_node(environment=None, **options):
-        with pytest.MonkeyPatch.context() as patch:
-            # The dashboard's process would ask cloud metadata addresses where it runs.
-            patch.setattr("ray._private.node.Node.start_api_server", lambda *arguments, **options: None)
+        with pytest.MonkeyPatch.context() as patch, without_dashboard():
             for name, value in ({janitor.MARK: folder, "RAY_TMPDIR": folder} | (environment or {})).items():
                 patch.setenv(name, value)
             return cluster.add_node(object_store_memory=80 * 2**20, **options)

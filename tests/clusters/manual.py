@@ -1,0 +1,19 @@
+"""The commands of docs/clusters.md, so that the tests run what users are told to."""
+
+import re
+
+from tests.toys import ROOT
+
+
+def documented(fragment, replacements=None):
+    """The first command that has this fragment."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/clusters.md").read_text("utf-8"), re.DOTALL)
+    commands = "".join(blocks).replace("\\\n", "").splitlines()
+    command = next(command for command in commands if fragment in command and not command.startswith("#"))
+    return filled(command.partition("  #")[0], replacements or {})
+
+
+def filled(text, replacements):
+    for old, new in replacements.items():
+        text = text.replace(old, str(new))
+    return text
