@@ -16,7 +16,7 @@ from search.record import Launch, Record, Training, is_study
 from search.record.arrays import write_arrays
 from search.record.changes import changed_code, incomparable
 from search.record.folder import backbone_path, target_path
-from search.record.lock import LOCK_NAME
+from search.record.lock import LEASE_NAME, LOCK_NAME
 
 _LIBRARIES = ("torch", "timm", "numpy", "pillow", "scikit-learn", "ray", "optuna", "mlflow")
 
@@ -25,7 +25,8 @@ def check_out_folder(folder: Path) -> None:
     if is_study(folder) or not folder.exists():
         return
     # A driver that was killed before its first write leaves the lock, and perhaps a draft.
-    if not folder.is_dir() or any(path.name != LOCK_NAME and path.suffix != ".partial" for path in folder.iterdir()):
+    ours = (LOCK_NAME, LEASE_NAME)
+    if not folder.is_dir() or any(path.name not in ours and path.suffix != ".partial" for path in folder.iterdir()):
         raise InputError(f"--out {folder} exists and is not a study. Choose a new or an empty folder.")
 
 

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from cdcls.errors import InputError
 from cdcls.storage import remove, write_text
 from search.record.entries import FORMAT, Head, Training, Trial
-from search.record.lock import has_driver
+from search.record.lock import confirm_lease, has_driver
 
 Entry = TypeVar("Entry", bound=BaseModel)
 
@@ -64,10 +64,10 @@ class Record:
         return record
 
     def save_head(self) -> None:
-        write_text(self.folder / "study.json", self.head.model_dump_json(indent=1))
+        self._write(self.folder / "study.json", self.head)
 
     def save_trial(self, trial: Trial) -> None:
-        write_text(_trial_path(self.folder, trial.number), trial.model_dump_json(indent=1))
+        self._write(_trial_path(self.folder, trial.number), trial)
         if trial.number == len(self.trials):
             self.trials.append(trial)
         for listener in self.listeners:
@@ -75,12 +75,16 @@ class Record:
 
     def save_training(self, training: Training) -> None:
         """The files that the training no longer names are removed, once the record says so."""
-        write_text(self.folder / "trainings" / f"{training.key}.json", training.model_dump_json(indent=1))
+        self._write(self.folder / "trainings" / f"{training.key}.json", training)
         before = self.trainings.get(training.key, training)
         self.trainings[training.key] = training
         for name in {before.weights, before.optimizer} - {training.weights, training.optimizer}:
             if name:
                 self.file(name).unlink(missing_ok=True)
+
+    def _write(self, path: Path, entry: BaseModel) -> None:
+        confirm_lease(self.folder)
+        write_text(path, entry.model_dump_json(indent=1))
 
     def file(self, name: str) -> Path:
         """A worker's file that the record names. A folder that came from elsewhere must not reach outside."""
@@ -101,6 +105,7 @@ class Record:
 
     def sweep(self) -> None:
         """Remove what workers wrote and the record does not name, and drafts that a kill left behind."""
+        confirm_lease(self.folder)
         named = {name for training in self.trainings.values() for name in (training.weights, training.optimizer)}
         named |= {result.outcomes for trial in self.trials for result in trial.results.values()}
         for attempt in (self.folder / "attempts").glob("*"):
