@@ -31,6 +31,9 @@ def plan_text(plan: dict[str, Any]) -> str:
         f"Evaluation: {evaluation['way']}-way, shots {evaluation['shots']}, {evaluation['queries']} queries, "
         f"{evaluation['episodes']:,} episodes",
     ]
+    if study["tune"]:
+        lines.append("Tune:       every training, over these. Scoring them is not in the times below")
+        lines += [f"  {name}: {_axis_text(choices)}" for name, choices in study["tune"].items()]
     if plan["kind"] == "search":
         stopping = f"stopped early at epochs {plan['rungs']}" if plan["rungs"] else "not stopped early"
         lines += [

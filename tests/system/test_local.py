@@ -193,8 +193,13 @@ def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_pa
 
 def test_a_killed_worker_is_replaced_and_a_failure_is_shown(launched):
     trials = [trial for trial in launched.status["trials"] if trial["kind"] == "search"]
-    (revived,) = [trial for trial in trials if len(trial["nodes"]) > 1]
-    assert "goes on from epoch 1" in launched.ended.stderr and (revived["state"], revived["epochs"]) == ("complete", 3)
+    revived = launched.status["trials"][
+        int(re.search(r"Trial (\d+) lost its worker.* epoch 1", launched.ended.stderr)[1])
+    ]
+    assert revived["params"]["losses.test.options.fault"] == "die once" and (revived["state"], revived["epochs"]) == (
+        "complete",
+        3,
+    )
     run = mlflow_runs(launched.out)[2][trials[1]["number"]]
     assert (trials[1]["state"], run.info.status) == ("failed", "FAILED") and "NaN" in run.data.tags["error"]
 
