@@ -1,5 +1,5 @@
-# The search of docs/results.md, which also has its outcome and its cost.
-extends: best
+# The `wide` search of docs/results.md, which also has its outcome and its cost.
+extends: wide
 source: ${CDCLS_SAMPLES}/caltech/train
 targets:
   EuroSAT: ${CDCLS_SAMPLES}/EuroSAT
@@ -7,7 +7,5 @@ targets:
   skin: ${CDCLS_SAMPLES}/skin28
 trial:
   backbone: {name: facebook/dinov2-small, image_size: 42}
-  train: {epochs: 2, batch_size: 32}
-evaluation: {episodes: 500}
-search: {trials: 10}
-confirm: {finalists: 1, seeds: 2}
+  train: {epochs: 2}
+search: {trials: 20}

@@ -10,6 +10,7 @@ os.environ.update(
     MLFLOW_DISABLE_TELEMETRY="true",
     MLFLOW_MODEL_CATALOG_URI="",
 )
+os.environ["RAY_worker_niceness"] = "0"  # noqa: SIM112  at Ray's own 15, its workers wait for every other test
 for name in ("RAY_ADDRESS", "MLFLOW_TRACKING_URI", "MLFLOW_EXPERIMENT_NAME", "CDCLS_DATA"):
     os.environ.pop(name, None)
 

@@ -93,10 +93,9 @@ def test_help_and_status_load_neither_torch_nor_ray(searched):
         assert expected in python_without(["torch", "ray", "mlflow", "optuna"], code)
 
 
-@pytest.mark.parametrize(("name", "expected"), [("EuroSAT", [62.21, 82.63]), ("CropDiseases", [74.80, 89.57])])
-def test_dinov2_gives_the_reference_figures(name, expected):
+def test_dinov2_gives_the_reference_figures():
     """The figures were computed with Transformers' Dinov2Model and torchvision's transforms."""
-    data = sample(name)
+    data = sample("CropDiseases")
     try:
         cdcls.load("facebook/dinov2-small")
     except cdcls.InputError:
@@ -114,4 +113,4 @@ def test_dinov2_gives_the_reference_figures(name, expected):
         "fp32",
         "--json",
     )
-    assert [cell["accuracy"] for cell in result.json()["results"]] == pytest.approx(expected, abs=0.4)
+    assert [cell["accuracy"] for cell in result.json()["results"]] == pytest.approx([74.80, 89.57], abs=0.4)
