@@ -1,5 +1,5 @@
-# The `wide` search of docs/results.md, which also has its outcome and its cost.
-extends: wide
+# The `best` search of docs/results.md, which also has its outcome and its cost.
+extends: best
 source: ${CDCLS_SAMPLES}/caltech/train
 targets:
   EuroSAT: ${CDCLS_SAMPLES}/EuroSAT
@@ -7,5 +7,7 @@ targets:
   skin: ${CDCLS_SAMPLES}/skin28
 trial:
   backbone: {name: facebook/dinov2-small, image_size: 42}
-  train: {epochs: 2}
-search: {trials: 20}
+  train: {epochs: 2, batch_size: 32}
+evaluation: {episodes: 500}
+search: {trials: 12}
+confirm: {finalists: 1}
