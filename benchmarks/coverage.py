@@ -1,23 +1,29 @@
-"""Does the 95% interval cover the truth? A seeded simulation in which the truth is known.
+"""Does the 95% interval cover the truth, also when seeds are added? A seeded simulation in which the truth is known.
 
 Images are Gaussian points around their class's centre, with a shift shared by their group. Two arms see them
 through partly different noise, each training seed scales that noise by its own luck, and nearest prototypes
-label the queries. The true difference is the mean over all runs, each with a new pool, episodes and seeds.
+label the queries. A seed has the same luck on the selection images, which decide on more seeds, and on the test images.
+The true difference is the mean over all runs, each with new pools, episodes and seeds, of that between the first seeds.
 
-python benchmarks/coverage.py [--runs 400]
+python benchmarks/coverage.py [--runs 400] [--max-seeds 9]
 """
 
 import argparse
+from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 
 from cdcls.data.episodes import sample_episodes, unbalanced
 from cdcls.fewshot import Cell, paired_interval
+from cdcls.fewshot.intervals import wants_seeds
 
 CLASSES, WIDTH, SEEDS, EPISODES = 8, 8, 3, 300
+ADVANTAGE = 0.2  # in the logarithm of the noise, like luck
 SCENARIOS = {
     "images dominate": {"per_class": 20, "luck": 0.005},
-    "seeds dominate": {"per_class": 100, "luck": 0.1},
+    "seeds dominate": {"per_class": 200, "luck": ADVANTAGE / 2},
+    "one arm has all the luck": {"per_class": 100, "luck": (0.002, 0.1)},
     "both arms share most of a seed's luck": {"per_class": 20, "luck": 0.005, "shared_luck": 0.1},
     "groups of four": {"per_class": 40, "luck": 0.01, "group": 4},
     "two targets and two shots": {"per_class": 24, "luck": 0.01, "targets": 2, "shots": (1, 5)},
@@ -26,49 +32,75 @@ SCENARIOS = {
 }
 
 
+class Figures(NamedTuple):
+    covered: float
+    alarms: float  # equal arms that are called different
+    found: float  # of the arms with an advantage
+    seeds: np.ndarray  # the mean number that equal arms get
+
+
 def outcomes(features, episodes, labels):
     prototypes, queries = features[episodes.support].mean(2), features[episodes.query]
     closeness = queries @ prototypes[:, None].mT - (prototypes**2).sum(-1)[:, None, None] / 2
     return closeness.argmax(-1) == episodes.answers(labels)
 
 
-def one_run(rng, advantage, per_class, luck, shared_luck=0, group=1, targets=1, shots=(5,), uneven=False):
+def target_images(rng, target, scales, per_class, group=1, shots=(5,), uneven=False):
+    """A new pool. Returns the function from the two arms' numbers of seeds to a cell per shot."""
     labels, groups = np.arange(CLASSES * per_class) // per_class, np.arange(CLASSES * per_class) // group
-    lucks = luck * rng.normal(size=(2, SEEDS)) + shared_luck * rng.normal(size=SEEDS)
-    scales = np.array([[1], [1 - advantage]]) * np.exp(lucks)
 
     def noise():
         return (rng.normal(size=(len(labels), WIDTH)) + rng.normal(size=(len(labels), WIDTH))[groups]) / np.sqrt(2)
 
-    cells = []
-    for target in range(targets):
-        centres, shared = np.random.default_rng(target).normal(size=(CLASSES, WIDTH))[labels], noise()
-        views = [shared + 0.6 * noise() for _ in scales]
-        arms = [
-            [centres + scale * (view + 0.05 * noise()) for scale in row]
-            for view, row in zip(views, scales, strict=True)
-        ]
-        drawn = [sample_episodes(labels, 5, shot, 15, EPISODES, int(rng.integers(2**31))) for shot in shots]
-        if uneven:
-            drawn = [unbalanced(each, labels, int(rng.integers(2**31))) for each in drawn]
-        cells.append(
-            [
-                Cell(each, labels, groups, *(np.array([outcomes(seed, each, labels) for seed in arm]) for arm in arms))
-                for each in drawn
-            ]
-        )
-    return paired_interval(cells)[:3]
+    centres, shared = np.random.default_rng(target).normal(size=(CLASSES, WIDTH))[labels], noise()
+    views = [shared + 0.6 * noise() for _ in scales]
+    drawn = [sample_episodes(labels, 5, shot, 15, EPISODES, int(rng.integers(2**31))) for shot in shots]
+    if uneven:
+        drawn = [unbalanced(each, labels, int(rng.integers(2**31))) for each in drawn]
+
+    @cache
+    def trained(arm, seed):
+        features = centres + scales[arm, seed] * (views[arm] + 0.05 * noise())
+        return [outcomes(features, each, labels) for each in drawn]
+
+    def cells(counts):
+        reference, arm = (np.array([trained(arm, seed) for seed in range(count)]) for arm, count in enumerate(counts))
+        return [Cell(each, labels, groups, reference[:, shot], arm[:, shot]) for shot, each in enumerate(drawn)]
+
+    return cells
 
 
-parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--runs", type=int, default=400)
-runs = parser.parse_args().runs
-print("| Scenario | Covered | Equal arms called different | Width ÷ 1.96 true deviations |\n|---|---|---|---|")
-for name, scenario in SCENARIOS.items():
+def one_run(rng, advantage, max_seeds, luck, shared_luck=0, targets=1, **pool):
+    lucks = np.reshape(luck, (-1, 1)) * rng.normal(size=(2, max_seeds)) + shared_luck * rng.normal(size=max_seeds)
+    scales = np.exp(lucks - np.array([[0], [advantage]]))
+    select, test = ([target_images(rng, target, scales, **pool) for target in range(targets)] for _ in range(2))
+    counts = np.array([SEEDS, SEEDS])
+    while (room := counts < max_seeds).any() and (more := room & wants_seeds([each(counts) for each in select])).any():
+        counts += more
+    first = [cell.arm.mean() - cell.reference.mean() for each in test for cell in each([SEEDS, SEEDS])]
+    interval = paired_interval([each(counts) for each in test])
+    return 100 * np.mean(first), interval.low, interval.high, *counts
+
+
+def simulate(scenario, runs, max_seeds=9):
     rng = np.random.default_rng(0)
-    equal, (difference, low, high) = (
-        np.transpose([one_run(rng, advantage, **scenario) for _ in range(runs)]) for advantage in (0, 0.1)
+    (_, low, high, *seeds), (first, ahead_low, ahead_high, *_) = (
+        np.transpose([one_run(rng, advantage, max_seeds, **scenario) for _ in range(runs)])
+        for advantage in (0, ADVANTAGE)
     )
-    covered, alarms = (low <= difference.mean()) & (difference.mean() <= high), (equal[1] > 0) | (equal[2] < 0)
-    width = (high - difference).mean() / (1.96 * difference.std())
-    print(f"| {name} | {covered.mean():.1%} | {alarms.mean():.1%} | {width:.2f} |", flush=True)
+    covered = (ahead_low <= first.mean()) & (first.mean() <= ahead_high)
+    return Figures(covered.mean(), ((low > 0) | (high < 0)).mean(), (ahead_low > 0).mean(), np.mean(seeds, axis=1))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--max-seeds", type=int, default=9)
+    arguments = parser.parse_args()
+    print("| Scenario | Covered | Equal arms called different | Advantage found | Seeds of equal arms |")
+    print("|---|---|---|---|---|")
+    for name, scenario in SCENARIOS.items():
+        covered, alarms, found, seeds = simulate(scenario, arguments.runs, arguments.max_seeds)
+        print(
+            f"| {name} | {covered:.1%} | {alarms:.1%} | {found:.0%} | {seeds[0]:.1f} and {seeds[1]:.1f} |", flush=True
+        )

@@ -42,7 +42,20 @@ def training_settings(settings: TrialSettings) -> dict[str, Any]:
     if settings.train.epochs:
         return live
     untrained = {name: value for name, value in live.items() if name.startswith(_WITHOUT_EPOCHS)}
-    return untrained | ({"train.seed": settings.train.seed} if untrained.get("cls.init_std") else {})
+    seeded = untrained.get("cls.init_std") and settings.cls.seed is None
+    return untrained | ({"train.seed": settings.train.seed} if seeded else {})
+
+
+def inert_settings(settings: TrialSettings) -> set[str]:
+    """The dotted settings that affect neither the weights nor the scores."""
+    live = {*training_settings(settings), *(f"adapt.{name}" for name in settings_in_effect(settings.adapt))}
+    if token_form(settings):
+        live |= {"cls.init_std", "cls.seed", "train.seed"}
+    if settings.train.epochs:  # what switches a part off has an effect
+        live |= {f"losses.{name}.weight" for name in settings.losses}
+        live |= {f"methods.{name}.enabled" for name in settings.methods}
+    always = ("backbone.", "features.", "adapt.options.", "cls.at_test", "train.epochs", "train.precision")
+    return {name for name in settings.dotted() if name not in live and not name.startswith(always)}
 
 
 def training_form(settings: TrialSettings, classes: int) -> dict[str, Any]:
@@ -81,7 +94,7 @@ def token_form(settings: TrialSettings) -> dict[str, Any]:
     """What evaluation does to the trained CLS token."""
     if settings.cls.at_test == "kept":
         return {}
-    return {"token_std": settings.cls.init_std, "token_seed": settings.train.seed}
+    return {"token_std": settings.cls.init_std, "token_seed": settings.token_seed}
 
 
 def evaluation_forms(settings: TrialSettings) -> list[dict[str, Any]]:

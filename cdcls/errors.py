@@ -1,11 +1,16 @@
 """The error that users can mend, and the phrases that its messages share."""
 
+import errno
 from collections.abc import Iterable
 from difflib import get_close_matches
 
 
 class InputError(ValueError):
     """A file or an argument is wrong. The message names the place, the value and the remedy."""
+
+
+def is_full_disk(error: BaseException) -> bool:
+    return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

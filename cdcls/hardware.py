@@ -63,8 +63,9 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     return tensor.to(device)
 
 
-def is_out_of_memory(error: Exception) -> bool:
-    return "out of memory" in str(error)  # MPS has no type of error for it
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "ALLOC_FAILED")  # only CUDA's allocator has a type for it
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
 
 
 def keep_freed_memory() -> None:

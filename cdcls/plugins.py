@@ -30,7 +30,7 @@ def import_named(reference: str, where: str, base: type | None = None) -> Any:
     module, _, attribute = reference.partition(":")
     try:
         found = reduce(getattr, attribute.split("."), import_module(module))
-    except Exception as error:  # importing runs the user's module
+    except (Exception, SystemExit) as error:  # importing runs the user's module
         raise InputError(
             f"{where}: {reference} cannot be imported ({type(error).__name__}: {error}). "
             "Put its module beside the study file or on PYTHONPATH, or install it."

@@ -182,6 +182,10 @@ class TrialSettings(Settings):
             raise ValueError(f"domains.assign: {self.domains.assign} needs styles. Set train.styles: targets.")
         return self
 
+    @property
+    def token_seed(self) -> int:
+        return self.train.seed if self.cls.seed is None else self.cls.seed
+
     def method_groups(self) -> dict[str, MethodSettings]:
         return {name: group for name, group in self if isinstance(group, MethodSettings)}
 
@@ -197,6 +201,10 @@ class TrialSettings(Settings):
             references |= {term.function for term in self.losses.values() if term.weight}
             references |= {method.class_ for method in self.methods.values() if method.enabled}
         return references
+
+    def can_train_on(self) -> bool:
+        """Whether its epochs are the first ones of a longer training. A user's method may plan by `train.epochs`."""
+        return self.train.schedule == "constant" and not any(method.enabled for method in self.methods.values())
 
     def learning_rates(self) -> dict[str, float]:
         """The absolute rate of each group of parameters; 0 where a group is frozen or absent."""

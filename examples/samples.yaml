@@ -10,4 +10,4 @@ trial:
   train: {epochs: 2, batch_size: 32}
 evaluation: {episodes: 500}
 search: {trials: 12}
-confirm: {finalists: 1}
+confirm: {finalists: 1, max_seeds: 3}

@@ -32,10 +32,9 @@ def explaining_study(record: Record) -> Study:
         )
     # Seeds that neither the search nor its confirmation chose by.
     trial = study.trial.replace({"train.seed": study.trial.train.seed + 2 * FRESH_SEEDS})
-    return study.updated(
+    return study.without_variation().updated(
         description=f"What each setting of {record.head.name}'s winner is worth.",
         trial=trial,
-        space={},
         tune={},
         arms=arms,
     )

@@ -16,7 +16,7 @@ from cdcls.storage import require_vacant, staged, write_text
 from cdcls.training import restore_model
 from search.record import Record, Trial
 from search.record.arrays import read_arrays
-from search.record.folder import backbone_path, target_path
+from search.record.folder import MENDS, backbone_path, target_path, training_path
 from search.results.answer import answer
 from search.schedule import ranking
 from search.study import Study
@@ -38,9 +38,7 @@ def export_folder(folder: Path, out: Path, number: int | None, format_name: str)
 
 
 def chosen_trial(record: Record, number: int | None) -> Trial:
-    if number is not None and not 0 <= number < len(record.trials):
-        raise InputError(f"{record.folder} has no trial {number}. `cdcls status {record.folder}` lists them.")
-    trial = ranking.best_trial(record) if number is None else record.trials[number]
+    trial = ranking.best_trial(record) if number is None else record.trial(number)
     if trial is None:
         raise InputError(f"{record.folder} has no best trial yet. Let one complete, or name one with --trial.")
     return trial
@@ -48,9 +46,11 @@ def chosen_trial(record: Record, number: int | None) -> Trial:
 
 def export_of(record: Record, trial: Trial) -> Export:
     head, settings, weights = record.head, trial.settings, record.weights_of(trial)
+    if trial.state == "complete" and settings.train.epochs and weights is None:
+        _name_lost_file(record, trial)
     if trial.state != "complete" or (settings.train.epochs and weights is None):
         reason = (
-            "is not among the best, so its weights were not kept" if trial.state == "complete" else f"is {trial.state}"
+            "has no weights: only the best trials keep theirs" if trial.state == "complete" else f"is {trial.state}"
         )
         raise InputError(
             f"Trial {trial.number} {reason}. To train it again, run:\n"
@@ -79,6 +79,14 @@ def export_of(record: Record, trial: Trial) -> Export:
     )
 
 
+def _name_lost_file(record: Record, trial: Trial) -> None:
+    training = record.training_of(trial)
+    if training.key not in record.trainings:
+        raise InputError(f"{training_path(record.folder, training.key)} is missing. {MENDS}")
+    if training.weights and not record.file(training.weights).exists():
+        raise InputError(f"{record.file(training.weights)} is missing. {MENDS}")
+
+
 def write_export(export: Export, folder: Path) -> None:
     """With these two small files the folder is an MLflow model too, and one without a pickle."""
     export.save(folder)
@@ -96,7 +104,7 @@ def write_export(export: Export, folder: Path) -> None:
 
 def write_best(record: Record, trial: Trial, folder: Path) -> None:
     """The trial's export, and a study file that trains it again."""
-    keys = {"source", "model", "targets", "trial", "evaluation", "imports"}
+    keys = {"source", "model", "targets", "trial", "evaluation", "imports", "clusters"}
     study = study_of_trial(record, trial).model_dump(mode="json", include=keys, exclude_none=True)
     write_text(folder / "best.yaml", yaml.safe_dump(study, sort_keys=False, allow_unicode=True))
     write_export(export_of(record, trial), folder / "export")
@@ -104,7 +112,8 @@ def write_best(record: Record, trial: Trial, folder: Path) -> None:
 
 def study_of_trial(record: Record, trial: Trial) -> Study:
     """A study with the trial's settings fixed, for `cdcls train`."""
-    return record.head.study.updated(trial=trial.settings, tune=trial.untuned, space={}, arms={}, published={})
+    own = {"trial": trial.settings, "tune": trial.untuned, "clusters": trial.clusters}
+    return record.head.study.without_variation(published={}, **own)
 
 
 def _splits(record: Record) -> dict[str, Any]:

@@ -24,4 +24,4 @@ tune:
   adapt.method: [prototypes, ridge]
   adapt.penalty: [0.1, 1]
 search: {trials: 8}
-confirm: {finalists: 1, seeds: 2}
+confirm: {finalists: 1, seeds: 2, max_seeds: 4}

@@ -23,4 +23,5 @@ space:
   domains.lr_scale: {low: 1e-6, high: 1, log: true}
   cls.block: {low: 1, high: 12}
 search: {trials: 50, sampler: tpe, early_stopping: asha, seed: 0}
-confirm: {finalists: 2, seeds: 3}
+confirm: {finalists: 2, seeds: 3, max_seeds: 9}
+max_seeds: 9  # for the ablations that extend this study

@@ -3,6 +3,7 @@
 import errno
 import os
 import random
+import sys
 import time
 from pathlib import Path
 
@@ -32,6 +33,17 @@ def faulty(step, fault="none", marker=""):
     if fault == "die once" and step.epoch == 2 and not Path(marker).exists():
         Path(marker).touch()
         os.kill(os.getpid(), 9)
+    if fault == "no file":
+        Path("no such file").read_text()
+    if fault == "exit":
+        sys.exit(0)
+    if fault == "assert":
+        raise RuntimeError("CUDA error: device-side assert triggered")
+    if fault == "ecc" and step.epoch == 2 and not Path(f"{marker} ecc").exists():
+        Path(f"{marker} ecc").touch()
+        raise RuntimeError("CUDA error: uncorrectable ECC error encountered")
+    while fault == "hang" and step.epoch == 2:
+        time.sleep(60)
     while fault == "hold" and step.epoch == 2 and not Path(marker).exists():
         time.sleep(0.05)
     return step.features.sum() * (float("nan") if fault == "nan" else 0)

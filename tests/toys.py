@@ -6,7 +6,8 @@ import os
 import subprocess
 import sys
 import time
-from contextlib import redirect_stderr, redirect_stdout, suppress
+from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,6 +25,7 @@ from safetensors.torch import save_file
 from cdcls.schema import flatten, nest
 from cdcls.settings import TrialSettings
 from search.cli import main
+from search.launch import driver
 from search.launch.driver import drive
 from search.launch.request import requested_study
 from search.record import Record
@@ -143,6 +145,13 @@ def run_here(study, out, *overrides, reports=None, **options):
     with patch.object(Coordinator, "book", book_unless_killed), suppress(Killed):
         drive(study, out, **{"ray": False, "views": False} | options)
     return Record.open(out)
+
+
+@contextmanager
+def without_ray():
+    """Commands and `search.run` work in this process, and write only the record."""
+    with patch.object(driver, "drive", partial(drive, ray=False, views=False)):
+        yield
 
 
 def launch_here(study, out, *overrides):

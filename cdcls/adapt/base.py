@@ -58,7 +58,7 @@ def make_head(adapt: AdaptSettings) -> Head:
     kind, arguments = _class_and_arguments(adapt)
     try:
         return kind(**arguments)
-    except Exception as error:  # a user's constructor
+    except (Exception, SystemExit) as error:  # a user's constructor
         raise InputError(
             f"adapt.method: {adapt.method} cannot be made with {arguments} ({type(error).__name__}: {error}). "
             "Mend it, or adapt.options."

@@ -120,4 +120,4 @@ class Finetune(Head):
 
 def held_images(encoder: Encoder) -> int:
     """How many images' activations may be kept for a backward pass."""
-    return max(encoder.module.images_per_pass, 128)
+    return max(encoder.module.images_per_pass, 128 // 2**encoder.module.halvings)

@@ -1,7 +1,6 @@
 """Results go to standard output, progress and errors to standard error, and the exit status tells which."""
 
 import atexit
-import errno
 import gc
 import io
 import json
@@ -17,7 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 from cdcls import __version__
-from cdcls.errors import InputError
+from cdcls.errors import InputError, is_full_disk
 
 FAILED, BAD_INPUT, INTERRUPTED = 1, 2, 130
 
@@ -69,7 +68,7 @@ def run(app: typer.Typer) -> None:
     except FloatingPointError as error:
         fail(f"{error}.", FAILED)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if is_full_disk(error):
             fail(f"The disk is full ({error}). Nothing finished is lost: free some space and run this again.", FAILED)
         wrong_path = isinstance(error, PermissionError | NotADirectoryError | FileExistsError | IsADirectoryError)
         fail(f"{error}. Choose another path." if wrong_path else str(error), BAD_INPUT if wrong_path else FAILED)

@@ -18,6 +18,10 @@ from cdcls.data.episodes import Episodes
 Term = tuple[float, float]  # a variance, and its degrees of freedom
 
 _PAIRED_SHARE = 0.1  # of the error rate
+_SETTLED_SHARE = 0.02  # of the error rate
+_WORTH_NARROWING = 1.2  # times the width that the images alone leave
+_NEGLIGIBLE = 0.001  # a half-width of 0.1 points
+_LUCKY_SHARE = 0.1  # of the luckier side's variance
 
 
 @dataclass(eq=False)
@@ -47,18 +51,50 @@ class Interval(NamedTuple):
 def paired_interval(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> Interval:
     """The mean difference over `targets`, each of which has a cell per shot."""
     cells = [cell for target in targets for cell in target]
-    weight = 1 / len(cells)
-    differences = [(cell.arm.mean(0) - cell.reference.mean(0)) for cell in cells]
-    difference = weight * sum(x.mean() for x in differences)
-    sampler = weight**2 * sum(_sampler_variance(x) for x in differences)
-
-    of_images = [_image_term(target, weight) for target in targets]
-    half, of_seeds = min(
-        (_half_width(of_images + terms, share * (1 - level)), terms) for terms, share in _seed_terms(cells)
-    )
+    difference = _difference(cells)
+    sampler = sum(_sampler_variance(cell.arm.mean(0) - cell.reference.mean(0)) for cell in cells) / len(cells) ** 2
+    of_images = [_image_term(target, 1 / len(cells)) for target in targets]
+    half, of_seeds = _narrowest(of_images, cells, 1 - level)
     errors = (math.sqrt(sum(part for part, _ in terms)) for terms in (of_images, of_seeds))
     values = (difference, difference - half, difference + half, 1.96 * math.sqrt(sampler), *errors)
     return Interval(*(100 * float(value) for value in values))
+
+
+def wants_seeds(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> tuple[bool, bool]:
+    """Whether the reference, and whether the arm, should get another seed. Ask it of selection images only.
+
+    A seed has the same luck on the test images. Stopping at the first interval without zero would therefore call too
+    many equal arms different, so a comparison is settled only at a much smaller error rate.
+    """
+    cells = [cell for target in targets for cell in target]
+    of_images = [_image_term(target, 1 / len(cells)) for target in targets]
+    half, _ = _narrowest(of_images, cells, 1 - level)
+    settled = abs(_difference(cells)) > _narrowest(of_images, cells, (1 - level) * _SETTLED_SHARE)[0]
+    if settled or half < max(_WORTH_NARROWING * _half_width(of_images, 1 - level), _NEGLIGIBLE):
+        return False, False
+
+    sides = _accuracies(cells)
+    luck = [side.var(ddof=1) / len(side) if len(side) > 1 else 0 for side in sides]
+    lucky = [each > 0 and each >= _LUCKY_SHARE * max(luck) for each in luck]
+    if all(lucky):  # with equally many seeds, the luck that they share cancels
+        return len(sides[0]) <= len(sides[1]), len(sides[1]) <= len(sides[0])
+    return lucky[0], lucky[1]
+
+
+def _difference(cells: Sequence[Cell]) -> float:
+    reference, arm = _accuracies(cells)
+    return float(arm.mean() - reference.mean())
+
+
+def _accuracies(cells: Sequence[Cell]) -> tuple[np.ndarray, np.ndarray]:
+    """Of each seed of the reference, and of the arm."""
+    reference = np.mean([cell.reference.mean((1, 2, 3)) for cell in cells], axis=0)
+    return reference, np.mean([cell.arm.mean((1, 2, 3)) for cell in cells], axis=0)
+
+
+def _narrowest(of_images: list[Term], cells: Sequence[Cell], error_rate: float) -> tuple[float, list[Term]]:
+    """The half-width, and the seeds' terms that gave it."""
+    return min((_half_width(of_images + terms, share * error_rate), terms) for terms, share in _seed_terms(cells))
 
 
 def _half_width(terms: list[Term], error_rate: float) -> float:
@@ -76,8 +112,7 @@ def _seed_terms(cells: Sequence[Cell]) -> list[tuple[list[Term], float]]:
     def term(values: np.ndarray) -> Term:
         return values.var(ddof=1) / len(values), len(values) - 1
 
-    reference = np.mean([cell.reference.mean((1, 2, 3)) for cell in cells], axis=0)
-    arm = np.mean([cell.arm.mean((1, 2, 3)) for cell in cells], axis=0)
+    reference, arm = _accuracies(cells)
     apart = [term(side) for side in (reference, arm) if len(side) > 1]
     if len(arm) == len(reference) > 1:
         return [(apart, 1 - _PAIRED_SHARE), ([term(arm - reference)], _PAIRED_SHARE)]

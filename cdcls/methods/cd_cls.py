@@ -90,6 +90,8 @@ class ClsSettings(MethodSettings):
     """Where the CLS token comes from. Its pretrained position embedding is added in both cases."""
     init_std: float = Field(0.02, ge=0)
     """Standard deviation of the random token; 0 gives a zero token."""
+    seed: Annotated[int, Field(ge=0, lt=2**31)] | None = None
+    """Draws the random token, in place of `train.seed`. Once set it can be searched, and a confirmation keeps it."""
     train: bool = False
     """Whether the token learns, at the backbone's rate."""
     block: int = Field(1, ge=1)
@@ -109,6 +111,8 @@ class ClsSettings(MethodSettings):
         inert = set() if trial.train.epochs else {"train", "redraw"}
         if self.init == "pretrained" and not (self.redraw and trial.train.epochs):
             inert.add("init_std")
+        if self.init == "pretrained" or self.init_std == 0:
+            inert.add("seed")
         return inert
 
 

@@ -31,6 +31,7 @@ class ClsViT(nn.Module):
         self.architecture, self.image_size, self.block = backbone.architecture, image_size, block
         self.vit, self.run_block = backbone.build(image_size), every_token
         self.features = FeatureSettings()  # training keeps these
+        self.halvings = 0  # of the images in a pass, where memory is short
         for layer in self.vit.modules():
             if type(layer) is nn.Linear:
                 layer.__class__ = Linear
@@ -50,7 +51,7 @@ class ClsViT(nn.Module):
     def images_per_pass(self) -> int:
         """Enough tokens to fill a GPU; on a CPU, few enough that the activations stay in its cache."""
         tokens = (self.image_size // self.architecture.patch_size) ** 2 + 1
-        return max(1, (2_200 if self.device.type == "cpu" else 25_000) // tokens)
+        return max(1, (2_200 if self.device.type == "cpu" else 25_000) // tokens // 2**self.halvings)
 
     def normalize(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) in [0, 1] → the backbone's input."""
@@ -190,5 +191,5 @@ def for_evaluation(model: ClsViT, settings: TrialSettings) -> ClsViT:
 
 
 def _draw_token(model: ClsViT, settings: TrialSettings, purpose: str) -> None:
-    token = random_tokens(1, model.architecture.width, settings.cls.init_std, settings.train.seed, purpose)
+    token = random_tokens(1, model.architecture.width, settings.cls.init_std, settings.token_seed, purpose)
     model.token.data.copy_(token)

@@ -30,6 +30,7 @@ class Trainer:
         source: Source,
         device: torch.device,
         clusters: list[int] | None = None,
+        halvings: int = 0,
     ) -> None:
         self.settings, self.device, self.epoch = settings, device, 0
         train, width = settings.train, backbone.architecture.width
@@ -38,6 +39,7 @@ class Trainer:
         self.epoch_images = len(source.dataset) * styles
 
         self.model: ClsViT = build_model(backbone, settings).to(device)
+        self.model.halvings = halvings
         head_std = 1 / math.sqrt(3 * width)  # that of nn.Linear
         self.classifier = nn.Parameter(random_tokens(classes, width, head_std, train.seed, "head").to(device))
         self._seed()
@@ -61,10 +63,10 @@ class Trainer:
         # Images whose activations are held at once. It falls when a GPU runs out of memory. A CPU has no such
         # warning, and is faster on chunks that stay in its cache.
         self.chunk_size = 2**30
-        if device.type == "cpu" and not self.methods.needs_whole_batch:
+        if (device.type == "cpu" or halvings) and not self.methods.needs_whole_batch:
             self.chunk_size = self.model.images_per_pass
         self.replayer = None
-        if can_replay(device) and self.methods.replayable:
+        if can_replay(device) and self.methods.replayable and not halvings:
             parameters = [parameter for group in groups.values() for parameter in group]
             self.replayer = Replayer(self.model, parameters, train.epochs * len(self.batches))
 

@@ -7,7 +7,7 @@ from search.cli import results, studies
 
 def main() -> None:
     app = new_app("Hyperparameter and ablation search for CD-CLS. Start with: cdcls search demo --out runs/demo")
-    for command in (studies.search, studies.ablate, studies.train, studies.spaces):
+    for command in (studies.search, studies.ablate, studies.train, studies.drop, studies.spaces):
         app.command()(command)
     for view in (results.status, results.ui, results.report, results.export):
         app.command()(view)

@@ -3,6 +3,7 @@
 from typing import Any
 
 from cdcls.cli.console import printable, text_table
+from cdcls.errors import counted
 from search.results.labels import duration_text, value_text
 
 
@@ -39,15 +40,17 @@ def plan_text(plan: dict[str, Any]) -> str:
         lines += [
             f"Controls:   {', '.join(plan['opening'])}",
             f"Search:     {search['trials']} trials by {search['sampler']}, {stopping}",
-            *(f"  {name}: {_axis_text(axis)}" for name, axis in study["space"].items()),
-            f"Confirm:    {study['confirm']['finalists']} finalists, {study['confirm']['seeds']} seeds",
+            *(
+                f"  {name}: {_axis_text(axis)}{_when_text(study['when'].get(name))}"
+                for name, axis in study["space"].items()
+            ),
+            f"Confirm:    {study['confirm']['finalists']} finalists, {_seeds_text(study['confirm'])}",
         ]
     elif plan["kind"] == "ablation":
-        lines.append(f"Arms:       {', '.join(plan['opening'])}; {study['seeds']} seeds each")
-    stages = dict(plan["stages"])
-    stages["total"] = {
-        key: sum(stage[key] for stage in stages.values()) for key in ("trainings", "image_passes", "seconds")
-    }
+        lines.append(f"Arms:       {', '.join(plan['opening'])}; {_seeds_text(study)} each")
+    stages = plan["stages"] | {"total": plan["least"]}
+    if plan["most"] != plan["least"]:
+        stages["at most, with max_seeds"] = plan["most"]
     costs = [
         [name, stage["trainings"], f"{stage['image_passes']:,}", duration_text(stage["seconds"])]
         for name, stage in stages.items()
@@ -89,4 +92,17 @@ def _axis_text(axis: Any) -> str:
     if isinstance(axis, list):
         return ", ".join(map(value_text, axis))
     span = f"{value_text(axis['low'])} to {value_text(axis['high'])}"
+    if axis["step"]:
+        return f"{span}, in steps of {value_text(axis['step'])}"
     return f"{span}, logarithmic" if axis["log"] else span
+
+
+def _when_text(condition: dict[str, list[Any]] | None) -> str:
+    return "".join(
+        f"; when {name} is {' or '.join(map(value_text, among))}" for name, among in (condition or {}).items()
+    )
+
+
+def _seeds_text(settings: dict[str, Any]) -> str:
+    least, most = settings["seeds"], settings["max_seeds"] or 0
+    return f"{least} to {most} seeds" if most > least else counted(least, "seed")

@@ -23,6 +23,7 @@ Out = Annotated[Path, Option(help="The study's folder. If it holds a study alrea
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the study.")]
 Address = Annotated[str | None, Option(help="Join a running Ray cluster: auto or HOST:PORT. Default: $RAY_ADDRESS.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check everything, and print the plan and its cost.")]
+Reuse = Annotated[list[Path] | None, Option(metavar="DIR", help="Take finished trainings from this study too.")]
 AcceptCode = Annotated[bool, Option("--accept-code", help="Resume although your own method, loss or head changed.")]
 
 
@@ -33,6 +34,7 @@ def search(
     address: Address = None,
     dry_run: DryRun = False,
     accept_code: AcceptCode = False,
+    reuse: Reuse = None,
     as_json: Json = False,
 ) -> None:
     """Run, resume or extend a search."""
@@ -41,19 +43,20 @@ def search(
     loaded = requested_study(study, out, overrides or ())
     if loaded.arms:
         raise InputError(f"{study} has arms, so it is an ablation. Run it with `cdcls ablate`.")
-    _run(loaded, out, address, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
+    _run(loaded, out, address, reuse or [], dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
 def ablate(
     out: Out,
     study: Annotated[str | None, Argument(help=f"{_STUDY_HELP} Without one, explain the winner of --from.")] = None,
     from_folder: Annotated[
-        Path | None, Option("--from", help="Take the data and fixed settings of this search.")
+        Path | None, Option("--from", help="Take the data, fixed settings and trainings of this search.")
     ] = None,
     overrides: Overrides = None,
     address: Address = None,
     dry_run: DryRun = False,
     accept_code: AcceptCode = False,
+    reuse: Reuse = None,
     as_json: Json = False,
 ) -> None:
     """Run every arm of an ablation with every seed, and compare them on the test images."""
@@ -70,16 +73,19 @@ def ablate(
         raise InputError("Name an ablation (`cdcls spaces` lists them), or a search to explain with --from.")
     if not loaded.arms:
         raise InputError(f"{study} has no arms, so it is a search. Run it with `cdcls search`.")
-    _run(loaded, out, address, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
+    lenders = [*(reuse or []), *([from_folder] if from_folder else [])]
+    _run(loaded, out, address, lenders, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
 def train(
     study: Annotated[str, Argument(help=_STUDY_HELP)],
     out: Out,
-    trial: Annotated[int | None, Option(help="With a study's folder: train this trial of it again.")] = None,
+    trial: Annotated[int | None, Option(help="With a study's folder: train this trial of it again, or on.")] = None,
+    test: Annotated[bool, Option("--test", help="Score it on the test images too.")] = False,
     overrides: Overrides = None,
     dry_run: DryRun = False,
     accept_code: AcceptCode = False,
+    reuse: Reuse = None,
     as_json: Json = False,
 ) -> None:
     """Run one trial with the study's fixed settings, in this process and without Ray."""
@@ -90,11 +96,34 @@ def train(
     if trial is None:
         loaded = requested_study(study, out, overrides or ())
     else:
-        from search.exporting import chosen_trial, study_of_trial
+        from search.exporting import study_of_trial
 
         record = Record.open(Path(study))
-        loaded = override(study_of_trial(record, chosen_trial(record, trial)), overrides or (), study)
-    _run(loaded, out, None, dry_run=dry_run, accept_code=accept_code, as_json=as_json, single=True)
+        loaded = override(study_of_trial(record, record.trial(trial)), overrides or (), study)
+    lenders = [*(reuse or []), *([] if trial is None else [Path(study)])]
+    _run(
+        loaded.updated(test=True) if test else loaded,
+        out,
+        None,
+        lenders,
+        dry_run=dry_run,
+        accept_code=accept_code,
+        as_json=as_json,
+        single=True,
+    )
+
+
+def drop(
+    folder: Annotated[Path, Argument(metavar="DIR", help="A study's folder.")],
+    trial: Annotated[int, Option(help="Its number, as `cdcls status` shows it.")],
+) -> None:
+    """Give up an unfinished trial, such as one that hangs. The study may be running."""
+    from search.record.dropping import drop_trial
+
+    if drop_trial(folder, trial):
+        log.info("Dropped trial %d. The study's command goes on without it.", trial)
+    else:
+        log.info("The running study has been asked to drop trial %d.", trial)
 
 
 def spaces(
@@ -124,6 +153,7 @@ def _run(
     study: "Study",
     out: Path,
     address: str | None,
+    reuse: list[Path],
     *,
     dry_run: bool,
     accept_code: bool,
@@ -146,7 +176,7 @@ def _run(
     if study.description:
         log.info("%s", study.description)
     try:
-        driver.drive(study, out, address=address, single=single, accept_code=accept_code, stop=stop)
+        driver.drive(study, out, address=address, single=single, accept_code=accept_code, reuse=reuse, stop=stop)
     except KeyboardInterrupt:
         log.info("Interrupted. The same command goes on from the last finished epochs.")
         raise Exit(INTERRUPTED) from None

@@ -23,7 +23,9 @@ from search.runner.cluster import Cluster
 from search.runner.fitness import Fitness
 from search.runner.resources import Size, gpu_slots
 from search.schedule.design import opening_trials
-from search.schedule.forecast import Work, forecast
+from search.schedule.forecast import Work, forecast, with_most_seeds
+
+_MOST_PATCHES_A_SIDE = 28  # in the steps that are timed; larger images are calculated from those
 
 
 class Speed(NamedTuple):
@@ -41,10 +43,15 @@ class Speed(NamedTuple):
 def describe_plan(
     plan: Plan, previous: Record | None, cluster: Cluster | None, share: Size, at_a_time: int
 ) -> dict[str, Any]:
-    head, stages = plan.head, forecast(plan.head)
+    head, stages, at_most = plan.head, forecast(plan.head), forecast(with_most_seeds(plan.head))
     trial = head.study.trial, plan.backbones[head.backbone(head.study.trial)], plan.source, share
     node = next(iter(cluster.fit_nodes()), None) if cluster else None
     device, speed = cluster.run(node, _time_steps, *trial) if cluster and node else _time_steps(*trial)
+
+    def cost(work: Work) -> dict[str, float]:
+        seconds = speed.seconds(work, share, at_a_time)
+        return {"trainings": round(work.trainings), "image_passes": round(work.images), "seconds": seconds}
+
     return {
         "kind": head.kind,
         "study": head.study.model_dump(mode="json"),
@@ -57,15 +64,10 @@ def describe_plan(
         "at_a_time": at_a_time,
         "nodes": _nodes(cluster) if cluster else [],
         "speed": {"node": node and str(node), "device": device, **speed._asdict()},
-        "stages": {
-            name: {
-                "trainings": round(work.trainings),
-                "image_passes": round(work.images),
-                "seconds": speed.seconds(work, share, at_a_time),
-            }
-            for name, work in stages.items()
-        },
-        "disk": _disk(plan, stages, at_a_time),
+        "stages": {name: cost(work) for name, work in stages.items()},
+        "least": cost(sum(stages.values(), Work())),
+        "most": cost(sum(at_most.values(), Work())),
+        "disk": _disk(plan, at_most, at_a_time),
     }
 
 
@@ -83,7 +85,17 @@ def _time_steps(settings: TrialSettings, backbone: Backbone, source: Dataset | N
     """On the device and the threads that a trial gets on this machine."""
     device = hardware.pick_device(None if share.gpus else "cpu")
     torch.set_num_threads(min(math.ceil(share.cpus), joblib.cpu_count()))
-    return hardware.describe(device), _measure(settings, backbone, source, device)
+    size, patch = settings.backbone.image_size, backbone.architecture.patch_size
+    timed = min(size, patch * _MOST_PATCHES_A_SIDE)
+    speed = _measure(settings.replace({"backbone.image_size": timed}), backbone, source, device)
+    slower = _operations(backbone, size) / _operations(backbone, timed)
+    return hardware.describe(device), Speed(speed.trained / slower, speed.embedded / slower, speed.checkpoint)
+
+
+def _operations(backbone: Backbone, size: int) -> int:
+    """In proportion to a block's: its linear layers, and attention."""
+    tokens = (size // backbone.architecture.patch_size) ** 2 + 1
+    return tokens * (12 * backbone.architecture.width + 2 * tokens)
 
 
 def _measure(settings: TrialSettings, backbone: Backbone, source: Dataset | None, device: torch.device) -> Speed:
@@ -119,6 +131,8 @@ def _disk(plan: Plan, stages: dict[str, Work], at_a_time: int) -> dict[str, int]
     weights = max(sum(tensor.nbytes for tensor in backbone.tensors.values()) for backbone in plan.backbones.values())
     leaders = max(study.confirm.finalists, 3)
     kept = sum(min(work.trainings, leaders) if name == "search" else work.trainings for name, work in stages.items())
+    # Until the end, each that may win also keeps Adam's two moments.
+    kept += 2 * min(kept, leaders + study.confirm.finalists + 4) if plan.head.kind != "ablation" else 0
     running = 6 * at_a_time if kept else 0  # weights and Adam's two moments, of the last epoch and of the next
     pixels = sum(len(target.dataset) * size**2 for target in plan.targets.values())
     pixels += len(plan.source) * training_side(plan.source, size) ** 2 if plan.source else 0

@@ -1,11 +1,10 @@
 """One launch of a study, from the checks to the report."""
 
 import logging
-import math
 import os
 import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
@@ -15,19 +14,21 @@ from cdcls.errors import InputError
 from search.errors import StudyFailed
 from search.exporting import write_best
 from search.launch.cost import describe_plan
-from search.launch.opening import check_out_folder, open_record, refuse_incomparable
+from search.launch.opening import check_out_folder, open_record, refuse_incomparable, with_recorded_values
 from search.launch.plan import Plan, make_plan
 from search.record import Record, driver_lock, is_study
 from search.record.entries import StudyKind
+from search.record.upkeep import sweep
 from search.report.page import write_report
 from search.report.progress import Progress
 from search.runner.cluster import Cluster, joined
 from search.runner.gpus import gpu_problem
+from search.runner.inline import run_inline
 from search.runner.local import local_ray, local_size
 from search.runner.resources import Size, choose_share, slots
 from search.runner.stopping import Stop
-from search.runner.worker import Worker
 from search.schedule.coordinator import Coordinator
+from search.schedule.keeping import drop_unneeded_files
 from search.study import Study
 from search.tracking import Tracker
 
@@ -41,23 +42,25 @@ def drive(
     address: str | None = None,
     single: bool = False,
     accept_code: bool = False,
+    reuse: Sequence[Path] = (),
     stop: Stop | None = None,
     ray: bool = True,
     views: bool = True,
 ) -> None:
-    """Run, resume or extend a study. `single` runs only its fixed settings.
+    """Run, resume or extend a study. `single` runs only its fixed settings. `reuse` are studies to take trainings from.
 
     A single trial runs in this process, and so does every trial without `ray`. Without `views`, only the record is
     written: no progress, no report and nothing to MLflow.
     """
     stop = stop or Stop(study.search.time)
     check_out_folder(folder)
+    lenders = [Record.open(path, lenient=True) for path in reuse]
     # Standard output is for the result. Ray would print its own news there.
     with stop.on_signals(at_once=True), redirect_stdout(sys.stderr), ExitStack() as stack:
         previous = None
         if is_study(folder):
             stack.enter_context(driver_lock(folder))
-            previous = Record.open(folder, driving=True)
+            previous = Record.open(folder, driving=True, lenient=True)
         plan, cluster, share = _prepare(stack, study, folder, previous, address, stop, single=single)
         if cluster and _precision_is_open(plan, previous):
             cluster.require_fitness()
@@ -69,7 +72,7 @@ def drive(
                 raise InputError(f"{folder} was just taken by another driver. Choose another --out.")
 
         record = open_record(plan, folder, previous)
-        with _shown(record, stop) if views else nullcontext(), _coordinated(record, stop) as coordinator:
+        with _shown(record, stop) if views else nullcontext(), _coordinated(record, lenders, stop) as coordinator:
             if record.head.study.trial.train.precision == "auto":  # the time was up before a node could settle it
                 return
             if coordinator.advance() is None and coordinator.done:
@@ -78,7 +81,7 @@ def drive(
                 _cache_pixels(plan)
             del plan  # the backbones are in the record now
             if single or not ray:
-                _run_here(coordinator, share, stop)
+                run_inline(coordinator, share, stop)
             else:
                 _run_on_ray(coordinator, cluster, share, stop)
 
@@ -88,7 +91,7 @@ def dry_run(
 ) -> dict[str, object]:
     """Make every check of `drive`, and describe the work and its cost. Nothing is left in `folder`."""
     check_out_folder(folder)
-    previous = Record.open(folder) if is_study(folder) else None
+    previous = Record.open(folder, lenient=True) if is_study(folder) else None
     with ExitStack() as stack:
         plan, cluster, share = _prepare(stack, study, folder, previous, address, Stop(study.search.time), single=single)
         if cluster:
@@ -113,7 +116,9 @@ def _prepare(
 ) -> tuple[Plan, Cluster | None, Size]:
     kind: StudyKind = "train" if single else "ablation" if study.arms else "search"
     if single:
-        study = study.updated(space={}, arms={})
+        study = study.without_variation()
+    if previous and previous.trials:
+        study = with_recorded_values(study, previous.head.study)
     address = None if single else address or os.environ.get("RAY_ADDRESS") or _callers_ray()
     if address and address != "local":
         plan = make_plan(study, kind, folder, previous)
@@ -175,11 +180,11 @@ def _hurried(stop: Stop) -> bool:
 
 
 @contextmanager
-def _coordinated(record: Record, stop: Stop) -> Iterator[Coordinator]:
+def _coordinated(record: Record, lenders: list[Record], stop: Stop) -> Iterator[Coordinator]:
     """However the body ends, the record is left telling the truth."""
-    head, coordinator = record.head, Coordinator(record)
+    head, coordinator = record.head, Coordinator(record, lenders)
     try:
-        coordinator.drop_unneeded_weights()
+        drop_unneeded_files(record, done=False)
         yield coordinator
         if coordinator.done and not any(trial.state == "complete" for trial in record.trials):
             raise StudyFailed(f"No trial completed. Trial 0: {record.trials[0].error}")
@@ -192,7 +197,7 @@ def _coordinated(record: Record, stop: Stop) -> Iterator[Coordinator]:
         head.launches[-1].ended = time.time()
         hurried = _hurried(stop)
         try:
-            record.sweep()
+            sweep(record)
             coordinator.release_all()
             record.save_head()
         except OSError:  # on a full disk the record stays as it is, and resumes
@@ -211,15 +216,6 @@ def _cache_pixels(plan: Plan) -> None:
         evaluation_pixels(target.dataset, trial.backbone.image_size)
     if plan.source and trial.train.epochs and trial.train.augment == "batched":
         training_pixels(plan.source, trial.backbone.image_size)
-
-
-def _run_here(coordinator: Coordinator, share: Size, stop: Stop) -> None:
-    worker = Worker(coordinator.record.folder, coordinator.head.launches[-1].id)
-    while not stop() and (job := coordinator.next_job()):
-        job.gpu, job.threads = share.gpus > 0, math.ceil(share.cpus)
-        for report in worker.run(job):
-            if not coordinator.book(job.trial, report) or stop():
-                break
 
 
 def _run_on_ray(coordinator: Coordinator, cluster: Cluster | None, share: Size, stop: Stop) -> None:

@@ -1,5 +1,6 @@
 """From a plan to the record that a launch works on: a new one, or the old one if its scores still compare."""
 
+import logging
 import platform
 import time
 import uuid
@@ -12,12 +13,21 @@ from cdcls import __version__
 from cdcls.canonical import ARITHMETIC
 from cdcls.errors import InputError, some
 from search.launch.plan import Plan
-from search.record import Launch, Record, Training, is_study
+from search.record import Launch, Record, Trial, is_study
 from search.record.arrays import write_arrays
 from search.record.changes import changed_code, incomparable
 from search.record.folder import backbone_path, target_path
 from search.record.lock import LEASE_NAME, LOCK_NAME
+from search.record.upkeep import is_whole, mend, sweep
+from search.schedule import ranking
+from search.schedule.design import first_trials
+from search.study import Study
+from search.study.layers import is_declared
+from search.study.space import contains
 
+log = logging.getLogger(__name__)
+
+_NOT_ASKED_FOR = "as the study no longer asks for it"
 _LIBRARIES = ("torch", "timm", "numpy", "pillow", "scikit-learn", "ray", "optuna", "mlflow")
 
 
@@ -27,11 +37,20 @@ def check_out_folder(folder: Path) -> None:
     # A driver that was killed before its first write leaves the lock, and perhaps a draft.
     ours = (LOCK_NAME, LEASE_NAME)
     if not folder.is_dir() or any(path.name not in ours and path.suffix != ".partial" for path in folder.iterdir()):
-        raise InputError(f"--out {folder} exists and is not a study. Choose a new or an empty folder.")
+        raise InputError(
+            f"--out {folder} exists and is not a study: it has no study.json. Choose a new or an empty folder."
+        )
+
+
+def with_recorded_values(study: Study, recorded: Study) -> Study:
+    """A fixed setting that becomes an axis keeps its value for the controls, and for the day it is fixed again."""
+    before = recorded.trial.dotted()
+    kept = {name: before[name] for name in study.space if name in before and not is_declared(name)}
+    return study.updated(trial=study.trial.replace(kept)) if kept else study
 
 
 def refuse_incomparable(plan: Plan, previous: Record | None, *, accept_code: bool) -> None:
-    if previous and previous.trials and (differences := incomparable(previous.head, plan.head)):
+    if previous and previous.trials and (differences := incomparable(previous, plan.head)):
         raise InputError(
             f"{previous.folder} was started with other settings or data, so its scores would not compare:\n  "
             + "\n  ".join(differences)
@@ -57,8 +76,7 @@ def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
                 "backbones": old.backbones | plan.head.backbones,
             }
             record.head = plan.head.model_copy(update=history)
-            if old.state == "failed":
-                _retry_failures(record)
+            _retry_failures(record, all_of_them=old.state == "failed")
         else:
             record.head = plan.head
         record.head.first_format = old.first_format
@@ -72,25 +90,51 @@ def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
     record.save_head()  # first, because it is what makes the folder a study
 
     for digest, backbone in plan.backbones.items():
-        if not backbone_path(folder, digest).exists():
+        if not is_whole(backbone_path(folder, digest)):
             backbone.save(backbone_path(folder, digest))
     for name, target in plan.targets.items():
         dataset, rows = target.dataset, {part: pool.rows for part, pool in target.pools.items()}
         described = {"labels": dataset.labels, "units": dataset.units, "digests": np.array(dataset.digests, "S")}
         write_arrays(target_path(folder, record.head, name), described | rows)
-    for trial in record.trials:
-        if trial.state == "interrupted":  # on disk it may still say running
-            record.save_trial(trial)
-    record.sweep()
+    mend(record)
+    _follow_study(record)
+    sweep(record)
     return record
 
 
-def _retry_failures(record: Record) -> None:
-    """A study that gave up is run again after its cause was mended, so its failures get another try."""
+def _retry_failures(record: Record, *, all_of_them: bool) -> None:
+    """A failed test always gets another try. So does every failure of a study that gave up: it may be mended now."""
     for training in list(record.trainings.values()):
-        if training.error:
-            record.save_training(Training(key=training.key))
+        if training.error and all_of_them:
+            record.save_training(training.model_copy(update={"error": None}))
     for trial in record.trials:
-        if trial.state == "failed":
-            trial.state, trial.error, trial.ended = "waiting", None, None
-            record.save_trial(trial)
+        if trial.state == "failed" and all_of_them:
+            trial.retried = True
+            record.reopen_trial(trial)
+        elif trial.state == "complete" and trial.error:
+            record.end_trial(trial, "complete")
+
+
+def _follow_study(record: Record) -> None:
+    """Drop the unfinished trials that an edit has left outside the study, and take up those that it brings back."""
+    points = {wanted.identity for wanted in first_trials(record.head)}
+    for trial in record.trials:
+        if trial.unfinished and trial.identity not in points and not _is_asked_for(record, trial):
+            log.warning("Trial %d is dropped, %s.", trial.number, _NOT_ASKED_FOR)
+            record.end_trial(trial, "dropped", _NOT_ASKED_FOR)
+        elif trial.error == _NOT_ASKED_FOR and (trial.identity in points or _is_asked_for(record, trial)):
+            record.reopen_trial(trial)
+
+
+def _is_asked_for(record: Record, trial: Trial) -> bool:
+    study, fixed = record.head.study, record.head.study.trial.dotted()
+    match trial.kind:
+        case "search":
+            axes = {name: study.space.get(name, [fixed.get(name)]) for name in trial.params}
+            return all(contains(axis, trial.params[name]) for name, axis in axes.items())
+        case "arm":
+            return trial in ranking.arms(record).get(trial.name, [])
+        case "confirm":
+            return study.confirm.finalists > 0 and trial in ranking.seeds_of(record, ranking.original(record, trial))
+        case _:
+            return True

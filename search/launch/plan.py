@@ -24,6 +24,7 @@ from cdcls.settings import AFTER_TRAINING, BackboneSettings, TrialSettings
 from search.record import DataFacts, Head, Record
 from search.record.entries import FORMAT, StudyKind, backbone_key
 from search.record.folder import backbone_path
+from search.record.upkeep import is_whole
 from search.schedule.design import controls, grid_of
 from search.study import Range, Study
 from search.study.space import extremes
@@ -92,6 +93,10 @@ def _check_targets(study: Study, kind: StudyKind, targets: dict[str, Target]) ->
     if not _digests(targets, needed):
         job = "An ablation reports on test images" if kind == "ablation" else "A trial is scored on selection images"
         raise InputError(f"targets: {job}, and no target has any. Give one the role split or {needed}.")
+    if study.tune and not _digests(targets, "select"):
+        raise InputError("tune chooses on selection images, and no target has any. Give one the role split.")
+    if kind == "ablation" and study.most_seeds > study.seeds and not _digests(targets, "select"):
+        log.warning("No target has selection images to judge the seeds' luck on, so max_seeds adds none.")
     if study.evaluation.disjoint_groups:  # whether the groups leave enough queries shows only in drawing
         for (name, target), shot in product(targets.items(), study.evaluation.shots):
             try:
@@ -134,7 +139,7 @@ def _stored(previous: Record | None, settings: BackboneSettings) -> Backbone | N
     if not previous or not digest or os.path.exists(settings.weights or settings.name):
         return None
     path = backbone_path(previous.folder, digest)
-    return Backbone.open(path) if path.exists() else None
+    return Backbone.open(path) if is_whole(path) else None
 
 
 def _fit_cluster_counts(study: Study, classes: int) -> Study:
@@ -164,15 +169,14 @@ def _fit_cluster_counts(study: Study, classes: int) -> Study:
 def _check_tune(study: Study) -> None:
     """Tuning reads each image once, and a head that trains a token cannot."""
     heads = {name: choices for name, choices in study.tune.items() if name.startswith("adapt.")}
-    for adapt in study.adaptations():
-        fixed = study.trial.model_copy(update={"adapt": adapt})
-        for values in product(*heads.values()) if heads and grid_of(study, fixed) else ():
-            chosen = dict(zip(heads, values, strict=True))
-            if make_head(fixed.replace(chosen).adapt).trains_tokens:
-                raise InputError(f"tune: {chosen} would train a token in every episode. Set trial.adapt.cls: fix.")
-        if study.tune and not grid_of(study, fixed):
-            log.warning("Trials whose head trains a token are not tuned.")
-            return
+    corners = [study.trial.model_copy(update={"adapt": adapt}) for adapt in study.adaptations()]
+    tuned = [corner for corner in corners if grid_of(study, corner)]
+    for corner, values in product(tuned, product(*heads.values())):
+        chosen = dict(zip(heads, values, strict=True))
+        if make_head(corner.replace(chosen).adapt).trains_tokens:
+            raise InputError(f"tune: {chosen} would train a token in every episode. Set trial.adapt.cls: fix.")
+    if study.tune and len(tuned) < len(corners):
+        log.warning("Trials whose head trains a token are not tuned.")
 
 
 def _share_episodes(study: Study) -> Study:
@@ -195,6 +199,7 @@ def _variants(study: Study, kind: StudyKind) -> Iterator[tuple[str, TrialSetting
     if kind == "search":
         yield from ((f"the {name} control", settings) for name, settings in controls(study).items())
         shapes = {name: extremes(axis) for name, axis in study.space.items() if name.startswith("backbone.")}
+        yield from (("search.first", study.trial.replace(point)) for point in study.first_points())
         for values in product(*shapes.values()):
             shaped = study.trial.replace(dict(zip(shapes, values, strict=True)))
             for name, axis in study.space.items():

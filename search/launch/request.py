@@ -5,13 +5,14 @@ from pathlib import Path
 
 from search.record import is_study, read_head
 from search.study import Study, load_study, override
+from search.study.layers import Layer
 
 
-def requested_study(name: str, out: Path, overrides: Iterable[str] = (), basis: Study | None = None) -> Study:
-    """`name` is a file, a shipped study, or a study's folder. `basis` lends its data and fixed settings.
+def requested_study(name: str | Layer, out: Path, overrides: Iterable[str] = (), basis: Study | None = None) -> Study:
+    """`name` is a file, a shipped study, a study's folder, or a mapping. `basis` lends its data and fixed settings.
 
     A study in `out` goes on with the shipped studies as they were when it was started.
     """
-    if is_study(Path(name)):
+    if isinstance(name, str) and is_study(Path(name)):
         return override(read_head(Path(name)).study, overrides, name)
     return load_study(name, overrides, basis, read_head(out).first_format if is_study(out) else None)

@@ -1,11 +1,15 @@
 """The record's array files: each target's split, and each query's outcome."""
 
+import zlib
 from pathlib import Path
 from typing import Any
+from zipfile import BadZipFile
 
 import numpy as np
 
+from cdcls.errors import InputError
 from cdcls.storage import staged
+from search.record.folder import MENDS
 
 
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
@@ -14,8 +18,11 @@ def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
-    with np.load(path, allow_pickle=False) as arrays:
-        return dict(arrays)
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (FileNotFoundError, EOFError, ValueError, BadZipFile, zlib.error):
+        raise InputError(f"{path} is missing or damaged. {MENDS}") from None
 
 
 def outcome_key(targets: Any, target: str, shot: int) -> str:

@@ -7,21 +7,40 @@ from search.record.entries import DataFacts, Head, backbone_key
 from search.record.folder import Record
 
 
-def incomparable(old: Head, new: Head) -> list[str]:
+def incomparable(old: Record, new: Head) -> list[str]:
     """A line per difference. The budget, the space, the sampler, resources and paths are free to change."""
-    before, after = _scored_under(old), _scored_under(new)
-    searched = {f"trial.{name}" for name in new.study.space}
-    new_or_gone = old.study.arms.keys() ^ new.study.arms.keys()
+    before, after = _scored_under(old.head), _scored_under(new)
+    for name in new.study.space:
+        after.pop(f"trial.{name}", None)
+        before.pop(f"trial.{name}", None)
+    lines = _differences(before, after)
+    lines += [
+        f"the weights of {key}: {digest} → {new.backbones[key]}"
+        for key, digest in old.head.backbones.items()
+        if new.backbones.get(key, digest) != digest
+    ]
+    return lines or _changed_arms(old, new)
+
+
+def _changed_arms(old: Record, new: Head) -> list[str]:
+    """A name keeps the meaning that its trials gave it, also while its arm is out of the study."""
+    firsts = {trial.name: trial for trial in reversed(old.trials) if trial.kind == "arm"}
+    lines = []
+    for name in (name for name in new.study.arms if name in firsts):
+        trial = firsts[name]
+        tuned = new.study.tune.keys() - new.study.arms[name].keys() if trial.tune else ()
+        ran = _settings(old.head, trial.settings) | dict.fromkeys(trial.tune, "tuned")
+        wanted = _settings(new, new.study.arm_settings(name)) | dict.fromkeys(tuned, "tuned")
+        del ran["train.seed"], wanted["train.seed"]
+        lines += [f"arms[{name}].{line}" for line in _differences(ran, wanted)]
+    return lines
+
+
+def _differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
     return [
         f"{key}: {before.get(key, 'absent')} → {after.get(key, 'absent')}"
         for key in before | after
         if before.get(key) != after.get(key)
-        and key not in searched
-        and not any(key.startswith(f"arms[{name}]") for name in new_or_gone)
-    ] + [
-        f"the weights of {key}: {digest} → {new.backbones[key]}"
-        for key, digest in old.backbones.items()
-        if new.backbones.get(key, digest) != digest
     ]
 
 
@@ -33,12 +52,7 @@ def _scored_under(head: Head) -> dict[str, Any]:
     facts |= {f"evaluation.{name}": value for name, value in study.evaluation.dotted().items()}
     facts |= {f"tune.{name}": choices for name, choices in study.tune.items()}
     facts["search.rung_images"] = study.search.rung_images
-    fixed = _settings(head, study.trial)
-    facts |= {f"trial.{name}": value for name, value in fixed.items()}
-    for arm in study.arms:
-        own = _settings(head, study.arm_settings(arm)).items()
-        facts |= {f"arms[{arm}].{name}": value for name, value in own if fixed.get(name) != value}
-    return facts
+    return facts | {f"trial.{name}": value for name, value in _settings(head, study.trial).items()}
 
 
 def _settings(head: Head, settings: TrialSettings) -> dict[str, Any]:

@@ -14,8 +14,8 @@ CLUSTERING_BASELINE = "clustering baseline"  # the name of a control that is onl
 
 StudyKind = Literal["search", "ablation", "train"]
 StudyState = Literal["running", "interrupted", "finished", "failed"]
-TrialKind = Literal["search", "control", "confirm", "arm"]
-TrialState = Literal["waiting", "running", "interrupted", "complete", "pruned", "failed"]
+TrialKind = Literal["search", "control", "confirm", "arm", "lost"]  # a lost one keeps its number from being used again
+TrialState = Literal["waiting", "running", "interrupted", "complete", "pruned", "failed", "dropped"]
 
 
 class Point(BaseModel):
@@ -32,12 +32,16 @@ class Result(BaseModel):
     accuracies: Accuracies
     uneven: Accuracies | None = None  # of a transductive head, with `evaluation.balance: dirichlet` instead
     chosen: dict[str, Any] = {}  # by tuning
-    outcomes: str  # an .npz file with each query's outcome
+    outcomes: str | None  # an .npz file with each query's outcome; None if that has to be computed again
     time: float
 
     @property
     def score(self) -> float:
         return mean_accuracy(self.accuracies)
+
+    @property
+    def uneven_score(self) -> float | None:
+        return mean_accuracy(self.uneven) if self.uneven else None
 
 
 class Training(BaseModel):
@@ -45,7 +49,7 @@ class Training(BaseModel):
     curve: list[Point] = []
     epoch: int = 0  # that `weights` are from
     weights: str | None = None
-    optimizer: str | None = None  # only while unfinished
+    optimizer: str | None = None  # while the training may go on
     error: str | None = None
 
 
@@ -64,7 +68,8 @@ class Trial(BaseModel):
     training: str | None = None  # its key; unknown until the clusters are
     curve: list[Point] = []
     results: dict[Part, Result] = {}
-    error: str | None = None
+    error: str | None = None  # why it failed or was dropped; or why a later job of a complete trial failed
+    retried: bool = False  # after a failure
     created: float
     ended: float | None = None
     seconds: float = 0  # in a worker
@@ -75,6 +80,10 @@ class Trial(BaseModel):
     @property
     def unfinished(self) -> bool:
         return self.state in ("waiting", "running", "interrupted")
+
+    @property
+    def diverged(self) -> bool:
+        return "NaN" in (self.error or "")
 
     @property
     def untuned(self) -> dict[str, list[Any]]:
@@ -92,7 +101,7 @@ class Trial(BaseModel):
     @property
     def score(self) -> float | None:
         """The latest of its scores."""
-        return None if self.state == "failed" else next(reversed(self.scores.values()), None)
+        return None if self.state in ("failed", "dropped") else next(reversed(self.scores.values()), None)
 
 
 class Comparison(BaseModel):
@@ -107,6 +116,10 @@ class Comparison(BaseModel):
     episode_ci95: float
     images_error: float
     seeds_error: float
+
+    @property
+    def is_open(self) -> bool:
+        return self.low <= 0 <= self.high
 
 
 class Verdict(BaseModel):
@@ -160,6 +173,7 @@ class Head(BaseModel):
     launches: list[Launch] = []
     exhausted: str | None = None  # digest of the space that had nothing more to try
     verdicts: list[Verdict] = []
+    trial_count: int = 0  # so that a missing file is missed
 
     @property
     def classes(self) -> int:

@@ -1,6 +1,8 @@
 """Reading and writing a study's folder. Only the driver writes, and each file appears by an atomic rename."""
 
 import json
+import time
+import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Self, TypeVar
@@ -8,11 +10,13 @@ from typing import Self, TypeVar
 from pydantic import BaseModel
 
 from cdcls.errors import InputError
-from cdcls.storage import remove, write_text
-from search.record.entries import FORMAT, Head, Training, Trial
+from cdcls.storage import write_text
+from search.record.entries import FORMAT, Head, Training, Trial, TrialState
 from search.record.lock import confirm_lease, has_driver
 
 Entry = TypeVar("Entry", bound=BaseModel)
+
+MENDS = "Restore it from a copy, or run the study's command again, which computes again what it can."
 
 
 def is_study(folder: Path) -> bool:
@@ -22,11 +26,25 @@ def is_study(folder: Path) -> bool:
 def read_head(folder: Path) -> Head:
     if not is_study(folder):
         raise InputError(f"{folder} is not a study's folder: it has no study.json. Give the --out of a search.")
-    return _read(folder / "study.json", Head)
+    return _read(folder / "study.json", Head, "Restore it from a copy.")
 
 
 def read_trial(folder: Path, number: int) -> Trial:
     return _read(_trial_path(folder, number), Trial)
+
+
+def attempts(folder: Path) -> list[tuple[int, Path]]:
+    """Each attempt's folder, after its trial's number."""
+    named = ((path.name.partition("-")[0], path) for path in sorted((folder / "attempts").glob("*-*")))
+    return [(int(number), path) for number, path in named if number.isdecimal()]
+
+
+def new_attempt(trial: Trial) -> str:
+    return f"attempts/{trial.number:04}-{uuid.uuid4().hex[:8]}"
+
+
+def training_path(folder: Path, key: str) -> Path:
+    return folder / "trainings" / f"{key}.json"
 
 
 def backbone_path(folder: Path, digest: str) -> Path:
@@ -43,39 +61,65 @@ class Record:
         self.folder, self.head = folder, head
         self.trials: list[Trial] = []
         self.trainings: dict[str, Training] = {}
+        self.unreadable: list[Path] = []  # files that `open` was told to do without
         self.listeners: list[Callable[[int], None]] = []  # told the number of each trial that is saved
 
     @classmethod
-    def open(cls, folder: Path, *, driving: bool = False) -> Self:
-        """What a dead driver left running is read as interrupted."""
+    def open(cls, folder: Path, *, driving: bool = False, lenient: bool = False) -> Self:
+        """What a dead driver left running is read as interrupted.
+
+        A trial's or a training's file that is missing or damaged is an error, unless `lenient`.
+        """
         alive = not driving and has_driver(folder)  # asked first: a driver may finish while we read
-        record = cls(folder, read_head(folder))
-        last = max(
-            (int(path.stem) for path in (folder / "trials").glob("[0-9]*.json") if path.stem.isdecimal()), default=-1
-        )
-        record.trials = [read_trial(folder, number) for number in range(last + 1)]
+        record = cls(folder, head := read_head(folder))
+        numbers = [int(path.stem) for path in (folder / "trials").glob("*.json") if path.stem.isdecimal()]
+        numbers += [number for verdict in head.verdicts for group in verdict.groups.values() for number in group]
+        if lenient:  # a copy that was made while the study ran may have these alone
+            numbers += [number for number, _ in attempts(folder)]
+        for number in range(max(head.trial_count, 1 + max(numbers, default=-1))):
+            trial = record._read_or_skip(_trial_path(folder, number), Trial, lenient=lenient)
+            record.trials.append(trial or _lost_trial(head, number))
         for path in (folder / "trainings").glob("[!.]*.json"):
-            training = _read(path, Training)
-            record.trainings[training.key] = training
+            if training := record._read_or_skip(path, Training, lenient=lenient):
+                record.trainings[training.key] = training
         entries: list[Head | Trial] = [record.head, *record.trials]
         for entry in entries:
             if entry.state == "running" and not alive:
                 entry.state = "interrupted"
         return record
 
+    def _read_or_skip(self, path: Path, kind: type[Entry], *, lenient: bool) -> Entry | None:
+        try:
+            return _read(path, kind)
+        except InputError:
+            if not lenient:
+                raise
+            self.unreadable.append(path)
+            return None
+
     def save_head(self) -> None:
+        self.head.trial_count = len(self.trials)
         self._write(self.folder / "study.json", self.head)
 
     def save_trial(self, trial: Trial) -> None:
         self._write(_trial_path(self.folder, trial.number), trial)
         if trial.number == len(self.trials):
             self.trials.append(trial)
+            self.save_head()
         for listener in self.listeners:
             listener(trial.number)
 
+    def end_trial(self, trial: Trial, state: TrialState, error: str | None = None) -> None:
+        trial.state, trial.error, trial.ended = state, error, trial.ended or time.time()
+        self.save_trial(trial)
+
+    def reopen_trial(self, trial: Trial) -> None:
+        trial.state, trial.error, trial.ended = "waiting", None, None
+        self.save_trial(trial)
+
     def save_training(self, training: Training) -> None:
         """The files that the training no longer names are removed, once the record says so."""
-        self._write(self.folder / "trainings" / f"{training.key}.json", training)
+        self._write(training_path(self.folder, training.key), training)
         before = self.trainings.get(training.key, training)
         self.trainings[training.key] = training
         for name in {before.weights, before.optimizer} - {training.weights, training.optimizer}:
@@ -93,6 +137,12 @@ class Record:
             raise InputError(f"{self.folder} names the file {name!r} outside attempts/. Restore it from a copy.")
         return self.folder / name
 
+    def trial(self, number: int) -> Trial:
+        """The one that a user named."""
+        if not 0 <= number < len(self.trials):
+            raise InputError(f"{self.folder} has no trial {number}. `cdcls status {self.folder}` lists them.")
+        return self.trials[number]
+
     def training_of(self, trial: Trial) -> Training:
         return self.trainings.get(trial.training or "") or Training(key=trial.training or "")
 
@@ -103,26 +153,24 @@ class Record:
             return self.file(training.weights)
         return None
 
-    def sweep(self) -> None:
-        """Remove what workers wrote and the record does not name, and drafts that a kill left behind."""
-        confirm_lease(self.folder)
-        named = {name for training in self.trainings.values() for name in (training.weights, training.optimizer)}
-        named |= {result.outcomes for trial in self.trials for result in trial.results.values()}
-        for attempt in (self.folder / "attempts").glob("*"):
-            files = list(attempt.glob("*"))
-            unnamed = [path for path in files if path.relative_to(self.folder).as_posix() not in named]
-            for path in [attempt] if len(unnamed) == len(files) else unnamed:
-                remove(path)
-        for pattern in (".*.partial", "*/.*.partial", ".scratch"):
-            for path in self.folder.glob(pattern):
-                remove(path)
-
 
 def _trial_path(folder: Path, number: int) -> Path:
     return folder / "trials" / f"{number:04}.json"
 
 
-def _read(path: Path, kind: type[Entry]) -> Entry:
+def _lost_trial(head: Head, number: int) -> Trial:
+    gone = {
+        "state": "dropped",
+        "error": "because the record's file was lost",
+        "created": time.time(),
+        "ended": time.time(),
+    }
+    return Trial.model_validate(
+        {"number": number, "name": "lost", "kind": "lost", "settings": head.study.trial, "identity": ""} | gone
+    )
+
+
+def _read(path: Path, kind: type[Entry], remedy: str = MENDS) -> Entry:
     try:
         content = json.loads(path.read_bytes())
         if kind is Head and content["format"] > FORMAT:
@@ -130,6 +178,8 @@ def _read(path: Path, kind: type[Entry]) -> Entry:
         return kind.model_validate(content)
     except InputError:
         raise
-    except (ValueError, KeyError, TypeError, FileNotFoundError) as error:
+    except FileNotFoundError:
+        raise InputError(f"{path} is missing. {remedy}") from None
+    except (ValueError, KeyError, TypeError) as error:
         reason = str(error).partition("\n")[0]
-        raise InputError(f"{path} is damaged, or not written by cdcls ({reason}). Restore it from a copy.") from None
+        raise InputError(f"{path} is damaged, or not written by cdcls ({reason}). {remedy}") from None

@@ -1,13 +1,14 @@
 """The result of a study in a few sentences."""
 
 from statistics import fmean
+from typing import Any
 
 from cdcls.errors import counted, some
-from cdcls.score import mean_accuracy
 from cdcls.settings import AFTER_TRAINING, Part
 from search.record import Comparison, Record, Trial, Verdict
 from search.record.entries import STOCK_CONTROLS
 from search.results.labels import params_text
+from search.results.outlook import outlook
 from search.schedule import ranking
 
 
@@ -42,11 +43,15 @@ def answer(record: Record) -> list[str]:
     if best is None:
         return ["No trial has completed."]
     if head.kind == "train":
-        tuned = f", with {params_text(chosen)}" if (chosen := best.results["select"].chosen) else ""
-        return [f"The trial scores {best.score:.2f} on the selection images{tuned}.", *_uneven_sentences([best])]
+        tested = f" and {best.results['test'].score:.2f} on the test images" if "test" in best.results else ""
+        tuned = f", with {params_text(chosen)}" if (chosen := _chosen(best)) else ""
+        return [
+            f"The trial scores {best.score:.2f} on the selection images{tested}{tuned}.",
+            *_uneven_sentences([best]),
+        ]
 
-    found = best if best.of is None else record.trials[best.of]
-    chosen = found.results["select"].chosen
+    found = ranking.original(record, best)
+    chosen = _chosen(found)
     who = (
         f"the {found.name} control{f' ({params_text(chosen)})' if chosen else ''}"
         if found.kind == "control"
@@ -59,12 +64,32 @@ def answer(record: Record) -> list[str]:
     else:
         sentences = [f"The winner is {who}.", _scores_sentence(record, verdict, found.score)]
     if found.kind == "control":
-        sentences.insert(1, "No searched trial beat that control.")
+        sentences[1:1] = _why_a_control(record)
     overall = [each for each in current_comparisons(record) if each.target is None]
     sentences += [
-        f"Against {each.against}: {each.verdict}, {interval_text(each)}." for each in overall if each.name == found.name
+        f"Against {each.against}: {_verdict_text(record, each)}" for each in overall if each.name == found.name
     ]
     return sentences + _gain_sentences(record, overall) + _uneven_sentences([best])
+
+
+def _chosen(trial: Trial) -> dict[str, Any]:
+    """By tuning, less what has no effect."""
+    return {name: value for name, value in trial.params.items() if name in trial.tune}
+
+
+def _why_a_control(record: Record) -> list[str]:
+    searched = ranking.ranked(ranking.of_kind(record, "search"))
+    if not searched:
+        return []
+    confirmations = [ranking.seeds_of(record, trial) for trial in searched]
+    if not ranking.current_verdict(record) or any(map(ranking.ranked, confirmations)) or not any(confirmations):
+        return ["No searched trial beat that control."]
+    return ["It won only because no searched finalist completed a confirmation."]
+
+
+def _verdict_text(record: Record, comparison: Comparison) -> str:
+    text, verdict = f"{comparison.verdict}, {interval_text(comparison)}.", ranking.current_verdict(record)
+    return f"{text} {outlook(comparison, verdict)}" if verdict and comparison.is_open else text
 
 
 def _gain_sentences(record: Record, overall: list[Comparison]) -> list[str]:
@@ -96,7 +121,7 @@ def _uneven_sentences(trials: list[Trial]) -> list[str]:
         own = [trial for trial in trials if trial.name == name]
         part: Part = "test" if all("test" in trial.results for trial in own) else "select"
         results = [trial.results[part] for trial in own if part in trial.results]
-        if uneven := [mean_accuracy(result.uneven) for result in results if result.uneven]:
+        if uneven := [result.uneven_score for result in results if result.uneven_score is not None]:
             balanced = fmean(result.score for result in results if result.uneven)
             sentences.append(
                 f"{name} learns from its queries: on the {'test' if part == 'test' else 'selection'} images it scores "
@@ -131,16 +156,19 @@ def _ablation_answer(record: Record) -> list[str]:
         ended = sum(not trial.unfinished for trial in record.trials)
         return [f"{ended} of {counted(len(record.trials), 'trial')} have ended, and no arms have been compared."]
     corrected = ", corrected for their number" if len(overall) > 1 else ""
-    sentences = [
-        f"{counted(len(overall), 'comparison')} on test images, {counted(study.seeds, 'seed')} an arm{corrected}."
-    ]
-    for verdict in ("better", "worse", "no detectable difference"):
+    most = max(len(trials) for trials in ranking.arms(record).values())
+    seeds = f"{study.seeds} to {most} seeds" if most > study.seeds else counted(study.seeds, "seed")
+    sentences = [f"{counted(len(overall), 'comparison')} on test images, {seeds} an arm{corrected}."]
+    for verdict in ("better", "worse"):
         if found := [
             f"{each.name} against {each.against} ({each.difference:+.2f})"
             for each in overall
             if each.verdict == verdict
         ]:
             sentences.append(f"{verdict.capitalize()}: {some(found, 8, '; ')}.")
+    sentences += [
+        f"{each.name} against {each.against}: {_verdict_text(record, each)}" for each in overall if each.is_open
+    ]
     if study.seeds == 1 and record.head.source:
         sentences.append("Seeds were not varied, so the intervals leave out the luck of training.")
     return sentences + _uneven_sentences(ranking.of_kind(record, "arm"))

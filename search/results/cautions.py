@@ -5,25 +5,31 @@ from collections.abc import Iterator
 
 from cdcls.errors import counted, some
 from search.record import Record
-from search.results.answer import current_comparisons
 from search.results.labels import value_text
 from search.schedule import ranking
 from search.study import Range
+from search.study.space import contains
 
 
 def cautions(record: Record) -> list[str]:
-    return [*_on_trials(record), *_on_code(record), *_on_data(record), *_on_space(record), *_on_noise(record)]
+    return [*_on_trials(record), *_on_code(record), *_on_data(record), *_on_space(record)]
 
 
 def _on_trials(record: Record) -> Iterator[str]:
     if record.head.error:
         yield record.head.error
-    failures: dict[str, list[int]] = {}
-    for trial in record.trials:
+    endings: dict[str, list[int]] = {}
+    for trial in sorted(record.trials, key=lambda trial: trial.kind != "lost"):
         if trial.error:
-            failures.setdefault(trial.error, []).append(trial.number)
-    for reason, numbers in list(failures.items())[:5]:
-        yield f"Trial{'s' * (len(numbers) > 1)} {some(numbers)} failed: {reason}"
+            ending = f"dropped {trial.error}." if trial.state == "dropped" else f"failed: {trial.error}"
+            endings.setdefault(ending, []).append(trial.number)
+    for ending, numbers in list(endings.items())[:5]:
+        yield f"Trial{'s' * (len(numbers) > 1)} {some(numbers)} {ending}"
+    if any(trial.error and trial.state == "complete" for trial in record.trials):
+        yield "The comparisons lack a test that failed. The same command tries it again."
+    for name, seeds in ranking.contestants(record).items():
+        if lost := sum(seed.state in ("failed", "dropped") for seed in seeds):
+            yield f"{name} is judged without {lost} of its {counted(len(seeds), 'seed')}, which may flatter it."
 
 
 def _on_code(record: Record) -> Iterator[str]:
@@ -57,13 +63,15 @@ def _on_space(record: Record) -> Iterator[str]:
     best, searched = ranking.best_trial(record), ranking.of_kind(record, "search")
     if best is None or record.head.state != "finished":
         return
-    winner = best if best.of is None else record.trials[best.of]
+    winner = ranking.original(record, best)
     for name, axis in record.head.study.space.items():
-        values = [trial.settings.dotted().get(name) for trial in searched if trial.state != "failed"]
+        values = [trial.settings.dotted().get(name) for trial in searched if trial.score is not None]
+        value = winner.params.get(name) if winner.kind == "search" else None
+        if value is not None and not contains(axis, value):
+            yield f"The winner's {name}, {value_text(value)}, is outside the space as it is now."
         if isinstance(axis, Range) and axis.low < axis.high:
-            value = winner.params.get(name)
-            natural_end = name == "cls.block"  # there is no block before the first or after the last
-            if winner.kind == "search" and not natural_end and not 0.05 < axis.position(value) < 0.95:
+            natural_end = name in ("cls.block", "cls.seed")  # no block lies beyond the last, and no seed is better
+            if contains(axis, value) and not natural_end and not 0.05 < axis.position(value) < 0.95:
                 yield f"The winner's {name}, {value_text(value)}, is at the edge of its range. Try a wider one."
             places = [axis.position(value) for value in values]
             if places and max(places) - min(places) < 0.5:
@@ -73,20 +81,3 @@ def _on_space(record: Record) -> Iterator[str]:
             untried = [text for text in map(value_text, axis) if not tried[text]]
             if not record.head.exhausted and 3 * len(untried) >= len(axis):
                 yield f"{name} was hardly explored: no trial has {some(untried)}."
-
-
-def _on_noise(record: Record) -> Iterator[str]:
-    unclear = [
-        each
-        for each in current_comparisons(record)
-        if each.target is None and each.low <= 0 <= each.high and each.low < each.high
-    ]
-    if unclear:
-        images, seeds = (
-            sum(getattr(each, error) ** 2 for each in unclear) for error in ("images_error", "seeds_error")
-        )
-        source, remedy = (
-            ("training seeds", "seeds") if seeds > images else ("the finite test images", "images or episodes")
-        )
-        count = "One difference is" if len(unclear) == 1 else f"{len(unclear)} differences are"
-        yield f"{count} within noise. Most of that comes from {source}, so more {remedy} would be needed."

@@ -5,11 +5,11 @@ from typing import Any
 
 from cdcls.cli.console import printable, text_table
 from cdcls.errors import counted
-from cdcls.score import mean_accuracy
 from search.record import Record, Trial
 from search.results import tables
 from search.results.answer import answer, current_comparisons
 from search.results.cautions import cautions
+from search.results.transfer import leave_one_target_out
 from search.schedule import ranking
 
 
@@ -21,13 +21,14 @@ def status_of(record: Record) -> dict[str, Any]:
         "best": best.number if best else None,
         "answer": " ".join(answer(record)),
         "cautions": cautions(record),
-        "trials": [_trial_status(trial) for trial in record.trials],
+        "trials": [trial_status(trial) for trial in record.trials],
         "comparisons": [each.model_dump() for each in current_comparisons(record)],
+        "leave_one_target_out": [row._asdict() for row in leave_one_target_out(record)],
         "test_uses": [verdict.time for verdict in head.verdicts if head.has("test")],
     }
 
 
-def _trial_status(trial: Trial) -> dict[str, Any]:
+def trial_status(trial: Trial) -> dict[str, Any]:
     return trial.model_dump(
         include={
             "number",
@@ -47,7 +48,7 @@ def _trial_status(trial: Trial) -> dict[str, Any]:
         "epochs": len(trial.curve),
         "score": trial.score,
         "test_score": trial.results["test"].score if "test" in trial.results else None,
-        "uneven_scores": {part: mean_accuracy(each.uneven) for part, each in trial.results.items() if each.uneven},
+        "uneven_scores": {part: each.uneven_score for part, each in trial.results.items() if each.uneven},
         "accuracies": {part: result.model_dump(mode="json")["accuracies"] for part, result in trial.results.items()},
     }
 

@@ -14,7 +14,7 @@ import torch
 
 from cdcls import hardware
 from search.runner import janitor
-from search.runner.quiet import OBJECT_STORE_BYTES, QUIET_RAY, environment, replaced, without_dashboard
+from search.runner.quiet import OBJECT_STORE_BYTES, QUIET_RAY, environment, in_own_sessions, replaced, without_dashboard
 from search.runner.resources import Size
 
 
@@ -37,7 +37,7 @@ def local_ray(size: Size) -> Iterator[None]:
         import ray
         from ray._private import ray_constants
 
-        with _own_token(), without_dashboard(), replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        with _own_token(), without_dashboard(), in_own_sessions(), replaced(ray_constants, "ENABLE_RAY_CLUSTER", False):
             try:
                 ray.init(
                     address="local",

@@ -1,8 +1,10 @@
 """Those of Ray's defaults that we switch off, for as long as we use it."""
 
 import os
+import subprocess
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 
 QUIET_RAY = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -23,6 +25,13 @@ def without_dashboard() -> AbstractContextManager[None]:
     from ray._private.node import Node
 
     return replaced(Node, "start_api_server", lambda *arguments, **options: None)
+
+
+def in_own_sessions() -> AbstractContextManager[None]:
+    """A signal to the process group, as `timeout` sends, would end Ray under a driver that is still closing it."""
+    from ray._private import services
+
+    return replaced(services, "ConsolePopen", partial(subprocess.Popen, start_new_session=True))
 
 
 @contextmanager

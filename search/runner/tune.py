@@ -14,6 +14,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+import ray
 from ray import tune
 from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import FIFOScheduler
@@ -108,6 +109,8 @@ class _Scheduler(FIFOScheduler):
             fault = self.dispatch.faults[trial.trial_id] = OSError(result["fault"])
             fault.errno = result["errno"]
             return self.CONTINUE
+        if trial.trial_id not in self.dispatch.numbers:  # it was sent just before its worker was ended
+            return self.CONTINUE
         number, report = self.dispatch.numbers[trial.trial_id], parse_report(result["report"])
         try:
             goes_on = self.dispatch.coordinator.book(number, report)
@@ -123,6 +126,10 @@ class _Watcher(tune.Callback):
     def __init__(self, dispatch: _Dispatch) -> None:
         self.dispatch = dispatch
 
+    def on_trial_start(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
+        if trial.trial_id in self.dispatch.numbers:
+            self.dispatch.coordinator.watch.start(self.dispatch.numbers[trial.trial_id])
+
     def on_step_begin(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
         if iteration == 0 and threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGUSR1, signal.getsignal(signal.SIGTERM))  # Tune has just taken it over
@@ -130,7 +137,19 @@ class _Watcher(tune.Callback):
         for trial in trials:  # `on_trial_error` misses an actor that dies while it is being reused
             if trial.status == TuneTrial.ERROR and trial.trial_id in self.dispatch.numbers:
                 cause = self.dispatch.faults.pop(trial.trial_id, None)
-                self.dispatch.coordinator.lose(self.dispatch.numbers.pop(trial.trial_id), cause)
+                if (number := self.dispatch.numbers.pop(trial.trial_id)) in self.dispatch.coordinator.busy:
+                    self.dispatch.coordinator.lose(number, cause)
+        self._end_unwanted_workers(trials)
+
+    def _end_unwanted_workers(self, trials: list[TuneTrial]) -> None:
+        """Tune's own way to stop a trial waits for its step, and that may be what hangs."""
+        numbers, coordinator = self.dispatch.numbers, self.dispatch.coordinator
+        coordinator.enforce()
+        for trial in trials:
+            unwanted = trial.trial_id in numbers and numbers[trial.trial_id] not in coordinator.busy
+            if unwanted and trial.status == TuneTrial.RUNNING and (worker := trial.temporary_state.ray_actor):
+                del numbers[trial.trial_id]
+                ray.kill(worker)
 
 
 def run_tune(

@@ -1,8 +1,8 @@
 """Carrying out one job. A worker keeps its data and backbones between jobs."""
 
+import gc
 import socket
 import time
-import traceback
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -24,20 +24,18 @@ from cdcls.training import Source, Trainer, restore_model
 from search.record import DataFacts, Point, Result, read_head
 from search.record.arrays import outcome_key, write_arrays
 from search.record.folder import backbone_path
-from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
+from search.runner.blame import blame, gpu_fault
+from search.schedule.jobs import AnyReport, Evaluated, Job, Scored, Trained
 
 
 class Worker:
-    """Building one checks that this machine has the study's folder, data and weights."""
+    """Building one checks that this machine has the study's folder and data."""
 
     def __init__(self, folder: Path, launch: str) -> None:
         self.folder, self.launch, self.head = folder, launch, read_head(folder)
         head, study = self.head, self.head.study
         if head.launches[-1].id != launch:
             raise InputError(f"{folder} is not the driver's folder, but a copy. Put --out on shared storage.")
-        for path in (backbone_path(folder, name) for name in head.backbones.values()):
-            if not path.is_file():
-                raise InputError(f"{path} is missing. Put --out on storage that every node shares.")
         use_imports(study.imports)
         self.source = study.source and head.source and same_dataset(study.source, head.source, as_source=True)
         self.targets = {
@@ -53,11 +51,12 @@ class Worker:
         self._backbone: tuple[str, Backbone] | None = None
         self._evaluator: tuple[str, Evaluator] | None = None
         self._checked_code: set[str] = set()
+        self._own_modules = {reference.partition(":")[0] for reference in head.code}.union(*head.code.values())
         self._in_training = False
 
-    def check_code(self, settings: TrialSettings) -> None:
+    def check_code(self, references: set[str]) -> None:
         """A module is imported once, so what is on disk at that moment is what all later trials run."""
-        for reference in (settings.own_code() & self.head.code.keys()) - self._checked_code:
+        for reference in (references & self.head.code.keys()) - self._checked_code:
             check_code(reference, self.head.code[reference])
             self._checked_code.add(reference)
 
@@ -69,12 +68,15 @@ class Worker:
 
         A fault of the trial becomes a report. A fault of the machine is raised, and the trial is retried.
         """
-        self.check_code(job.settings)
+        self.check_code({*job.settings.own_code(), *job.tune.get("adapt.method", ())})
         if job.threads:
             torch.set_num_threads(job.threads)
         device = hardware.pick_device(None if job.gpu else "cpu")
+        if job.halvings:
+            self._evaluator = None
+            gc.collect()  # the traceback of the last try holds its tensors
         if device.type == "cuda":
-            torch.cuda.reset_peak_memory_stats(device)
+            _ready_gpu(device)
         elif device.type == "cpu":
             hardware.keep_freed_memory()
         reports = self._reports(job, device)
@@ -84,10 +86,8 @@ class Worker:
                 report = next(reports)
             except StopIteration:
                 return
-            except (OSError, InputError):
-                raise
-            except Exception as error:
-                report = Failed(reason=_reason(error), in_training=self._in_training)
+            except (Exception, SystemExit) as error:
+                report = blame(error, self._own_modules, in_training=self._in_training)
             report.seconds, report.node = time.monotonic() - started, socket.gethostname()
             report.hardware = hardware.describe(device)
             report.peak_memory = (
@@ -100,11 +100,12 @@ class Worker:
         weights = self.folder / training.weights if training.weights else None
         if training.epoch < epochs:
             self._evaluator, self._in_training = None, True
-            trainer = Trainer(self.backbone(settings), settings, self._source(settings), device, job.clusters)
+            source = self._source(settings)
+            trainer = Trainer(self.backbone(settings), settings, source, device, job.clusters, job.halvings)
             if weights and training.optimizer:
                 trainer.resume(training.epoch, weights, self.folder / training.optimizer)
             while trainer.epoch < epochs:
-                if trainer.epoch in job.score_at:
+                if job.scores(trainer.epoch) and self.rung_pools:
                     self._in_training = False
                     yield self._score(trainer.model, job)
                 self._in_training = True
@@ -118,6 +119,7 @@ class Worker:
         key = digest([training.key, token_form(settings), settings.train.precision, job.part])
         if self._evaluator is None or self._evaluator[0] != key:
             model, _ = restore_model(self.backbone(settings), settings, weights)
+            model.halvings = job.halvings
             self._evaluator = key, _evaluator(model.to(device), settings)
         yield self._evaluate(self._evaluator[1], pools, job) if pools else Evaluated(result=None)
 
@@ -139,7 +141,7 @@ class Worker:
         weights = f"{job.attempt}/weights-{trainer.epoch}.safetensors"
         trainer.save_weights(self.folder / weights)
         optimizer = None
-        if trainer.epoch < job.settings.train.epochs:
+        if trainer.epoch < job.settings.train.epochs or job.extensible:
             optimizer = f"{job.attempt}/optimizer-{trainer.epoch}.safetensors"
             trainer.save_optimizer(self.folder / optimizer)
         point = Point(losses=losses, time=time.time())
@@ -154,7 +156,7 @@ class Worker:
 
     def _evaluate(self, evaluator: Evaluator, pools: dict[str, Pool], job: Job) -> Evaluated:
         before, evaluation = evaluator.images, self.head.study.evaluation
-        best = best_combination(evaluator, pools, evaluation, job.settings, job.tune if job.part == "select" else {})
+        best = best_combination(evaluator, pools, evaluation, job.settings, job.tune)
         file = f"{job.attempt}/outcomes-{job.part}.npz"
         arrays = {
             outcome_key(self.targets, name, shot): outcomes
@@ -179,11 +181,13 @@ def _evaluator(model: ClsViT, settings: TrialSettings) -> Evaluator:
     return Evaluator(Encoder(for_evaluation(model, settings), settings.train.precision))
 
 
-def _reason(error: Exception) -> str:
-    if isinstance(error, FloatingPointError):
-        return str(error)
-    frame = traceback.extract_tb(error.__traceback__)[-1]
-    return f"{type(error).__name__}: {str(error)[:500]} ({Path(frame.filename).name}, line {frame.lineno})"
+def _ready_gpu(device: torch.device) -> None:
+    """A GPU that failed in an earlier job stays broken for this process, whoever was to blame."""
+    try:
+        torch.cuda.synchronize(device)
+    except RuntimeError as error:
+        raise gpu_fault(error) from None
+    torch.cuda.reset_peak_memory_stats(device)
 
 
 def check_code(reference: str, digests: dict[str, str]) -> None:

@@ -1,46 +1,59 @@
 """The record's only writer: it takes the next steps, and books what workers report."""
 
-import errno
 import logging
 import time
-import uuid
 from collections import Counter
+from collections.abc import Sequence
+from itertools import zip_longest
 
 from safetensors import safe_open
 
+from cdcls.canonical import inert_settings
+from cdcls.errors import is_full_disk
 from cdcls.settings import Part
 from cdcls.training import cluster_classes
 from search.errors import StudyFailed
 from search.record import Record, Training, Trial
+from search.record.dropping import BY_HAND, take_requests
 from search.record.entries import CLUSTERING_BASELINE, TrialState
+from search.record.folder import new_attempt
+from search.record.upkeep import mend_training
 from search.schedule import design, ranking, verdict
 from search.schedule.design import Wanted
 from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
+from search.schedule.keeping import drop_unneeded_files
+from search.schedule.reuse import borrow
 from search.schedule.rungs import falls_at_rung
 from search.schedule.sampler import Sampler
-from search.schedule.steps import Cluster, Copy, Fail, GiveUp, Run, Signal, next_step, space_digest
+from search.schedule.steps import Add, Cluster, Copy, Fail, GiveUp, Run, Signal, next_step, space_digest
+from search.schedule.watch import Watch
 
 log = logging.getLogger(__name__)
 
 MOST_LOSSES = 5  # of a trial's worker in a row, without an epoch finished in between
+MOST_HALVINGS = 8  # of the images in a pass; by then there is one
 
 
 class Coordinator:
-    def __init__(self, record: Record) -> None:
-        self.record, self.head = record, record.head
-        self.opening = design.opening_trials(record.head)
-        self.sampler = Sampler(record)
+    def __init__(self, record: Record, lenders: Sequence[Record] = ()) -> None:
+        self.record, self.head, self.lenders = record, record.head, lenders
+        self.opening = design.opening_trials(record.head) + design.first_trials(record.head)
+        self.sampler, self.watch = Sampler(record), Watch(record)
         self.busy: dict[int, Job] = {}
         self.done = False
         self._losses: Counter[int] = Counter()
+        self._halvings: Counter[int] = Counter()
         self._reported: set[str] = set()
+        self._enforced = 0.0
 
     def advance(self) -> Run | None:
         """Take every step that needs no worker. Returns the next that does, unless all have to wait."""
         while True:
             match step := next_step(self.record, self.opening, self.busy.keys()):
-                case Wanted():
-                    self._add(step)
+                case Add(wanted):
+                    for each in wanted:
+                        if design.missing(self.record.trials, [each]):  # a point may repeat a control
+                            self._add(each)
                 case Signal.SUGGEST:
                     self._suggest()
                 case Cluster(trial):
@@ -63,7 +76,9 @@ class Coordinator:
                 case Run():
                     return step
                 case _:
-                    self.done = step is Signal.DONE
+                    if step is Signal.DONE and not self.done:
+                        self.done = True
+                        drop_unneeded_files(self.record, done=True)
                     return None
 
     def next_job(self) -> Job | None:
@@ -74,25 +89,34 @@ class Coordinator:
         """Record a worker's report, and say whether its job goes on."""
         trial, job = self.record.trials[number], self.busy[number]
         self._account(trial, job, report)
+        self.watch.heard(number, report.seconds)
+        training = self.record.training_of(trial)
         match report:
             case Trained():
-                curve = [*self.record.training_of(trial).curve[: report.epoch - 1], report.point]
+                curve = [*training.curve[: report.epoch - 1], report.point]
                 files = {"weights": report.weights, "optimizer": report.optimizer}
-                self.record.save_training(Training(key=job.training.key, curve=curve, epoch=report.epoch, **files))
-                trial.curve.append(report.point.model_copy())
+                self.record.save_training(Training(key=training.key, curve=curve, epoch=report.epoch, **files))
+                if trial.unfinished:
+                    trial.curve.append(report.point.model_copy())
                 del self._losses[number]
             case Scored():
                 trial.curve[-1].score = report.score
                 study = self.head.study
                 if falls_at_rung(trial, report.score, self.record.trials, study.rungs(), study.search.reduction):
                     return self._end(trial, "pruned")
-            case Evaluated():
-                if report.result:
-                    trial.results[job.part] = report.result
+            case Evaluated(result=result):
+                if result:
+                    earlier = trial.results.get(job.part, result)  # there is one where a lost file is replaced
+                    trial.results[job.part] = result.model_copy(update={"chosen": earlier.chosen})
                 return self._end(trial, "complete")
+            case Failed(out_of_memory=True) if job.halvings < MOST_HALVINGS:
+                self._halvings[number] += 1
+                log.warning("Trial %d ran out of memory, and goes on with half as many images in a pass.", number)
+                self._release(trial)
+                return False
             case Failed():
-                if report.in_training:
-                    self.record.save_training(Training(key=job.training.key, error=report.reason))
+                if report.in_training and trial.unfinished:
+                    self.record.save_training(training.model_copy(update={"error": report.reason}))
                 return self._give_up_on(trial, report.reason)
         self.record.save_trial(trial)
         return True
@@ -101,29 +125,37 @@ class Coordinator:
         """The job's worker died, or its machine is at fault. The trial goes on from its last epoch."""
         trial = self.record.trials[number]
         self._losses[number] += 1
-        if error and error.errno in (errno.ENOSPC, errno.EDQUOT):
+        if error and is_full_disk(error):
             raise error
         if self._losses[number] < MOST_LOSSES:
             cause = f" ({error})" if error else ""
             log.warning("Trial %d lost its worker%s, and goes on from epoch %d.", number, cause, len(trial.curve))
             self._release(trial)
         elif error:
-            raise StudyFailed(f"Trial {number} cannot run: {error}")
+            raise StudyFailed(f"Trial {number} cannot run, on {MOST_LOSSES} workers in a row: {error}")
         else:
             self._give_up_on(trial, f"its worker died {MOST_LOSSES} times in a row, perhaps for lack of memory")
+
+    def enforce(self) -> None:
+        """End the trials that were dropped or are out of time. A worker whose trial leaves `busy` has to be ended."""
+        if time.monotonic() < self._enforced + 0.5:
+            return
+        self._enforced = time.monotonic()
+        asked = take_requests(self.record.folder)
+        for trial in self.record.trials:
+            if trial.number in asked and trial.unfinished:
+                self._end(trial, "dropped", BY_HAND)
+            elif trial.number in self.busy and self.watch.is_overdue(trial):
+                limit = self.head.study.search.trial_time
+                self._give_up_on(trial, f"it worked for longer than search.trial_time, {limit:g} s")
 
     def release_all(self) -> None:
         for number in list(self.busy):
             self._release(self.record.trials[number])
 
-    def drop_unneeded_weights(self) -> None:
-        needed = ranking.needed_trainings(self.record)
-        for training in list(self.record.trainings.values()):
-            if training.weights and training.key not in needed:
-                self.record.save_training(Training(key=training.key, curve=training.curve))
-
     def _add(self, wanted: Wanted) -> Trial:
-        baseline = self._baseline_for(wanted) if wanted.settings.clusters_needed(self.head.classes) else None
+        unclustered = wanted.settings.clusters_needed(self.head.classes) and wanted.clusters is None
+        baseline = self._baseline_for(wanted) if unclustered else None
         trial = wanted.as_trial(self.head, len(self.record.trials), baseline)
         if trial.kind == "search":
             trial.name = f"trial-{trial.number}"
@@ -131,13 +163,11 @@ class Coordinator:
         if original and trial.identity == design.identity(self.head, original.settings):
             trial.identity = original.identity  # the seed changes nothing, so what tuning found is its result too
         if baseline is None:
-            trial.training = design.training_key(self.head, trial.settings)
+            trial.training = design.training_key(self.head, trial.settings, trial.clusters)
         self.record.save_trial(trial)
         return trial
 
     def _baseline_for(self, wanted: Wanted) -> int:
-        if wanted.of is not None and (original := self.record.trials[wanted.of].clusters_from) is not None:
-            return original
         settings = design.clustering_baseline(self.head, wanted.settings)
         key = design.training_key(self.head, settings)
         kept = (trial for trial in self.record.trials if trial.training == key and trial.kind != "search")
@@ -171,33 +201,43 @@ class Coordinator:
         self.record.save_trial(trial)
 
     def _start(self, trial: Trial, part: Part) -> Job:
-        study, training, epochs = self.head.study, self.record.training_of(trial), trial.settings.train.epochs
-        files = [training.weights] + [training.optimizer] * (training.epoch < epochs)
-        if not all(name and self.record.file(name).exists() for name in files):
-            training = Training(key=training.key)
-        scored = {epoch: point.score for epoch, point in enumerate(trial.curve, 1) if epoch <= training.epoch}
-        trial.curve = [
-            point.model_copy(update={"score": scored.get(epoch)})
-            for epoch, point in enumerate(training.curve[: training.epoch], 1)
-        ]
-        due = set(study.rungs() if trial.kind == "search" else ())
-        due |= set(range(every, epochs, every) if (every := study.search.score_every) else ())
+        mend_training(self.record, trial)
+        borrow(self.record, trial, self.lenders)
+        study, training = self.head.study, self.record.training_of(trial)
+        if trial.unfinished:
+            scores = [point.score for point in trial.curve]
+            trial.state, trial.curve = "running", [point.model_copy() for point in training.curve[: training.epoch]]
+            for point, score in zip_longest(trial.curve, scores[: training.epoch]):
+                point.score = score
+        else:
+            self._void_what_it_replaces(trial, part)
         self.busy[trial.number] = job = Job(
             folder=str(self.record.folder.absolute()),
             launch=self.head.launches[-1].id,
             trial=trial.number,
-            attempt=f"attempts/{trial.number:04}-{uuid.uuid4().hex[:8]}",
+            attempt=new_attempt(trial),
             settings=trial.settings,
-            tune=trial.untuned,
+            tune=trial.tune if trial.unfinished else {},
             clusters=trial.clusters,
             training=training.model_copy(update={"curve": []}),
-            score_at=sorted(epoch for epoch in due if scored.get(epoch) is None and self.head.has("select")),
+            rungs=study.rungs() if trial.unfinished and trial.kind == "search" else [],
+            score_every=study.search.score_every if trial.unfinished else 0,
+            scored=bool(trial.curve) and trial.curve[-1].score is not None,
             part=part,
+            extensible=self.head.kind != "ablation" and trial.settings.can_train_on(),
+            halvings=self._halvings[trial.number],
         )
-        if trial.unfinished:
-            trial.state = "running"
         self.record.save_trial(trial)
         return job
+
+    def _void_what_it_replaces(self, trial: Trial, part: Part) -> None:
+        """For a later job of a complete trial. On a GPU, weights that are trained again differ a little."""
+        if self.record.training_of(trial).epoch < trial.settings.train.epochs:
+            trial.results = {name: each.model_copy(update={"outcomes": None}) for name, each in trial.results.items()}
+        reached = ranking.current_verdict(self.record)
+        if part == "test" and reached and reached.comparisons is not None:
+            reached.comparisons = None
+            self.record.save_head()
 
     def _account(self, trial: Trial, job: Job, report: AnyReport) -> None:
         trial.seconds += report.seconds
@@ -211,24 +251,28 @@ class Coordinator:
             self.record.save_head()
 
     def _give_up_on(self, trial: Trial, reason: str) -> bool:
-        """A trial that fails on the test images stays complete: test images decide nothing."""
-        return (
-            self._end(trial, "failed", reason)
-            if trial.unfinished
-            else self._end(trial, "complete", f"on the test images: {reason}")
-        )
+        """A complete trial stays complete, for test images decide nothing. The next launch tries again."""
+        if trial.unfinished:
+            return self._end(trial, "failed", reason)
+        where = "on the test images" if self.busy[trial.number].part == "test" else "in replacing a lost file"
+        return self._end(trial, "complete", f"{where}: {reason}")
 
     def _release(self, trial: Trial) -> None:
         del self.busy[trial.number]
+        self.watch.forget(trial.number)
         if trial.unfinished:
             trial.state = "interrupted"
-            self.record.save_trial(trial)
+        self.record.save_trial(trial)
 
     def _end(self, trial: Trial, state: TrialState, error: str | None = None) -> bool:
         self.busy.pop(trial.number, None)
-        if (selected := trial.results.get("select")) and selected.chosen:
-            trial.settings, trial.params = trial.settings.replace(selected.chosen), trial.params | selected.chosen
-        trial.state, trial.error, trial.ended = state, error, trial.ended or time.time()
-        self.record.save_trial(trial)
-        self.drop_unneeded_weights()
+        self.watch.forget(trial.number)
+        if trial.unfinished and (selected := trial.results.get("select")) and selected.chosen:
+            trial.settings = trial.settings.replace(selected.chosen)
+            inert = {name for name in inert_settings(trial.settings) if name.startswith("adapt.")}
+            trial.params = {
+                name: value for name, value in (trial.params | selected.chosen).items() if name not in inert
+            }
+        self.record.end_trial(trial, state, error)
+        drop_unneeded_files(self.record, done=False)
         return False

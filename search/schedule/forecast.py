@@ -31,8 +31,14 @@ class Work:
         return self.trained + self.embedded
 
 
+def with_most_seeds(head: Head) -> Head:
+    """The study as it goes if everyone gets all of `max_seeds`."""
+    study, most = head.study, head.study.most_seeds if head.has("select") else head.study.least_seeds
+    return head.model_copy(update={"study": study.updated(seeds=most, confirm=study.confirm.replace({"seeds": most}))})
+
+
 def forecast(head: Head) -> dict[str, Work]:
-    """Per stage. Searched settings are taken at their defaults, and early stopping at its average rate."""
+    """Per stage. Searched settings are at their defaults, early stopping at its average rate, and seeds at least."""
     study, opening = head.study, design.opening_trials(head)
     settled = [replace(wanted, tune={}) for wanted in opening]
     if head.kind != "search":

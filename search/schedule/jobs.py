@@ -14,13 +14,22 @@ class Job(BaseModel):
     trial: int
     attempt: str  # the only folder that the worker writes to
     settings: TrialSettings
-    tune: dict[str, list[Any]] = {}
+    tune: dict[str, list[Any]] = {}  # never for test images
     clusters: list[int] | None
     training: Training  # as far as it has come
-    score_at: list[int]  # epochs
+    rungs: list[int]
+    score_every: int
+    scored: bool  # whether the epoch that it starts from has its score
     part: Part
+    extensible: bool  # save the optimiser after the last epoch too, so that more epochs can follow
     gpu: bool = False
     threads: int | None = None
+    halvings: int = 0  # of the images in a pass, after memory ran out
+
+    def scores(self, epoch: int) -> bool:
+        if epoch == 0 or (epoch == self.training.epoch and self.scored):
+            return False
+        return epoch in self.rungs or (self.score_every > 0 and epoch % self.score_every == 0)
 
 
 class Report(BaseModel):
@@ -53,6 +62,7 @@ class Failed(Report):
     kind: Literal["failed"] = "failed"
     reason: str
     in_training: bool
+    out_of_memory: bool = False
 
 
 AnyReport = Annotated[Trained | Scored | Evaluated | Failed, Field(discriminator="kind")]

@@ -8,7 +8,8 @@ from search.record.entries import CLUSTERING_BASELINE
 
 
 def of_kind(record: Record, kind: str) -> list[Trial]:
-    return [trial for trial in record.trials if trial.kind == kind and trial.name != CLUSTERING_BASELINE]
+    trials = [trial for trial in record.trials if trial.kind == kind]
+    return [trial for trial in trials if kind != "control" or trial.name != CLUSTERING_BASELINE]
 
 
 def ranked(trials: list[Trial]) -> list[Trial]:
@@ -18,10 +19,10 @@ def ranked(trials: list[Trial]) -> list[Trial]:
 
 
 def mean_score(trials: list[Trial]) -> float | None:
-    """Over seeds; None unless every one of them completed."""
-    if trials and len(ranked(trials)) == len(trials):
-        return fmean(trial.results["select"].score for trial in trials)
-    return None
+    """Over the seeds that completed; None while any is unfinished."""
+    if any(trial.unfinished for trial in trials) or not (complete := ranked(trials)):
+        return None
+    return fmean(trial.results["select"].score for trial in complete)
 
 
 def best_group(groups: dict[str, list[Trial]]) -> str | None:
@@ -39,26 +40,50 @@ def finalists(record: Record) -> list[Trial]:
 
 
 def seeds_of(record: Record, trial: Trial) -> list[Trial]:
-    return [other for other in record.trials if other.of == trial.number][: record.head.study.confirm.seeds]
+    seeds = [other for other in record.trials if other.of == trial.number]
+    return sorted(seeds, key=lambda seed: seed.settings.train.seed)[: record.head.study.most_seeds]
 
 
 def arms(record: Record) -> dict[str, list[Trial]]:
+    """Each arm of the study as it is now, with the seeds that it asks for."""
     study, trials = record.head.study, of_kind(record, "arm")
-    return {name: [trial for trial in trials if trial.name == name][: study.seeds] for name in study.arms or ["trial"]}
+
+    def seeds(name: str) -> list[Trial]:
+        first = int(study.arms.get(name, {}).get("train.seed", study.trial.train.seed))
+        by_index = {(trial.settings.train.seed - first) % 2**31: trial for trial in trials if trial.name == name}
+        return [by_index[index] for index in range(study.most_seeds) if index in by_index]
+
+    return {name: seeds(name) for name in study.arms or ["trial"]}
+
+
+def contestants(record: Record) -> dict[str, list[Trial]]:
+    """The finalists or the arms, each with its seeds."""
+    if record.head.kind == "search":
+        return {trial.name: seeds_of(record, trial) for trial in finalists(record)}
+    return arms(record)
 
 
 def basis(record: Record) -> str:
     """Changes whenever a verdict has to be reached anew."""
     study = record.head.study
-    ended = [trial.number for trial in record.trials if trial.kind != "confirm" and trial.state != "failed"]
-    return digest(
-        [ended, study.pairs() if study.arms else None, study.seeds if study.arms else study.confirm.model_dump()]
-    )
+    standing = [
+        trial.number for trial in record.trials if trial.kind != "confirm" and trial.state not in ("failed", "dropped")
+    ]
+    if not study.arms:
+        return digest([standing, None, study.confirm.model_dump(exclude_none=True)])
+    return digest([standing, study.pairs(), [study.seeds, study.max_seeds] if study.max_seeds else study.seeds])
 
 
 def current_verdict(record: Record) -> Verdict | None:
     current = basis(record)
-    return next((verdict for verdict in reversed(record.head.verdicts) if verdict.basis == current), None)
+    for verdict in reversed(record.head.verdicts):
+        if verdict.basis == current and all(trial.state == "complete" for trial in members(record, verdict)):
+            return verdict
+    return None
+
+
+def members(record: Record, verdict: Verdict) -> list[Trial]:
+    return [record.trials[number] for numbers in verdict.groups.values() for number in numbers]
 
 
 def best_trial(record: Record) -> Trial | None:
@@ -68,18 +93,14 @@ def best_trial(record: Record) -> Trial | None:
         return record.trials[verdict.groups[verdict.winner][0]]
     if record.head.kind == "search":
         return next(iter(ranked(of_kind(record, "control") + of_kind(record, "search"))), None)
-    groups = {name: [trial for trial in trials if not trial.unfinished] for name, trials in arms(record).items()}
+    groups = {name: [trial for trial in trials if trial.state == "complete"] for name, trials in arms(record).items()}
     winner = best_group(groups)
     return groups[winner][0] if winner else None
 
 
-def needed_trainings(record: Record) -> set[str | None]:
-    """The trainings whose weights are kept."""
-    leaders = ranked(of_kind(record, "search"))[: max(record.head.study.confirm.finalists, 3)]
-    others = [
-        trial for trial in record.trials if trial.unfinished or (trial.kind != "search" and trial.state == "complete")
-    ]
-    return {trial.training for trial in leaders + others}
+def original(record: Record, trial: Trial) -> Trial:
+    """The trial that a seed confirms, or else the trial itself."""
+    return trial if trial.of is None else record.trials[trial.of]
 
 
 def tested_trials(record: Record, numbers: list[int]) -> list[Trial]:

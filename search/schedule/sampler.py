@@ -14,14 +14,19 @@ from optuna.trial import FrozenTrial, TrialState
 from cdcls.errors import InputError
 from cdcls.settings import TrialSettings
 from search.record import Record, Trial
-from search.schedule.design import grid_of, identity
+from search.schedule.design import grid_of, identity, searched_values
 from search.schedule.ranking import of_kind
 from search.study import Axis, Range
-from search.study.space import contains, every_value, size
+from search.study.space import contains, every_value, rounded, size
 
 _FIRST_TRIALS = 10  # that TPE and GP draw at random, before they use the scores
 _GUIDED_TRIES, _RANDOM_TRIES, _LARGEST_WALK = 10, 200, 200_000
-_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+_STATES = {
+    "complete": TrialState.COMPLETE,
+    "pruned": TrialState.PRUNED,
+    "failed": TrialState.FAIL,
+    "dropped": TrialState.FAIL,
+}
 
 optuna.logging.set_verbosity(optuna.logging.ERROR)
 
@@ -73,6 +78,16 @@ class Sampler:
         study.add_trials(trials)
         return study
 
+    def stored_study(self, storage: str | None) -> optuna.Study:
+        """For people to look at. It replaces an earlier copy of this study in the storage, and no other."""
+        head = self.record.head
+        name = f"{head.name}-{head.id[:8]}"
+        if storage and name in optuna.get_all_study_names(storage):
+            optuna.delete_study(study_name=name, storage=storage)
+        study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
+        study.add_trials(self._frozen(trial) for trial in of_kind(self.record, "search"))
+        return study
+
     def _identity(self, settings: TrialSettings) -> str:
         return identity(self.record.head, settings, grid_of(self.record.head.study, settings))
 
@@ -82,7 +97,7 @@ class Sampler:
         first = len(of_kind(self.record, "search")) < _FIRST_TRIALS
         if not first or study.search.start == "uniform" or study.search.sampler == "random":
             return {}
-        return {name: value for name, value in self._encoded(study.trial).items() if rng.random() < 0.5}
+        return {name: value for name, value in self._encoded(study.trial.dotted()).items() if rng.random() < 0.5}
 
     def _seed(self) -> int:
         entropy = [self.record.head.study.search.seed, len(of_kind(self.record, "search"))]
@@ -92,7 +107,7 @@ class Sampler:
         match self.record.head.study.search.sampler:
             case "tpe":
                 return optuna.samplers.TPESampler(
-                    n_startup_trials=_FIRST_TRIALS, seed=self._seed(), multivariate=True, constant_liar=True
+                    n_startup_trials=_FIRST_TRIALS, seed=self._seed(), multivariate=True, group=True, constant_liar=True
                 )
             case "gp":
                 return optuna.samplers.GPSampler(n_startup_trials=_FIRST_TRIALS, seed=self._seed())
@@ -102,31 +117,34 @@ class Sampler:
     def _frozen(self, trial: Trial) -> FrozenTrial:
         if trial.number in self._ended:
             return self._ended[trial.number]
-        params = self._encoded(trial.settings)  # also has the axes that were added after this trial
+        # Not from its `params`, which lack the axes that were added after it.
+        params = self._encoded(searched_values(self.record.head.study, trial.settings, trial.tune))
         frozen = optuna.create_trial(
             state=_STATES.get(trial.state, TrialState.RUNNING),
             value=trial.score if trial.state == "complete" else None,
             params=params,
             distributions={name: self.distributions[name] for name in params},
-            intermediate_values=trial.scores if trial.state == "pruned" else {},
+            intermediate_values=trial.scores if trial.state in ("pruned", "complete") else {},
+            user_attrs={"trial": trial.number},
         )
         if not trial.unfinished:
             self._ended[trial.number] = frozen
         return frozen
 
-    def _encoded(self, settings: TrialSettings) -> dict[str, Any]:
-        """The settings' values that lie in the space, as Optuna's parameters."""
-        values = settings.dotted()
+    def _encoded(self, values: dict[str, Any]) -> dict[str, Any]:
+        """Those that lie in the space, as Optuna's parameters."""
         return {
-            name: values[name] if isinstance(axis, Range) else json.dumps(values[name])
+            name: values[name] if isinstance(axis, Range) else _choice(values[name])
             for name, axis in self.space.items()
-            if contains(axis, values.get(name))
+            if name in values and contains(axis, values[name])
         }
 
     def _decoded(self, name: str, value: Any) -> Any:
         axis = self.space[name]
         if not isinstance(axis, Range):
-            return json.loads(value)
+            return next(choice for choice in axis if _choice(choice) == value)
+        if axis.step:
+            return rounded(value)
         # Four digits lose nothing on a wide range, and fit MLflow's columns, which would hide the exponent.
         wide = isinstance(value, float) and axis.high - axis.low > abs(value) / 10
         return min(max(float(f"{value:.4g}"), axis.low), axis.high) if wide else value
@@ -142,14 +160,19 @@ class Sampler:
     def _settings(self, params: dict[str, Any]) -> TrialSettings | None:
         """None for values that are valid one by one but not together."""
         try:
-            return self.record.head.study.trial.replace(params)
+            return self.record.head.study.settings_at(params)
         except InputError:
             return None
 
 
+def _choice(value: Any) -> Any:
+    """Optuna takes no list as a choice."""
+    return json.dumps(value) if isinstance(value, list) else value
+
+
 def _distribution(axis: Axis) -> BaseDistribution:
     if not isinstance(axis, Range):
-        return CategoricalDistribution([json.dumps(choice) for choice in axis])  # a choice may be a list
+        return CategoricalDistribution([_choice(value) for value in axis])
     if isinstance(axis.low, int):
-        return IntDistribution(axis.low, int(axis.high), log=axis.log)
-    return FloatDistribution(axis.low, axis.high, log=axis.log)
+        return IntDistribution(axis.low, int(axis.high), log=axis.log, step=int(axis.step or 1))
+    return FloatDistribution(axis.low, axis.high, log=axis.log, step=axis.step)

@@ -41,9 +41,16 @@ def read_layers(name: str, base: Path, shipped: dict[str, Path], chain: tuple[Pa
     if not isinstance(layer, dict):
         raise InputError(f"{path} should hold keys such as source and targets. `cdcls spaces paper` prints a study.")
     home = Path.cwd() if path in shipped.values() else path.parent
-    layer = anchor_paths(_tidy(_with_environment(layer, str(path)), str(path)), home)
+    return with_parents(layer, str(path), home, shipped, (*chain, path))
+
+
+def with_parents(
+    layer: Layer, origin: str, home: Path, shipped: dict[str, Path], chain: tuple[Path, ...] = ()
+) -> list[Layer]:
+    """A layer whose paths are relative to `home`, after all that it extends."""
+    layer = anchor_paths(_tidy(_with_environment(layer, origin), origin), home)
     parent = layer.pop("extends", None)
-    return [*(read_layers(str(parent), home, shipped, (*chain, path)) if parent else []), layer]
+    return [*(read_layers(str(parent), home, shipped, chain) if parent else []), layer]
 
 
 def merge(base: Layer, layer: Layer) -> Layer:
@@ -87,6 +94,9 @@ def apply_override(tree: Layer, override: str) -> Layer:
         elif top in _AXES:
             held = {top: {name: axis for name, axis in _mapping(tree, top).items() if name != keys[1]}}
         change = _merge_mappings(held, change)
+    if top == "space":  # a stored study keeps each axis's `when` apart
+        kept = {name: when for name, when in _mapping(tree, "when").items() if keys[1:] not in ([], [name])}
+        tree = tree | {"when": kept}
     return anchor_paths(merge(tree, change), Path.cwd())
 
 
@@ -173,7 +183,7 @@ def _with_environment(value: Any, origin: str) -> Any:
         return {key: _with_environment(item, origin) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_environment(item, origin) for item in value]
-    return re.sub(r"\$\{(\w+)(?::-([^}]*))?\}", read, value) if isinstance(value, str) else value
+    return re.sub(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}", read, value) if isinstance(value, str) else value
 
 
 def _merge_mappings(base: Layer, layer: Layer) -> Layer:

@@ -8,20 +8,24 @@ from pathlib import Path
 from cdcls.errors import InputError
 from cdcls.schema import flatten, nest
 from cdcls.settings import TrialSettings
-from search.study.layers import Layer, apply_override, is_declared, merge, read_layers, shipped_studies
+from search.study.layers import Layer, apply_override, is_declared, merge, read_layers, shipped_studies, with_parents
 from search.study.schema import Study
 
 
 def load_study(
-    name: str, overrides: Iterable[str] = (), basis: Study | None = None, as_of_format: int | None = None
+    name: str | Layer, overrides: Iterable[str] = (), basis: Study | None = None, as_of_format: int | None = None
 ) -> Study:
-    """`name` is a file or a shipped study. `basis` lends its data and fixed settings."""
-    *inherited, own = read_layers(name, Path.cwd(), shipped_studies(as_of_format))
-    _refuse_fixed_axes(own, name)
+    """`name` is a file, a shipped study, or what a file would hold. `basis` lends its data and fixed settings."""
+    shipped = shipped_studies(as_of_format)
+    if isinstance(name, str):
+        origin, (*inherited, own) = name, read_layers(name, Path.cwd(), shipped)
+    else:
+        origin, (*inherited, own) = "the study", with_parents(name, "the study", Path.cwd(), shipped)
+    _refuse_fixed_axes(own, origin)
     if basis:
         inherited.append(_lent(basis))
         own = {key: value for key, value in own.items() if key not in ("source", "model", "targets")}
-    return _build(reduce(merge, [*inherited, own], {}), overrides, name)
+    return _build(reduce(merge, [*inherited, own], {}), overrides, origin)
 
 
 def override(study: Study, overrides: Iterable[str], origin: str) -> Study:
@@ -44,7 +48,9 @@ def _build(tree: Layer, overrides: Iterable[str], origin: str) -> Study:
 
 def _lent(basis: Study) -> Layer:
     keys = {"source", "model", "targets", "trial", "evaluation", "resources", "imports"}
-    return basis.model_dump(mode="json", include=keys)
+    return basis.model_dump(
+        mode="json", include=keys, exclude={"trial": {"cls": {"seed"}}}
+    )  # a method has no lucky token
 
 
 def _refuse_fixed_axes(layer: Layer, origin: str) -> None:

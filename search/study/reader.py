@@ -27,7 +27,7 @@ def read_yaml(path: Path) -> Any:
 
 def parse_yaml(text: str, origin: str) -> Any:
     text = re.sub(r"(?m)^[ \u00a0]+|(?<=[:,])\u00a0", lambda spaces: " " * len(spaces[0]), text)  # pasted from the web
-    text = re.sub(r"(?m)[ \t\u00a0]+$", "", text)
+    text = "\n".join(line.rstrip(" \t\u00a0") for line in text.split("\n"))
     try:
         depth = 0
         for event in yaml.parse(text, yaml.SafeLoader):  # before composing, which recurses

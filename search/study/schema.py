@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from cdcls.data import DataSpec
-from cdcls.errors import suggest
-from cdcls.schema import Settings
+from cdcls.errors import some, suggest
+from cdcls.schema import Settings, flatten
 from cdcls.settings import AFTER_TRAINING, AdaptSettings, EvaluationSettings, Role, Seed, TrialSettings
-from search.study.space import Axis, extremes, read_axis, size
+from search.study.space import Axis, Condition, extremes, read_axis, size
 
 MOST_COMBINATIONS = 2000
+_CHECKED_TOGETHER = ("backbone.", *AFTER_TRAINING)
 
 Arm: TypeAlias = dict[str, Any]  # dotted settings, and optionally `against`: the arm to compare with
 
@@ -29,6 +30,9 @@ class SearchSettings(Settings):
     """How many configurations to try, apart from controls and confirmations. Raise it to extend a search."""
     sampler: Literal["tpe", "gp", "random", "grid"] = "tpe"
     """How Optuna chooses them. `grid` needs lists and integer ranges."""
+    first: tuple[dict[str, Any], ...] = ()
+    """Points to try before the sampler's own, also when `trials` is used up. Each sets some axes; the others keep
+    their fixed or default values."""
     start: Literal["defaults", "uniform"] = "defaults"
     """How `tpe` and `gp` draw their first ten trials. With `defaults`, each axis keeps its default half the time."""
     early_stopping: Literal["asha", "none"] = "asha"
@@ -45,8 +49,10 @@ class SearchSettings(Settings):
     """The sampler's seed."""
     time: Annotated[float, Field(gt=0)] | None = None
     """Stop each launch after so long: seconds, `90m`, `1d12h` or `HH:MM:SS`. The same command goes on."""
+    trial_time: Annotated[float, Field(gt=0)] | None = None
+    """A trial that works for longer fails, and its worker is replaced. Its test has as long again."""
 
-    @field_validator("time", mode="before")
+    @field_validator("time", "trial_time", mode="before")
     @classmethod
     def _read_duration(cls, value: Any) -> Any:
         if not isinstance(value, str):
@@ -65,6 +71,8 @@ class ConfirmSettings(Settings):
     """How many of the best trials are trained again, with the controls. 0 tests the best trial as it is."""
     seeds: int = Field(3, ge=1, le=100)
     """Fresh seeds for each of them."""
+    max_seeds: Annotated[int, Field(ge=1, le=100)] | None = None
+    """Add seeds, up to so many, where their luck keeps a comparison of the winner open."""
 
 
 class Resources(Settings):
@@ -98,7 +106,10 @@ class Study(Settings):
     """Settings that are fixed for every trial."""
     evaluation: EvaluationSettings = EvaluationSettings()
     space: dict[str, Axis] = {}
-    """Dotted setting → a list of choices, or `{low, high, log}`."""
+    """Dotted setting → a list of choices, or `{low, high, log, step}`."""
+    when: dict[str, Condition] = {}
+    """Axis → dotted setting → the values under which that axis is searched. Write it inside the axis, as
+    `{low, high, when}` or `{choices, when}`."""
     tune: dict[str, list[Any]] = {}
     """`features.*` or `adapt.*` → a list of choices. Every training is scored with each combination, and keeps its
     best."""
@@ -108,11 +119,46 @@ class Study(Settings):
     """For an ablation: name → dotted settings. Each is compared with the first, or with its `against`."""
     seeds: int = Field(3, ge=1, le=100)
     """How many seeds each arm is trained with, counted up from `train.seed`."""
+    max_seeds: Annotated[int, Field(ge=1, le=100)] | None = None
+    """Add seeds, up to so many, to the arms whose luck keeps a comparison open."""
+    test: bool = False
+    """For `cdcls train`: score the trial on the test images too."""
+    clusters: tuple[Annotated[int, Field(ge=0)], ...] | None = None
+    """For `cdcls train`: each source class's domain, in place of k-means. `--trial` sets it."""
     published: dict[str, dict[int, float]] = {}
     """Arm → shot → the paper's mean accuracy, to be shown beside ours."""
     resources: Resources = Resources()
     imports: tuple[str, ...] = ()
     """Folders with the modules of your own methods, loss terms and heads. The default is the study file's."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _take_conditions(cls, given: Any) -> Any:
+        """Each `when` moves out of its axis, which leaves a plain list or range."""
+        if not isinstance(given, dict) or not isinstance(given.get("space"), dict):
+            return given
+        space, when = {}, given.get("when", {})
+        for name, axis in given["space"].items():
+            if isinstance(axis, dict) and "when" in axis:
+                when = when | {name: axis["when"]}
+                axis = {key: value for key, value in axis.items() if key != "when"}
+            space[name] = axis["choices"] if isinstance(axis, dict) and axis.keys() == {"choices"} else axis
+        return given | {"space": space, "when": when}
+
+    @field_validator("when", mode="before")
+    @classmethod
+    def _read_conditions(cls, when: Any, info: ValidationInfo) -> Any:
+        read: dict[str, Condition] = {}
+        for name in (name for name in info.data.get("space", {}) if name in when):
+            if not isinstance(when[name], dict):
+                raise ValueError(f"{name} has {when[name]!r}. Give settings and their values: {{cls.init: [random]}}.")
+            read[name] = {}
+            for key, values in flatten(when[name]).items():
+                if key in when and key not in read.keys() - {name}:
+                    raise ValueError(f"{name} depends on {key}, which has a `when` too. List {key} before it.")
+                listed = values if isinstance(values, list) else [values]
+                read[name][key] = extremes(read_axis(key, listed, info.data["trial"], f"space.{name}.when"))
+        return read
 
     @field_validator("space", "tune", mode="before")
     @classmethod
@@ -143,11 +189,42 @@ class Study(Settings):
                 raise ValueError(f"{name} is both searched and tuned. Remove it from `space` or from `tune`.")
         if (count := size(self.tune)) > MOST_COMBINATIONS:
             raise ValueError(f"tune has {count:,} combinations. Keep at most {MOST_COMBINATIONS:,}.")
+        shaping = {name: extremes(axis) for name, axis in self.space.items() if name.startswith(_CHECKED_TOGETHER)}
+        if (count := size(shaping)) > 10 * MOST_COMBINATIONS:
+            raise ValueError(f"space lists {count:,} combinations of {some(shaping)}. Give ranges in place of lists.")
+        for point in self.first_points():
+            if odd := [name for name in point if name not in self.space]:
+                raise ValueError(f"search.first sets {odd[0]}, which is no axis. Add it to `space`, or remove it.")
+            self.trial.replace(point, "search.first")
         if "train.epochs" in self.space and self.search.early_stopping != "none":
             raise ValueError("rungs cannot compare trials whose train.epochs differ. Set search.early_stopping: none.")
         if self.search.sampler == "grid" and math.isinf(size(self.space)):
             raise ValueError("the grid sampler cannot walk a continuous range. Give each such axis as a list.")
         return self
+
+    @property
+    def least_seeds(self) -> int:
+        """Of an arm, or of a finalist."""
+        return self.seeds if self.arms else self.confirm.seeds
+
+    @property
+    def most_seeds(self) -> int:
+        return max(self.least_seeds, (self.max_seeds if self.arms else self.confirm.max_seeds) or 0)
+
+    def first_points(self) -> list[dict[str, Any]]:
+        return [flatten(point) for point in self.search.first]
+
+    def searches(self, name: str, values: dict[str, Any]) -> bool:
+        """Whether an axis's `when` holds for these dotted settings."""
+        return all(values.get(key) in allowed for key, allowed in self.when.get(name, {}).items())
+
+    def settings_at(self, point: dict[str, Any]) -> TrialSettings:
+        """For a value of each axis. One whose `when` does not hold stays as it is fixed."""
+        values = self.trial.dotted() | {name: value for name, value in point.items() if name not in self.when}
+        for name in self.when:
+            if self.searches(name, values):
+                values[name] = point[name]
+        return self.trial.replace(values)
 
     def arm_values(self, name: str) -> dict[str, Any]:
         return {key: value for key, value in self.arms[name].items() if key != "against"}
@@ -174,6 +251,10 @@ class Study(Settings):
             rungs.append(rung)
             rung *= search.reduction
         return rungs
+
+    def without_variation(self, **changes: Any) -> Self:
+        """For a single training."""
+        return self.updated(space={}, arms={}, search=self.search.replace({"first": ()}), **changes)
 
     def updated(self, **changes: Any) -> Self:
         return self.parse(self.model_dump(mode="json") | changes)

@@ -18,6 +18,8 @@ class Range(Settings):
     """The largest value."""
     log: bool = False
     """Sample evenly on a logarithmic scale."""
+    step: int | float | None = None
+    """Take only `low`, `low + step`, and so on up to `high`."""
 
     @model_validator(mode="after")
     def _check_order(self) -> Self:
@@ -25,6 +27,8 @@ class Range(Settings):
             raise ValueError(f"the range from {self.low} to {self.high} is empty. Make low the smaller.")
         if self.log and self.low <= 0:
             raise ValueError(f"a logarithmic range cannot start at {self.low}. Make low positive.")
+        if self.step is not None and (self.log or self.step <= 0):
+            raise ValueError(f"step {self.step} needs to be positive, and a range without log. Or give a list.")
         return self
 
     def position(self, value: object) -> float:
@@ -36,6 +40,9 @@ class Range(Settings):
 
 
 Axis: TypeAlias = Range | list[Any]
+Condition: TypeAlias = dict[str, list[Any]]  # dotted setting → the values under which it holds
+
+MOST_CHOICES = 2000
 
 
 def read_axis(name: str, given: Any, trial: TrialSettings, section: str) -> Axis:
@@ -49,19 +56,33 @@ def read_axis(name: str, given: Any, trial: TrialSettings, section: str) -> Axis
     if name not in known and not is_option:
         raise InputError(f"{section}: unknown setting {name!r}. {suggest(name, known)}")
     if isinstance(given, list) and given:
-        values = [typed(value) for value in given]
-        return [value for index, value in enumerate(values) if value not in values[:index]]
-    if section == "tune":
-        raise InputError(f"tune.{name} is {given!r}. Give a list of one or more choices.")
+        if len(given) > MOST_CHOICES:
+            raise InputError(f"{section}.{name} has {len(given):,} choices. Keep {MOST_CHOICES:,}, or give a range.")
+        return list({repr(value): value for value in map(typed, given)}.values())
+    if section != "space":
+        raise InputError(f"{section}.{name} is {given!r}. Give a list of one or more choices.")
     if not isinstance(given, dict | Range):
         raise InputError(f"space.{name} is {given!r}. Give a list of one or more choices, or {{low: …, high: …}}.")
     if name not in known:
         raise InputError(f"space.{name}: give it a value under `trial` too, whose type the range then takes.")
-    numeric = type(known[name]) in (int, float) or name == "domains.count"
+    numeric = type(known[name]) in (int, float) or name in ("domains.count", "cls.seed")
     if not numeric or name.startswith("backbone."):
         raise InputError(f"space.{name} cannot be a range. Give a list of choices.")
     span = Range.parse(given, f"space.{name}")
-    return Range(low=typed(span.low), high=typed(span.high), log=span.log)
+    low, high = typed(span.low), typed(span.high)
+    if span.step is None:
+        return Range(low=low, high=high, log=span.log)
+    if (step := type(low)(span.step)) != span.step:
+        raise InputError(f"space.{name} has the step {span.step}, but takes whole numbers. Give a whole step.")
+    steps = math.floor((high - low) / step + 1e-9)
+    if isinstance(low, float) and steps >= MOST_CHOICES:
+        raise InputError(f"space.{name} has {steps:,} steps of {step}. Keep {MOST_CHOICES:,}, or leave out `step`.")
+    return Range(low=low, high=rounded(low + steps * step), step=step)
+
+
+def rounded(value: Any) -> Any:
+    """0.1 + 0.2 → 0.3"""
+    return float(f"{value:.12g}") if isinstance(value, float) else value
 
 
 def extremes(axis: Axis) -> list[Any]:
@@ -74,7 +95,9 @@ def every_value(axis: Axis) -> Any:
     if not isinstance(axis, Range):
         return axis
     if isinstance(axis.low, int):
-        return range(axis.low, int(axis.high) + 1)
+        return range(axis.low, int(axis.high) + 1, int(axis.step or 1))
+    if axis.step:
+        return [rounded(axis.low + index * axis.step) for index in range(round((axis.high - axis.low) / axis.step) + 1)]
     return [axis.low] if axis.low == axis.high else None
 
 
@@ -83,6 +106,7 @@ def size(space: Mapping[str, Axis]) -> float:
 
 
 def contains(axis: Axis, value: Any) -> bool:
-    if isinstance(axis, Range):
-        return isinstance(value, int | float) and axis.low <= value <= axis.high
-    return value in axis
+    if not isinstance(axis, Range):
+        return value in axis
+    within = isinstance(value, int | float) and axis.low <= value <= axis.high
+    return within and (axis.step is None or value in every_value(axis))

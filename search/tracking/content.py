@@ -22,6 +22,7 @@ STATUS = {
     "finished": "FINISHED",
     "pruned": "KILLED",
     "interrupted": "KILLED",
+    "dropped": "KILLED",
     "failed": "FAILED",
 }
 _SCORES = {"select": "score", "test": "test_score"}

@@ -2,8 +2,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
+from benchmarks.coverage import ADVANTAGE, simulate
 from cdcls.data.episodes import sample_episodes
 from cdcls.fewshot import Cell, paired_interval
+from cdcls.fewshot.intervals import wants_seeds
 
 
 def random_cell(seed=0, seeds=3):
@@ -58,3 +60,21 @@ def test_a_class_that_is_one_group_gives_a_finite_interval():
     cell = random_cell()
     cell.groups = cell.labels
     assert np.isfinite(paired_interval([[cell]])).all()
+
+
+def test_added_seeds_keep_the_coverage_and_find_a_difference():
+    """benchmarks/coverage.py at a size where only a gross fault shows."""
+    figures = simulate({"per_class": 60, "luck": ADVANTAGE / 2}, runs=15)
+    assert figures.covered > 0.8 and figures.alarms < 0.2 and figures.found > 0.75 and figures.seeds.min() > 6
+
+
+def test_only_an_arm_whose_luck_keeps_the_comparison_open_wants_seeds():
+    cell = random_cell()
+    cell.reference[:] = cell.arm[:] = cell.reference[0]
+    assert wants_seeds([[cell]]) == (False, False)
+    cell.arm[0, :, 0], cell.arm[1, :, 0] = True, False
+    assert wants_seeds([[cell]]) == (False, True)
+    cell.reference[1, :, 1], cell.reference[2, :, 1] = True, False
+    assert wants_seeds([[cell]]) == (True, True)
+    cell.reference = np.concatenate([cell.reference, cell.reference[1:2]])
+    assert wants_seeds([[cell]]) == (False, True)

@@ -20,6 +20,7 @@ LIVE = TrialSettings().replace(
 NEEDS = dict.fromkeys(["train.way", "train.shot", "train.queries"], PROTONET)
 NEEDS |= {name: {"adapt.method": "ridge"} for name in ("adapt.penalty", "adapt.standardize")}
 OTHER = {
+    "cls.seed": 7,
     "domains.count": 2,
     "train.styles": ["b"],
     "features.blocks": "all",

@@ -64,7 +64,7 @@ def test_code_that_no_trial_has_run_may_change_but_not_during_a_launch(study, tm
     coordinator, worker = launch_here(study, tmp_path / "out")
     (tmp_path / "my_constants.py").write_text("FACTOR = 2")
     with pytest.raises(InputError, match="my_method:Dim is not what the launch started with"):
-        worker.check_code(coordinator.head.study.trial)
+        worker.check_code(coordinator.head.study.trial.own_code())
     assert not run_here(study, tmp_path / "out").head.accepted_changes
 
 

@@ -72,7 +72,10 @@ def test_only_the_needed_weights_are_kept(searched):
     assert [trial for trial in kept if trial.kind == "search"] == sorted(
         ranking.ranked(ranking.of_kind(searched, "search"))[:3], key=lambda trial: trial.number
     )
-    assert sorted(searched.folder.rglob("attempts/*/*.safetensors")) == sorted(map(searched.weights_of, kept))
+    assert sorted(searched.folder.rglob("attempts/*/weights-*")) == sorted(map(searched.weights_of, kept))
+    best = ranking.best_trial(searched)
+    with_optimizer = {int(path.parent.name[:4]) for path in searched.folder.rglob("attempts/*/optimizer-*")}
+    assert with_optimizer == ({best.number, best.of} if best.curve else set())
 
 
 def test_the_winner_is_picked_over_fresh_seeds_and_only_then_tested(searched):

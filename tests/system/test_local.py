@@ -1,6 +1,7 @@
 """The command as users run it, on a local Ray."""
 
 import json
+import os
 import re
 import shutil
 import signal
@@ -14,7 +15,7 @@ import torch
 from safetensors.numpy import load_file
 
 import search
-from search.record import Record, is_study
+from search.record import Record, is_study, read_head
 from tests.toys import (
     COMMAND,
     ROOT,
@@ -35,7 +36,7 @@ TWO_AT_A_TIME = {"resources.cpus": 1, "resources.max_concurrent": 2}
 
 @pytest.fixture(scope="module")
 def launched(toys, tmp_path_factory):
-    """One search on one Ray for several tests: a worker dies in it, and a trial fails.
+    """One search on one Ray for several tests: a worker dies in it, a GPU fails, and so does a trial.
 
     Every process is traced, in a network namespace of its own where the system allows one.
     """
@@ -55,8 +56,8 @@ def launched(toys, tmp_path_factory):
         "-o",
         tmp_path / "trace",
     ]
-    changes = TWO_AT_A_TIME | faulty("none", tmp_path / "died") | {"search.trials": 9, "search.sampler": "grid"}
-    space = {"cls.block": [1, 2, 3], "losses.test.options.fault": ["die once", "nan", "none"]}
+    changes = TWO_AT_A_TIME | faulty("none", tmp_path / "died") | {"search.trials": 8, "search.sampler": "grid"}
+    space = {"cls.block": [2, 3], "losses.test.options.fault": ["die once", "nan", "ecc", "none"]}
     study, out = write_study(tmp_path / "study.yaml", toys, changes, space=space, tune=TUNE), tmp_path / "out 100%"
     ended = command("search", study, "--out", out, "--json", prefix=[*sealed, *traced])
     return SimpleNamespace(
@@ -76,7 +77,7 @@ def test_a_search_logs_the_truth(launched):
     out, ended, status = launched.out, launched.ended, launched.status
     assert status["state"] == "finished" and "left]" in ended.stderr and "cdcls export" in ended.stderr
     client, parent, runs = mlflow_runs(out)
-    assert len(runs) == len(status["trials"]) == 13
+    assert len(runs) == len(status["trials"]) == 12
     for trial, run in zip(status["trials"], runs, strict=True):
         assert run.info.status == {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}[trial["state"]]
         assert (run.data.tags["state"], run.data.tags["mlflow.parentRunId"]) == (trial["state"], parent.info.run_id)
@@ -148,58 +149,55 @@ print(gc.isenabled())
 
 
 def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_path):
+    """Each goes to the process group, as `timeout` sends it. In the first launch, a hanging trial is dropped."""
     gate, out = tmp_path / "gate", tmp_path / "out"
-    changes = (
-        TWO_AT_A_TIME
-        | faulty("hold", gate)
-        | {"search.trials": 2, "search.sampler": "grid", "search.early_stopping": "none"}
-    )
+    changes = faulty("hold", gate) | {"resources.max_concurrent": 1}
+    changes |= {"search.trials": 2, "search.sampler": "grid", "search.early_stopping": "none"}
     study = write_study(tmp_path / "study.yaml", toys, changes, space={"cls.block": [2, 3]})
 
-    def held(launches):
+    def held(launches, number):
         record = Record.open(out) if is_study(out) else None
-        running = (
-            record
-            and len(record.head.launches) == launches
-            and [(trial.state, len(trial.curve)) for trial in record.trials[3:]]
-        )
-        return running == [("running", 1)] * 2
+        trials = record.trials[number : number + 1] if record and len(record.head.launches) == launches else []
+        return [(trial.state, len(trial.curve)) for trial in trials] == [("running", 1)]
 
     for launch, stop in enumerate([signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL], start=1):
-        with subprocess.Popen([*COMMAND, "search", study, "--out", out], stderr=subprocess.DEVNULL) as driver:
+        arguments = [*COMMAND, "search", study, "--out", out]
+        with subprocess.Popen(arguments, stderr=subprocess.DEVNULL, process_group=0) as driver:
             try:
-                wait_for(lambda launch=launch: held(launch))
+                if launch == 1:
+                    wait_for(lambda: held(1, 3))
+                    cli("drop", out, "--trial", 3)
+                wait_for(lambda launch=launch: held(launch, 4))
                 assert search.status(out)["state"] == "running"
                 family = psutil.Process(driver.pid).children(recursive=True)
             finally:
-                driver.send_signal(stop)
+                os.killpg(driver.pid, stop)
             assert driver.wait(120) == (-9 if stop == signal.SIGKILL else 130)
         wait_for(
             lambda family=family: not any(process.is_running() and process.status() != "zombie" for process in family)
         )
+        assert read_head(out).state == ("running" if stop == signal.SIGKILL else "interrupted")
         status = search.status(out)
-        assert (
-            status["state"] == "interrupted"
-            and [trial["state"] for trial in status["trials"][3:]] == ["interrupted"] * 2
-        )
+        assert [each["state"] for each in [status, *status["trials"][3:]]] == ["interrupted", "dropped", "interrupted"]
 
     gate.touch()
     broken, unbroken = run_here(study, out, views=True), run_here(study, tmp_path / "unbroken")
-    for ours, theirs in zip(broken.trials[3:], unbroken.trials[3:], strict=True):
-        np.testing.assert_equal(load_file(broken.weights_of(ours)), load_file(unbroken.weights_of(theirs)))
-    assert sum(trial.images for trial in broken.trials[3:]) == sum(trial.images for trial in unbroken.trials[3:])
-    assert [run.info.status for run in mlflow_runs(out)[2]] == ["FINISHED"] * 5
+    np.testing.assert_equal(*(load_file(each.weights_of(each.trials[4])) for each in (broken, unbroken)))
+    assert broken.trials[4].images == unbroken.trials[4].images
+    assert [run.info.status for run in mlflow_runs(out)[2]] == [*["FINISHED"] * 3, "KILLED", "FINISHED"]
 
 
 def test_a_killed_worker_is_replaced_and_a_failure_is_shown(launched):
     trials = [trial for trial in launched.status["trials"] if trial["kind"] == "search"]
     revived = launched.status["trials"][
-        int(re.search(r"Trial (\d+) lost its worker.* epoch 1", launched.ended.stderr)[1])
+        int(re.search(r"Trial (\d+) lost its worker, .* epoch 1", launched.ended.stderr)[1])
     ]
     assert revived["params"]["losses.test.options.fault"] == "die once" and (revived["state"], revived["epochs"]) == (
         "complete",
         3,
     )
+    assert re.search(r"lost its worker \(The GPU failed.*ECC.* epoch 1", launched.ended.stderr)
+    assert {trial["state"] for trial in trials[2::4]} <= {"complete", "pruned"}
     run = mlflow_runs(launched.out)[2][trials[1]["number"]]
     assert (trials[1]["state"], run.info.status) == ("failed", "FAILED") and "NaN" in run.data.tags["error"]
 

@@ -1,0 +1,44 @@
+"""Which checkpoints are kept."""
+
+from search.record import Record, Trial
+from search.schedule import ranking
+
+LEADERS = 3  # searched trials whose weights stay, at the least
+
+
+def drop_unneeded_files(record: Record, *, done: bool) -> None:
+    """A training that no trial names is left alone: its trial's file may be restored."""
+    keepers = _keepers(record, done=done)
+    with_weights = {trial.training for trial in keepers}
+    with_optimizer = {trial.training for trial in _extensible(record, keepers, done=done)}
+    with_optimizer |= {
+        trial.training for trial in keepers if record.training_of(trial).epoch < trial.settings.train.epochs
+    }
+    for training in map(record.training_of, record.trials):
+        if training.weights and training.key not in with_weights:
+            record.save_training(training.model_copy(update={"epoch": 0, "weights": None, "optimizer": None}))
+        elif training.optimizer and training.key not in with_optimizer:
+            record.save_training(training.model_copy(update={"optimizer": None}))
+
+
+def _keepers(record: Record, *, done: bool) -> list[Trial]:
+    def keeps(trial: Trial) -> bool:
+        if trial.state in ("failed", "dropped"):  # it may yet go on
+            return not done and not trial.diverged
+        return trial.unfinished or (trial.state == "complete" and trial.kind != "search")
+
+    leaders = ranking.ranked(ranking.of_kind(record, "search"))[: max(record.head.study.confirm.finalists, LEADERS)]
+    return leaders + [trial for trial in record.trials if keeps(trial)]
+
+
+def _extensible(record: Record, keepers: list[Trial], *, done: bool) -> list[Trial]:
+    """The winner can be trained on, and so until the end can each trial that may become it."""
+    if done:
+        best = ranking.best_trial(record)
+        return [best, ranking.original(record, best)] if best else []
+    return [trial for trial in keepers if trial.of is None or trial is _first_seed(record, trial)]
+
+
+def _first_seed(record: Record, seed: Trial) -> Trial | None:
+    seeds = ranking.seeds_of(record, ranking.original(record, seed))
+    return next((each for each in seeds if each.unfinished or each.state == "complete"), None)

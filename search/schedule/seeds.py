@@ -1,0 +1,44 @@
+"""Who gets another seed. Only selection images are looked at here."""
+
+from cdcls.fewshot import paired_interval
+from cdcls.fewshot.intervals import wants_seeds
+from search.record import Record, Trial
+from search.schedule import design, ranking, verdict
+from search.schedule.design import Wanted
+from search.schedule.pairing import Pairing
+
+
+def adds_seeds(record: Record) -> bool:
+    head = record.head
+    return head.kind != "train" and head.has("select") and head.study.most_seeds > head.study.least_seeds
+
+
+def next_seeds(record: Record) -> list[Wanted]:
+    """One more for each contestant whose luck keeps a comparison open. All their seeds have to have ended."""
+    groups, planned, pairing = ranking.contestants(record), verdict.decide(record), Pairing(record, "select")
+    complete = {name: [trial for trial in seeds if trial.state == "complete"] for name, seeds in groups.items()}
+    has_room = {name for name, seeds in groups.items() if len(seeds) < record.head.study.most_seeds}
+    pairs = [pair for pair in planned.pairs if all(complete.get(name) for name in pair)]
+
+    chosen = set()
+    for name, against in (pair for pair in pairs if has_room & set(pair)):
+        cells = list(pairing.cells(complete[name], complete[against]).values())
+        wishes = wants_seeds(cells, verdict.level(record, len(pairs)))
+        chosen |= {side for side, wish in zip((against, name), wishes, strict=True) if wish}
+
+    # The race: another finalist keeps pace with the leader until it is clearly behind.
+    leader = complete.get(planned.winner or "", [])
+    for name in groups.keys() - planned.groups.keys():
+        if 1 < len(complete[name]) < len(leader):
+            cells = list(pairing.cells(complete[name], leader).values())
+            if paired_interval(cells).verdict != "worse":
+                chosen.add(name)
+
+    wanted = [each for name in groups if name in chosen & has_room for each in _with_one_more(record, groups[name])]
+    return design.missing(record.trials, wanted)
+
+
+def _with_one_more(record: Record, seeds: list[Trial]) -> list[Wanted]:
+    if seeds[0].kind == "arm":
+        return design.arm_seeds(record.head, seeds[0].name, len(seeds) + 1)
+    return design.confirmations(record.head, ranking.original(record, seeds[0]), len(seeds) + 1)

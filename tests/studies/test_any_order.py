@@ -1,0 +1,202 @@
+"""The real coordinator and record under several workers' reports in any order, faults, kills and edits.
+
+The workers compute nothing. They write small real files, and score by a hash of the settings.
+"""
+
+import os
+import shutil
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
+from safetensors.numpy import save_file
+
+import search
+from cdcls import InputError
+from search.record import Point, Record, Result
+from search.record.arrays import outcome_key, write_arrays
+from search.record.dropping import drop_trial
+from search.runner.stopping import Stop
+from search.schedule import ranking
+from search.schedule.coordinator import Coordinator
+from search.schedule.design import identity
+from search.schedule.jobs import Evaluated, Failed, Scored, Trained
+from tests.toys import run_here, write_study
+
+WORKERS = 3
+STUDIES = {
+    "search": {"space": {"domains.count": [0, 2, 3], "cls.block": [1, 2], "adapt.normalize": ["none", "center"]}},
+    "ablation": {"arms": {"a": {}, "b": {"domains.count": 2}, "c": {"adapt.normalize": "center"}}, "seeds": 2},
+}
+EDITS = {
+    "search": [
+        [],
+        ["search.trials=6"],
+        ["space.cls.block=[3]"],
+        ["space.domains.count=null", "confirm.finalists=0"],
+        ["confirm.max_seeds=3"],
+        ["space.train.epochs=[1, 3]", "search.early_stopping=none", "search.trials=6"],
+        ["search.first=[{cls.block: 3, domains.count: 3}]"],
+    ],
+    "ablation": [
+        [],
+        ["arms.b=null"],
+        ["arms.b={cls.block: 2}"],
+        ["arms.d={cls.block: 3}"],
+        ["seeds=1"],
+        ["max_seeds=3"],
+    ],
+}
+
+
+def score_of(head, settings):
+    return int(identity(head, settings), 16) % 1000 / 10
+
+
+def work(job, head):
+    folder, epochs = Path(job.folder), job.settings.train.epochs
+    (folder / job.attempt).mkdir(parents=True)
+    for epoch in range(job.training.epoch + 1, epochs + 1):
+        if job.scores(epoch - 1):
+            yield Scored(score=score_of(head, job.settings))
+        files = {kind: f"{job.attempt}/{kind}-{epoch}.safetensors" for kind in ("weights", "optimizer")}
+        for name in files.values():
+            save_file({"classifier": np.random.default_rng(0).random((head.classes, 2))}, folder / name)
+        yield Trained(epoch=epoch, point=Point(losses={}, time=time.time()), **files)
+    score, evaluation, file = (
+        score_of(head, job.settings),
+        head.study.evaluation,
+        f"{job.attempt}/outcomes-{job.part}.npz",
+    )
+    outcomes = np.random.default_rng(0).random((evaluation.episodes, evaluation.way, evaluation.queries)) < score / 100
+    write_arrays(folder / file, {outcome_key(head.targets, "near", 1): outcomes})
+    yield Evaluated(result=Result(accuracies={"near": {1: score}}, outcomes=file, time=time.time()))
+
+
+class Search(RuleBasedStateMachine):
+    def __init__(self, kind, study):
+        super().__init__()
+        self.kind, self.study, self.out = kind, study, Path(tempfile.mkdtemp(dir=study.parent)) / "out"
+        self.overrides, self.finished = [], {}  # training → its last epoch that was booked
+        self.launch()
+
+    def launch(self):
+        """Whatever ran before is abandoned, as by a kill."""
+        with suppress(search.StudyFailed):
+            run_here(self.study, self.out, *self.overrides, stop=Stop(1e-9))
+        self.record = Record.open(self.out)
+        self.coordinator, self.jobs, self.stopped = Coordinator(self.record), {}, self.record.head.error
+
+    @contextmanager
+    def driving(self):
+        try:
+            yield
+        except search.StudyFailed as error:
+            self.record.head.state, self.stopped, self.jobs = "failed", str(error), {}
+            self.record.save_head()
+
+    @rule()
+    def fill_slots(self):
+        with self.driving():
+            while not self.stopped and len(self.jobs) < WORKERS and (job := self.coordinator.next_job()):
+                if job.training.epoch < job.settings.train.epochs:
+                    busy = [other.training.key for other in self.coordinator.busy.values()]
+                    assert busy.count(job.training.key) == 1
+                self.jobs[job.trial] = work(job, self.record.head)
+
+    @rule(workers=st.lists(st.integers(0, WORKERS - 1), min_size=3, max_size=12))
+    def report(self, workers):
+        for worker in workers:
+            self.fill_slots()
+            if self.jobs:
+                number = self.pick(worker)
+                self.book(number, next(self.jobs[number]))
+
+    @precondition(lambda self: self.jobs)
+    @rule(worker=st.integers(0, WORKERS - 1), reason=st.sampled_from(["NaN", "a bug", "memory"]), late=st.booleans())
+    def fail(self, worker, reason, late):
+        self.book(self.pick(worker), Failed(reason=reason, in_training=not late, out_of_memory=reason == "memory"))
+
+    @precondition(lambda self: self.jobs)
+    @rule(worker=st.integers(0, WORKERS - 1), error=st.sampled_from([None, OSError("The GPU failed")]))
+    def lose_a_worker(self, worker, error):
+        next(self.jobs.pop(number := self.pick(worker)))  # it leaves files that are never booked
+        with self.driving():
+            self.coordinator.lose(number, error)
+
+    @rule(edit=st.integers(0, 6), drop=st.booleans())
+    def kill_edit_and_resume(self, edit, drop):
+        if drop and (hanging := [trial for trial in self.record.trials[1:] if trial.state == "running"]):
+            drop_trial(self.out, hanging[0].number)
+        before, self.overrides = self.overrides, EDITS[self.kind][edit % len(EDITS[self.kind])]
+        try:
+            self.launch()
+        except InputError as error:
+            assert "arms[b]" in str(error)
+            self.overrides = before
+            self.launch()
+
+    def pick(self, worker):
+        return sorted(self.jobs)[worker % len(self.jobs)]
+
+    def book(self, number, report):
+        if isinstance(report, Trained):
+            key = self.coordinator.busy[number].training.key
+            assert report.epoch == self.finished.get(key, 0) + 1, "an epoch was trained twice, or skipped"
+            self.finished[key] = report.epoch
+        if not self.coordinator.book(number, report):
+            del self.jobs[number]
+        self.no_finished_epoch_is_lost()
+
+    @invariant()
+    def no_finished_epoch_is_lost(self):
+        def may_go(trial):
+            given_up = trial.state in ("failed", "dropped") and (trial.diverged or self.record.head.verdicts)
+            return given_up or trial.state == "pruned" or (trial.state, trial.kind) == ("complete", "search")
+
+        for key, epoch in list(self.finished.items()):
+            training = self.record.trainings[key]
+            if training.epoch != epoch:
+                assert all(may_go(trial) for trial in self.record.trials if trial.training == key)
+                del self.finished[key]
+            else:
+                assert self.record.file(training.weights).exists()
+
+    @invariant()
+    def each_result_belongs_to_its_settings(self):
+        head = self.record.head
+        for trial in self.record.trials:
+            assert {result.score for result in trial.results.values()} <= {score_of(head, trial.settings)}
+            assert trial.params.items() <= trial.settings.dotted().items()
+        for name in head.study.arms:
+            for trial in ranking.arms(self.record)[name]:
+                assert trial.settings.replace({"train.seed": 0}) == head.study.arm_settings(name)
+
+    def teardown(self):
+        """With sound workers the study finishes. One launch may stop at the failures that it inherits."""
+        for _ in range(2):
+            self.launch()
+            self.fill_slots()
+            while self.jobs:
+                self.report([0, 1, 2])
+        assert self.coordinator.done, self.stopped
+        assert ranking.current_verdict(self.record).comparisons is not None
+        assert search.status(self.out)["answer"]
+        self.each_result_belongs_to_its_settings()
+        shutil.rmtree(self.out)
+
+
+@pytest.mark.parametrize("kind", STUDIES)
+def test_no_order_of_events_loses_doubles_or_mixes_up_work(toys, tmp_path, monkeypatch, kind):
+    monkeypatch.setattr(os, "fsync", lambda descriptor: None)
+    changes = {"search.trials": 4, "confirm.finalists": 1, "confirm.seeds": 2, "evaluation.shots": [1]}
+    study = write_study(tmp_path / "s.yaml", toys, changes, targets={"near": str(toys.near)}, **STUDIES[kind])
+    examples = int(os.environ.get("TEST_EXAMPLES", 10))
+    quick = settings(max_examples=examples, stateful_step_count=20, suppress_health_check=list(HealthCheck))
+    run_state_machine_as_test(lambda: Search(kind, study), settings=quick)

@@ -1,0 +1,236 @@
+"""Ordinary bad luck gives no wrong verdict, and leaves no study lost or stuck."""
+
+import threading
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file
+
+import search
+from cdcls import InputError
+from cdcls.model import ClsViT
+from search.launch import driver
+from search.launch.request import requested_study
+from search.record import Record, is_study
+from search.results.answer import answer
+from search.results.cautions import cautions
+from search.runner.worker import Worker
+from search.schedule import ranking, watch
+from search.schedule.coordinator import MOST_LOSSES
+from search.schedule.jobs import Failed
+from tests.toys import TUNE, cli, faulty, launch_here, run_here, wait_for, write_study
+
+GRID = {"search.sampler": "grid", "search.early_stopping": "none"}
+FAULT = "losses.test.options.fault"
+
+
+@pytest.fixture
+def failing(monkeypatch):
+    """Have the jobs for which a condition holds fail."""
+    run = Worker.run
+
+    def when(condition):
+        def run_or_fail(worker, job):
+            return iter([Failed(reason="bad luck", in_training=False)]) if condition(job) else run(worker, job)
+
+        monkeypatch.setattr(Worker, "run", run_or_fail)
+
+    return when
+
+
+@pytest.mark.parametrize("failed", [[1000], [1000, 1001, 1002]])
+def test_a_finalist_is_judged_by_the_seeds_that_completed(toys, tmp_path, failing, failed):
+    """The controls are stunted by their features, so the searched trial is far ahead."""
+    fixed = {"trial.train.epochs": 1, "trial.features.parts": ["std"], "trial.features.blocks": [1]}
+    study = write_study(tmp_path / "s.yaml", toys, fixed | {"confirm.finalists": 1}, space={})
+    run_here(study, tmp_path / "out", "confirm.finalists=0", "search.trials=0")
+    failing(lambda job: job.settings.features.parts == ("mean",) and job.settings.train.seed in failed)
+    record = run_here(study, tmp_path / "out", "space.features.parts=[[mean]]")
+    text = " ".join(answer(record) + cautions(record))
+    assert f"trial-3 is judged without {len(failed)} of its 3 seeds" in text and "No searched trial beat" not in text
+    if len(failed) == 1:
+        best = ranking.best_trial(record)
+        assert (best.of, best.settings.train.seed) == (3, 1001) and "over 2 fresh seeds" in text
+    else:
+        assert "no searched finalist completed a confirmation" in text
+
+
+def test_an_arms_name_keeps_its_meaning_while_the_arm_is_out(toys, tmp_path):
+    arms = {"clustering baseline": {"domains.count": 2}, "late": {"cls.block": 2}, "x": {"cls.block": 3}}
+    study, out = write_study(tmp_path / "s.yaml", toys, {"trial.train.epochs": 1}, arms=arms, seeds=1), tmp_path / "out"
+    assert [len(seeds) for seeds in ranking.arms(run_here(study, out)).values()] == [1, 1, 1]
+    run_here(study, out, "arms.late=null")
+    with pytest.raises(InputError, match=r"arms\[late\].cls.block: 2 → 3"):
+        run_here(study, out, "arms.late={cls.block: 3}")
+    assert len(run_here(study, out).trials) == 4
+
+
+def test_a_fixed_setting_that_becomes_an_axis_keeps_its_value(toys, tmp_path):
+    study = write_study(tmp_path / "s.yaml", toys, GRID | {"search.trials": 1}, space={"domains.count": [2]})
+    run_here(study, out := tmp_path / "out")
+    record = run_here(study, out, "space.train.epochs=[1,2]", "search.trials=3")
+    assert [trial.settings.train.epochs for trial in record.trials] == [3, 3, 0, 3, 1, 2]
+    assert run_here(study, out).head.state == "finished"
+
+
+def test_a_narrowed_space_drops_the_unfinished_and_names_a_winner_outside_it(toys, tmp_path):
+    space = {"train.lr": {"low": 1e-3, "high": 1e-2}}
+    study, out = (
+        write_study(tmp_path / "s.yaml", toys, {"search.trials": 2, "search.start": "uniform"}, space=space),
+        tmp_path / "out",
+    )
+    record = run_here(study, out, "search.early_stopping=none", reports=15)
+    assert [trial.state for trial in record.trials[3:]] == ["complete", "interrupted"]
+    record = run_here(study, out, narrowed := "space.train.lr={low: 1e-5, high: 1e-4}")
+    assert (record.head.state, record.trials[4].state) == ("finished", "dropped")
+
+    record.trials[3].results["select"].accuracies = {"near": {1: 100}}
+    record.head.verdicts = []
+    assert "is outside the space" in " ".join(cautions(record)) and "edge" not in " ".join(cautions(record))
+    assert run_here(study, out, narrowed).trials[4].state == "dropped"
+    assert not run_here(study, out).trials[4].error
+
+
+def test_untrained_trials_differ_by_their_precision(toys, tmp_path):
+    arms = {"fp32": {}, "bf16": {"train.precision": "bf16"}}
+    study = write_study(tmp_path / "s.yaml", toys, {"trial.train.epochs": 0}, arms=arms, seeds=1)
+    one, other = run_here(study, tmp_path / "out").trials
+    assert one.identity != other.identity and one.images == other.images > 0
+
+
+def test_a_users_errors_and_exits_fail_their_trial_alone(toys, tmp_path):
+    space = {FAULT: ["no file", "exit", "assert", "none"]}
+    study = write_study(tmp_path / "s.yaml", toys, faulty("exit") | GRID | {"trial.train.epochs": 1}, space=space)
+    record = run_here(study, tmp_path / "out")
+    kinds = [trial.error and trial.error.partition(":")[0] for trial in record.trials[3:]]
+    assert (record.head.state, kinds) == ("finished", ["FileNotFoundError", "SystemExit", "RuntimeError", None])
+    with pytest.raises(search.StudyFailed, match=r"SystemExit.*terms.py"):
+        run_here(study, tmp_path / "single", single=True)
+
+
+def test_a_gpu_error_keeps_the_checkpoint(toys, tmp_path):
+    study = write_study(tmp_path / "s.yaml", toys, faulty("ecc", tmp_path / "marker"))
+    with pytest.raises(OSError, match=r"The GPU failed.*ECC"):
+        run_here(study, tmp_path / "out", single=True)
+    (before,) = Record.open(tmp_path / "out").trials
+    (after,) = run_here(study, tmp_path / "out", single=True).trials
+    assert (before.state, after.state, after.curve[:1]) == ("interrupted", "complete", before.curve)
+
+
+@pytest.mark.parametrize("error", [None, OSError("The GPU failed")])
+def test_workers_that_keep_dying_fail_the_trial_and_broken_machines_stop_the_study(toys, tmp_path, error):
+    coordinator, _ = launch_here(write_study(tmp_path / "s.yaml", toys), tmp_path / "out")
+    for _ in range(MOST_LOSSES - 1):
+        coordinator.lose(coordinator.next_job().trial, error)
+    assert coordinator.next_job().trial == 0
+    if error:
+        with pytest.raises(search.StudyFailed, match="5 workers in a row: The GPU failed"):
+            coordinator.lose(0, error)
+    else:
+        coordinator.lose(0, error)
+    assert coordinator.record.trials[0].state == ("running" if error else "failed")
+
+
+def test_failures_in_a_row_stop_a_study_at_any_point_but_not_for_good(toys, tmp_path, failing):
+    changes = {"search.trials": 10, "trial.train.epochs": 1, "search.start": "uniform"}
+    study = write_study(tmp_path / "s.yaml", toys, changes, space={"train.lr": {"low": 1e-4, "high": 1e-2}})
+    failing(lambda job: 5 <= job.trial < 11)
+    with pytest.raises(search.StudyFailed, match="5 failed trials in a row"):
+        run_here(study, tmp_path / "out")
+    assert len(Record.open(tmp_path / "out").trials) == 10
+    assert [trial.state for trial in run_here(study, tmp_path / "out").trials[10:]] == ["failed", *["complete"] * 2]
+
+
+def test_a_failed_test_is_tried_again(toys, tmp_path, failing):
+    study = write_study(tmp_path / "s.yaml", toys, {"search.trials": 0, "trial.train.epochs": 1})
+    whole = run_here(study, tmp_path / "whole")
+    failing(lambda job: job.part == "test" and job.trial == 1)
+    assert "The same command tries it again" in " ".join(cautions(run_here(study, tmp_path / "out")))
+    failing(lambda job: False)
+    record = run_here(study, tmp_path / "out")
+    assert [verdict.comparisons for verdict in record.head.verdicts] == [whole.head.verdicts[0].comparisons]
+    assert not cautions(record)
+
+
+@pytest.mark.parametrize("place", ["optimiser", "evaluation", "finetuning"])
+def test_memory_that_runs_out_anywhere_costs_no_result(toys, tmp_path, monkeypatch, place):
+    changes = {"trial.train.epochs": 2} | (
+        {"trial.adapt.method": "finetune", "trial.adapt.steps": 2} if place == "finetuning" else {}
+    )
+    study = write_study(tmp_path / "s.yaml", toys, changes)
+    whole = run_here(study, tmp_path / "whole", single=True)
+    step, after_join, steps = torch.optim.AdamW.step, ClsViT.after_join, []
+
+    def step_once_short(optimizer):
+        steps.append(step(optimizer))
+        if len(steps) == 5:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+
+    def after_join_of_few(model, x, *arguments, **options):
+        if not model.training and len(x) > 9 and torch.is_grad_enabled() == (place == "finetuning"):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return after_join(model, x, *arguments, **options)
+
+    if place == "optimiser":
+        monkeypatch.setattr(torch.optim.AdamW, "step", step_once_short)
+    else:
+        monkeypatch.setattr(ClsViT, "after_join", after_join_of_few)
+    record = run_here(study, tmp_path / "out", single=True)
+    assert len(record.trials[0].nodes) > 1 and record.trials[0].score == pytest.approx(whole.trials[0].score, abs=0.1)
+    ours, theirs = (load_file(each.weights_of(each.trials[0])) for each in (record, whole))
+    np.testing.assert_allclose(ours["classifier"], theirs["classifier"], atol=1e-5)
+
+
+def hanging(toys, tmp_path):
+    changes = faulty("none") | GRID | {"trial.train.epochs": 2}
+    return write_study(tmp_path / "s.yaml", toys, changes, space={FAULT: ["hang", "none"]}), tmp_path / "out"
+
+
+def test_a_hanging_trial_is_warned_of_and_dropped_while_the_study_runs(toys, tmp_path, monkeypatch):
+    study, out = hanging(toys, tmp_path)
+    warnings = []
+    monkeypatch.setattr(watch, "_LEAST_SILENCE", 0)
+    monkeypatch.setattr(watch, "_TIMES_THE_USUAL", 1)
+    monkeypatch.setattr(watch.log, "warning", lambda text, *values: warnings.append(text % values))
+
+    def drop_once_warned():
+        wait_for(lambda: any(f"cdcls drop {out} --trial 3" in text for text in warnings))
+        cli("drop", out, "--trial", 3)
+
+    threading.Thread(target=drop_once_warned, daemon=True).start()
+    record = run_here(study, out)
+    assert (record.head.state, [trial.state for trial in record.trials[3:]]) == ("finished", ["dropped", "complete"])
+    assert "is complete" in cli("drop", out, "--trial", 4, status=2).err
+
+
+def test_a_hanging_trial_is_dropped_between_launches(toys, tmp_path):
+    study, out = hanging(toys, tmp_path)
+    assert run_here(study, out, reports=7).trials[3].state == "interrupted"
+    cli("drop", out, "--trial", 3)
+    assert "Trial 3 dropped by `cdcls drop`." in cautions(run_here(study, out))
+
+
+def test_a_trial_that_works_for_too_long_fails(toys, tmp_path):
+    study, out = hanging(toys, tmp_path)
+    with pytest.raises(search.StudyFailed, match=r"search\.trial_time, 1 s"):
+        run_here(study, out, f"trial.{FAULT}=hang", "search.trial_time=1s", single=True)
+
+
+def test_tuning_needs_selection_images(toys, tmp_path):
+    targets = {"near": {"path": str(toys.near), "role": "test"}}
+    study = write_study(tmp_path / "s.yaml", toys, arms={"a": {}, "b": {"cls.block": 2}}, targets=targets, tune=TUNE)
+    with pytest.raises(InputError, match="tune chooses on selection images"):
+        run_here(study, tmp_path / "out")
+
+
+def test_huge_values_are_handled_or_refused(toys, tmp_path):
+    study = write_study(tmp_path / "s.yaml", toys)
+    endless = run_here(study, tmp_path / "out", "trial.train.epochs=1e9", "search.score_every=1", reports=3)
+    assert len(endless.trials[0].curve) == 2 and endless.trials[0].curve[0].score
+    with pytest.raises(InputError, match="20,000 choices"):
+        requested_study(str(study), tmp_path / "new", [f"space.train.seed={list(range(20_000))}"])
+    study.write_text(f"description: a{' ' * 300_000}b\n{study.read_text()}")
+    large = requested_study(str(study), tmp_path / "new", ["trial.backbone.image_size=2048"])
+    assert driver.dry_run(large, tmp_path / "new")["speed"]["embedded"] < 1
+    assert not is_study(tmp_path / "new")

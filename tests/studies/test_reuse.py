@@ -1,0 +1,67 @@
+"""Nothing is trained twice, across studies too."""
+
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+import search
+from search.record import Record
+from search.results import tables
+from search.schedule import ranking
+from tests.toys import cli, faulty, run_here, without_ray, write_study
+
+
+def moments(trial):
+    """An epoch that was trained again has another."""
+    return [point.time for point in trial.curve]
+
+
+def test_an_ablation_takes_its_searchs_trainings_and_stands_alone(searched, tmp_path):
+    lender = shutil.copytree(searched.folder, tmp_path / "search")
+    toy = ["--set", "evaluation.queries=1", "--set", "seeds=1"]
+    with without_ray():
+        cli("ablate", "components", "--from", lender, "--out", tmp_path / "with", *toy)
+    shutil.rmtree(lender)
+    reusing = Record.open(tmp_path / "with")
+    kept = {trial.training: moments(trial) for trial in searched.trials if searched.weights_of(trial)}
+    taken = [trial for trial in reusing.trials if trial.training in kept]
+    assert {"baseline", "paper"} <= {trial.name for trial in taken}
+    assert all(moments(trial) == kept[trial.training] for trial in taken)
+    assert tables.arms(reusing) == tables.arms(run_here(reusing.head.study, tmp_path / "without"))
+    search.export(tmp_path / "with", tmp_path / "model", trial=taken[0].number)
+
+
+@pytest.mark.parametrize("schedule", ["constant", "cosine"])
+def test_a_winner_trains_on_where_that_gives_the_same_weights(toys, tmp_path, schedule):
+    changes = {"search.trials": 1, "trial.train.epochs": 2, "trial.train.schedule": schedule, "trial.train.lr": 0.01}
+    space = {"domains.count": [2], "features.parts": [["mean"]], "features.blocks": [[1]]}
+    found = run_here(write_study(tmp_path / "s.yaml", toys, changes, space=space), tmp_path / "search")
+    with without_ray():
+        longer = ["--set", "trial.train.epochs=3", "--test", "--json"]
+        status = cli("train", found.folder, "--trial", 3, "--out", tmp_path / "on", *longer).json()
+    record = Record.open(tmp_path / "on")
+    (trial,), winner = record.trials, ranking.best_trial(found)
+    assert (winner.number, trial.clusters) == (3, winner.clusters)
+    assert (moments(trial)[:2] == moments(winner)) == (schedule == "constant")
+    assert status["trials"][0]["test_score"] and "on the test images" in status["answer"]
+    fresh = run_here(record.head.study, tmp_path / "fresh", single=True)
+    np.testing.assert_equal(*(load_file(each.weights_of(each.trials[0])) for each in (record, fresh)))
+
+
+def test_a_training_that_ran_other_code_or_saw_other_styles_is_not_taken(toys, tmp_path):
+    study = write_study(
+        tmp_path / "s.yaml", toys, faulty("none") | {"trial.train.epochs": 1, "trial.train.styles": ["near"]}
+    )
+    lender = run_here(study, tmp_path / "lender", single=True)
+
+    def takes(name, *overrides):
+        record = run_here(study, tmp_path / name, *overrides, single=True, reuse=[lender.folder])
+        assert record.trials[0].training == lender.trials[0].training
+        return moments(record.trials[0]) == moments(lender.trials[0])
+
+    assert takes("same") and not takes("styles", f"targets.near={toys.far}")
+    lender.head.code["tests.terms:faulty"]["tests.terms"] = "another digest"
+    lender.save_head()
+    assert not takes("code")
