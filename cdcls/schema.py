@@ -89,6 +89,8 @@ def _explain(error: ValidationError, given: Any, where: str) -> str:
             message = f"{reprlib.repr(node)} should be a mapping of keys to values"
         elif detail["type"] != "value_error":
             place, message = f"{place} is {reprlib.repr(node)}", message.replace("Input should", "it should")
+        elif message.startswith(f"{place}."):
+            place = ""
         complaints.setdefault(place, []).append(message)
     return "\n".join(
         ": ".join(filter(None, [where, place, ", or ".join(dict.fromkeys(messages))]))

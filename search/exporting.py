@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from cdcls import __version__
+from cdcls.data import Scale
 from cdcls.errors import InputError, suggest
 from cdcls.model import Backbone, Export, for_evaluation, is_export, write_onnx, write_timm
 from cdcls.storage import require_vacant, staged, write_text
@@ -74,9 +75,8 @@ def export_of(record: Record, trial: Trial) -> Export:
         "source_classes": head.source.classes if head.source else [],
     }
     encoder = for_evaluation(model, settings).as_backbone()
-    return Export(
-        encoder, model.image_size, model.block, settings, head.study.evaluation, extras, scores, origin, _splits(record)
-    )
+    described = scores, origin, _splits(record), _scale(record)
+    return Export(encoder, model.image_size, model.block, settings, head.study.evaluation, extras, *described)
 
 
 def write_export(export: Export, folder: Path) -> None:
@@ -105,6 +105,14 @@ def write_best(record: Record, trial: Trial, folder: Path) -> None:
 def study_of_trial(record: Record, trial: Trial) -> Study:
     """A study with the trial's settings fixed, for `cdcls train`."""
     return record.head.study.updated(trial=trial.settings, tune=trial.untuned, space={}, arms={}, published={})
+
+
+def _scale(record: Record) -> Scale:
+    """That of the targets which have one, or else the source's. Targets that differ leave the model without."""
+    head = record.head
+    scales = [facts.scale for facts in head.targets.values() if facts.scale != Scale()]
+    first, *others = scales or [head.source.scale if head.source else Scale()]
+    return first if all(other == first for other in others) else Scale()
 
 
 def _splits(record: Record) -> dict[str, Any]:

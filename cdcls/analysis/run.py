@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from cdcls.analysis.measures import channel_cka, low_pass, similarity_maps
-from cdcls.data import Dataset
+from cdcls.data import Dataset, Scale
 from cdcls.markup import csv_table
 from cdcls.model import Encoder, Export, random_tokens
 from cdcls.plotting import figure_style
@@ -43,13 +43,14 @@ class Subject:
         return extras["domain_tokens"][extras["token_of_class"][classes.index(class_name)]]
 
     def pixels(self, sample: "Sample", count: int | None = None) -> np.ndarray:
-        return np.stack(list(self.encoder.views(sample.paths[:count])))
+        return np.stack(list(self.encoder.scaled_for(sample.scale).views(sample.paths[:count])))
 
 
 class Sample(NamedTuple):
     name: str
     paths: list[str]
     classes: list[str]
+    scale: Scale
 
 
 class Result(NamedTuple):
@@ -63,7 +64,8 @@ def domain_similarity(subjects: list[Subject], samples: list[Sample], seed: int)
     figure = Figure((max(5, 1.2 * len(targets) * len(subjects)), 3.4))
     axes, width, rows = figure.subplots(), 0.8 / len(subjects), []
     for position, subject in enumerate(subjects):
-        first, *others = (torch.from_numpy(subject.encoder.embed(sample.paths)) for sample in samples)
+        embedded = (subject.encoder.scaled_for(sample.scale).embed(sample.paths) for sample in samples)
+        first, *others = map(torch.from_numpy, embedded)
         values = [channel_cka(first, other) for other in others]
         rows += [[subject.name, source.name, target.name, value] for target, value in zip(targets, values, strict=True)]
         axes.bar_label(
@@ -165,7 +167,7 @@ def run_analyses(
     for name, dataset in datasets.items():
         rows = np.random.default_rng(seed).choice(len(dataset), count, replace=False)
         classes = [dataset.classes[label] for label in dataset.labels[rows]]
-        samples.append(Sample(name, [dataset.paths[row] for row in rows], classes))
+        samples.append(Sample(name, [dataset.paths[row] for row in rows], classes, dataset.scale))
     written = []
     for name in names:
         table, *pictures = (folder / f"{name}.{suffix}" for suffix in ("csv", "png", "pdf"))

@@ -15,6 +15,7 @@ app = typer.Typer(help="Inspect and download datasets.", no_args_is_help=True, r
 
 
 @app.command()
+@o.reads_data
 def check(
     context: Context,
     path: Annotated[str, Argument(help="A folder or a label file.")],
@@ -22,14 +23,6 @@ def check(
     shot: int = 5,
     queries: int = 15,
     contact_sheet: Annotated[Path | None, Option(help="Write a picture with a row per class here.")] = None,
-    split: o.Split = None,
-    layout: o.Layout = "auto",
-    images: o.Images = None,
-    path_column: o.PathColumn = None,
-    label_column: o.LabelColumn = None,
-    group_column: o.GroupColumn = None,
-    sheet: o.Sheet = None,
-    encoding: o.Encoding = None,
     skip_unreadable: o.SkipUnreadable = False,
     as_json: o.Json = False,
 ) -> None:
@@ -56,15 +49,18 @@ def check(
 
 def _as_text(summary: dict[str, Any]) -> str:
     grouped = summary["groups"] is not None
+    columns = {"images": summary["classes"], "published": summary["published"], "groups": summary["groups_per_class"]}
+    columns = {title: counts for title, counts in columns.items() if counts}
     rows = [
-        [name, count] + [summary["groups_per_class"].get(name)] * grouped for name, count in summary["classes"].items()
+        [name, *(counts.get(name, 0) for counts in columns.values())]
+        for name in summary["classes"] | summary["published"]
     ]
-    totals = [counted(summary["images"], "image"), counted(len(rows), "class")]
+    totals = [counted(summary["images"], "image"), counted(len(summary["classes"]), "class")]
     lines = [
         f"Layout: {summary['layout']}",
         ", ".join([*totals, counted(summary["groups"], "group") if grouped else "no groups"]),
         "",
-        text_table(["class", "images"] + ["groups"] * grouped, rows),
+        text_table(["class", *columns], rows),
         "",
         *filter(None, [summary["benchmark"], *summary["notes"]]),
         f"Duplicates: {counted(len(summary['duplicates']), 'set')} of identical files.",

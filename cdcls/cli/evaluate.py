@@ -11,6 +11,7 @@ from cdcls.cli.console import print_json, text_table
 from cdcls.errors import InputError
 
 
+@o.reads_data
 def evaluate(
     context: Context,
     model: o.Model,
@@ -68,6 +69,7 @@ def evaluate(
     from cdcls.fewshot import benchmark
 
     export, encoder = o.load_encoder(context, model)
+    datasets = {name: o.for_model(dataset, encoder) for name, dataset in datasets.items()}
     evaluation = export.evaluation.replace(changes)
     chosen = {name: benchmark.choose_rows(dataset, export.splits, part) for name, dataset in datasets.items()}
     if support:

@@ -1,7 +1,10 @@
 """Options that several commands share."""
 
+import functools
+import inspect
 import logging
 import os
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Context, Option
@@ -51,6 +54,40 @@ SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Leave out mis
 SkipSmall = Annotated[bool, Option("--skip-small-classes", help="Leave out classes too small for the episodes.")]
 
 
+def _data_options(
+    split: Split = None,
+    layout: Layout = "auto",
+    include: Annotated[list[str] | None, Option(help="Read only such images, as '*.jpg'. Repeatable.")] = None,
+    exclude: Annotated[list[str] | None, Option(help="Leave out such files and folders. Repeatable.")] = None,
+    class_depth: Annotated[int | None, Option(help="The classes are the folders so many levels down.")] = None,
+    label_pattern: Annotated[str | None, Option(help="Takes the label from a file's name, as '^([a-z]+)'.")] = None,
+    group_pattern: Annotated[str | None, Option(help="Takes the group. With a slash, both see the path.")] = None,
+    keep_masks: Annotated[bool, Option("--keep-masks", help="Read also what looks like masks.")] = False,
+    grey_range: Annotated[tuple[float, float] | None, Option(help="Black and white in 16-bit or float pixels.")] = None,
+    images: Images = None,
+    path_column: PathColumn = None,
+    label_column: LabelColumn = None,
+    group_column: GroupColumn = None,
+    sheet: Sheet = None,
+    encoding: Encoding = None,
+    skip_unreadable: SkipUnreadable = False,
+    rules: Annotated[int | None, Option(help="1: read the data as a study of format 1 does.")] = None,
+) -> None: ...
+
+
+def reads_data(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options that `data_spec` reads. It declares only those that it uses itself."""
+    own = inspect.signature(command).parameters
+
+    @functools.wraps(command)
+    def run(**options: Any) -> None:
+        command(**{name: options[name] for name in own})
+
+    added = [option for name, option in inspect.signature(_data_options).parameters.items() if name not in own]
+    run.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
+    return run
+
+
 def given(context: Context, names: Any) -> dict[str, Any]:
     """Those of a command's options that have one of these names, and a value."""
     return {name: value for name, value in context.params.items() if name in names and value is not None}
@@ -69,6 +106,15 @@ def read_dataset(context: Context, path: str, *, as_source: bool = False) -> "Da
     for note in dataset.remarks():
         log.warning("%s: %s", path, note)
     return dataset
+
+
+def for_model(target: "Dataset", encoder: "Encoder") -> "Dataset":
+    """A target as this model reads it, with what to know about its score."""
+    from cdcls.data.published import seen_in_pretraining
+
+    for note in target.enlargement(encoder.image_size) + seen_in_pretraining(target.classes):
+        log.warning("%s: %s", target.spec.path, note)
+    return target.for_model(encoder.scale)
 
 
 def load_encoder(context: Context, model: str) -> tuple["Export", "Encoder"]:

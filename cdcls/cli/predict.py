@@ -13,6 +13,7 @@ from cdcls.markup import csv_table
 log = logging.getLogger(__name__)
 
 
+@o.reads_data
 def predict(
     context: Context,
     model: o.Model,

@@ -4,6 +4,7 @@ from cdcls.data.cache import cache_root, clear_cache
 from cdcls.data.dataset import Dataset, open_dataset
 from cdcls.data.images import ImageLike, evaluation_view, read_image
 from cdcls.data.pixels import Pixels, evaluation_pixels, training_pixels, training_side
+from cdcls.data.scale import Scale
 from cdcls.data.spec import BUILTIN_PREFIX, DataSpec
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "Dataset",
     "ImageLike",
     "Pixels",
+    "Scale",
     "cache_root",
     "clear_cache",
     "evaluation_pixels",

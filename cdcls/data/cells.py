@@ -1,11 +1,13 @@
-"""A CSV, TSV or xlsx file → rows of text, exactly as typed apart from surrounding spaces."""
+"""A CSV, TSV, xlsx or JSON file → rows of text, exactly as typed apart from surrounding spaces."""
 
 import csv
 import gzip
 import io
+import json
 import re
 import zipfile
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
@@ -14,7 +16,9 @@ from typing import Any
 from cdcls.errors import InputError
 from cdcls.storage import decoded
 
-TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx"}
+JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
+TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", *JSON_SUFFIXES}
+SPACES = "[spaces]"  # the reading of a list such as `cats/1.jpg 0`; no sheet can have this name
 MAX_BYTES = 512 * 2**20
 MAX_ROWS = 2_000_000
 
@@ -48,9 +52,13 @@ def readings(path: Path, encoding: str | None) -> dict[str, Callable[[], Rows]]:
     if suffix_of(path) == ".xlsx":
         return {sheet.title: partial(_sheet_rows, path, sheet) for sheet in _visible_sheets(path)}
     text = read_label_text(path, encoding)
+    if suffix_of(path) in JSON_SUFFIXES:
+        rows = _json_rows(path, text)
+        return {"records": lambda: ((line, list(row)) for line, row in rows)}
     if text.count("\n") > MAX_ROWS + 100:
         raise _too_long(path)
-    return {delimiter: partial(_text_rows, path, text, delimiter) for delimiter in ",;\t|"}
+    delimited = {delimiter: partial(_text_rows, path, text, delimiter) for delimiter in ",;\t|"}
+    return {**delimited, SPACES: partial(_spaced_rows, text)}
 
 
 def _text_rows(path: Path, text: str, delimiter: str) -> Rows:
@@ -63,6 +71,57 @@ def _text_rows(path: Path, text: str, delimiter: str) -> Rows:
             line = reader.line_num + 1
     except csv.Error as error:
         raise InputError(f"{path}, line {line}: {error}. Look for a quote that is never closed.") from None
+
+
+def _spaced_rows(text: str) -> Rows:
+    """A file name may have spaces up to its extension, and a label may unless it is a row of numbers."""
+    for line, content in enumerate(io.StringIO(text), start=1):
+        content = content.strip(_BLANKS)
+        if extension := re.search(r"\.[a-zA-Z]{3,5}(?=\s)", content):
+            cells = [content[: extension.end()], content[extension.end() :].strip()]
+        else:
+            cells = content.split(maxsplit=1)
+        if cells:
+            yield line, cells[:1] + cells[1].split() if re.fullmatch(r"[-\d.\s]+", "".join(cells[1:])) else cells
+
+
+def _json_rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
+    """A header and a row per record. A record's number stands in for its line where the file is one list."""
+    if suffix_of(path) != ".json":
+        lines = enumerate(text.split("\n"), start=1)
+        records = {line: _parsed(record, f"{path}, line {line}") for line, record in lines if record.strip()}
+    elif isinstance(content := _parsed(text, str(path)), dict):  # from names to labels, if it is a table at all
+        records = dict(enumerate(({"file": name, "value": value} for name, value in content.items()), start=1))
+    else:
+        records = dict(enumerate(content if isinstance(content, list) else [], start=1))
+    if len(records) > MAX_ROWS:
+        raise _too_long(path)
+    flat = {line: _fields(record) for line, record in records.items()}
+    columns = list(dict.fromkeys(keys for fields in flat.values() for keys in fields))[:1000]
+    uses = Counter(keys[-1:] for keys in columns)
+    header = [".".join(keys[-1:] if uses[keys[-1:]] == 1 else keys) for keys in columns]
+    return [(0, header), *((line, [fields.get(keys, "") for keys in columns]) for line, fields in flat.items())]
+
+
+def _parsed(text: str, where: str) -> Any:
+    try:
+        return json.loads(text, parse_float=str)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{where} is not valid JSON ({error}). Write or copy it again.") from None
+
+
+def _fields(record: Any) -> dict[tuple[str, ...], str]:
+    """The values by the keys that lead to them. Lists are looked into, and stay lists only if their values differ."""
+    values: dict[tuple[str, ...], dict[str, None]] = {}
+    pending: list[tuple[tuple[str, ...], Any]] = [((), record)]
+    for keys, value in pending:
+        if isinstance(value, dict):
+            pending += [((*keys, key), inner) for key, inner in value.items()]
+        elif isinstance(value, list):
+            pending += [(keys, inner) for inner in value]
+        elif value is not None:
+            values.setdefault(keys, {})[value.strip(_BLANKS) if isinstance(value, str) else json.dumps(value)] = None
+    return {keys: json.dumps(list(found)) if len(found) > 1 else next(iter(found)) for keys, found in values.items()}
 
 
 def _visible_sheets(path: Path) -> list[Any]:

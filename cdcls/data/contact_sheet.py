@@ -25,7 +25,7 @@ def write_contact_sheet(dataset: Dataset, path: Path) -> None:
         ImageDraw.Draw(sheet).text((2, top + 4), f"{name} ({len(rows):,})", fill="black", font=font)
         spread = rows[np.linspace(0, len(rows) - 1, min(len(rows), _COLUMNS)).astype(int)]
         for column, row in enumerate(spread):
-            tile = Image.fromarray(evaluation_view(read_image(dataset.paths[row]), _TILE))
+            tile = Image.fromarray(evaluation_view(read_image(dataset.paths[row], dataset.scale), _TILE))
             sheet.paste(tile, (2 + column * (_TILE + 2), top + _CAPTION))
     path.parent.mkdir(parents=True, exist_ok=True)
     sheet.save(path)

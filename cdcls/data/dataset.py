@@ -1,22 +1,25 @@
 """A checked dataset, in an order that depends on neither its layout nor its place on disk."""
 
+import logging
 import os
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from cdcls.data.images import SIXTEEN_BIT_RULE
+from cdcls.data.derived import Row, find_copies, find_masks, is_called_augmented
 from cdcls.data.layouts import list_images
-from cdcls.data.scan import Scan, scan_files
-from cdcls.data.spec import DataSpec, Entry
+from cdcls.data.scale import IMAGE_BY_IMAGE, Kind, Levels, Scale, Span
+from cdcls.data.scan import scan_files
+from cdcls.data.spec import DataSpec, Entry, Listing
 from cdcls.digests import digest
 from cdcls.errors import InputError, counted, some
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -33,6 +36,8 @@ class Dataset:
     sizes: np.ndarray  # (N, 2) width and height
     problems: list[str] = field(default_factory=list)  # one per image that was left out
     notes: list[str] = field(default_factory=list)
+    scale: Scale = field(default_factory=Scale)
+    deep: Counter[Kind] = field(default_factory=Counter)  # how many images have more than eight bits
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -52,8 +57,29 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for the same images, classes and groups, wherever they lie."""
-        return digest([self.digests, self.labels.tolist(), self.units.tolist()])
+        """Equal for the same images, classes, groups and scale, wherever they lie."""
+        return digest([self.digests, self.labels.tolist(), self.units.tolist(), *self.spans])
+
+    @property
+    def spans(self) -> list[tuple[Kind, Span]]:
+        """As much of the scale as bears on these images."""
+        return sorted(item for item in self.scale.spans.items() if item[0] in self.deep)
+
+    def for_model(self, scale: Scale) -> "Dataset":
+        """With the scale that a model keeps, where that suits the images."""
+        dataset = replace(self, scale=self.scale.following(scale))
+        if dataset.spans != self.spans:
+            log.warning("%s: the model's own scale is used instead: %s.", self.spec.path, dataset.scale)
+        return dataset
+
+    def enlargement(self, image_size: int) -> list[str]:
+        """A note if most images are smaller than a model's input."""
+        small = self.sizes[self.sizes.max(axis=1) < image_size]
+        if 2 * len(small) <= len(self):
+            return []
+        which = f"All {len(self):,}" if len(small) == len(self) else f"{len(small):,} of the {len(self):,}"
+        size = "{}{} × {}".format("at most " * (len(np.unique(small, axis=0)) > 1), *small.max(axis=0))
+        return [f"{which} images are {size}, and are enlarged to an input of {image_size} px, which adds no detail."]
 
     @property
     def group_count(self) -> int | None:
@@ -81,6 +107,7 @@ def open_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
         raise InputError(
             f"{spec.path} has usable images of {counted(len(dataset.classes), 'class')}, and two are needed. "
             "Give a folder that has a subfolder per class, or a table of paths and labels."
+            + "".join(f"\n{note}" for note in dataset.notes)
         )
     return dataset
 
@@ -88,13 +115,15 @@ def open_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
 def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
     """The usable images, with the others named in `problems`."""
     listing = list_images(spec, as_source=as_source)
-    scans = scan_files([entry.path for entry in listing.entries], spec.path)
-    rows: list[tuple[Entry, Scan]] = []
-    for entry, scan in zip(listing.entries, scans, strict=True):
-        if scan.problem:
-            listing.problems.append(f"{entry.path}: {scan.problem}")
-        else:
-            rows.append((entry, scan))
+    rows = _usable_rows(listing, spec)
+    if spec.rules > 1 and not spec.keep_masks:
+        rows = _without_masks(rows, listing.notes)
+    if spec.rules > 1 and spec.group_column != "none" and not any(entry.group for entry, _ in rows):
+        rows = _with_copies_grouped(rows, listing.notes)
+    levels = [Levels(*scan.levels) for _, scan in rows if scan.levels]
+    scale = _scale(levels, spec)
+    if levels:
+        listing.notes.append(f"More than 8 bits in {counted(len(levels), 'image')}: {scale}.")
 
     names = {label: unicodedata.normalize("NFC", label) for label in {entry.label for entry, _ in rows}}
     classes = _sorted_classes(set(names.values()))
@@ -111,8 +140,53 @@ def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
         digests=[scan.digest for _, scan in rows],
         sizes=np.array([(scan.width, scan.height) for _, scan in rows], dtype=np.int64).reshape(-1, 2),
         problems=sorted(listing.problems),
-        notes=listing.notes + _case_notes(classes) + _depth_notes(scan for _, scan in rows),
+        notes=listing.notes + _case_notes(classes),
+        scale=scale,
+        deep=Counter(each.kind for each in levels),
     )
+
+
+def _usable_rows(listing: Listing, spec: DataSpec) -> list[Row]:
+    rows = []
+    for entry, scan in zip(
+        listing.entries, scan_files([each.path for each in listing.entries], spec.path), strict=True
+    ):
+        if scan.problem or scan.rules > spec.rules:
+            listing.problems.append(f"{entry.path}: {scan.problem or 'its format is not read under `rules: 1`'}")
+        else:
+            rows.append((entry, scan))
+    return rows
+
+
+def _without_masks(rows: list[Row], notes: list[str]) -> list[Row]:
+    if masks := find_masks(rows):
+        notes.append(
+            f"Left out {counted(len(masks), 'mask')} of other images, such as {min(masks)}. "
+            "If they are no masks, use --keep-masks (in a study, `keep_masks: true`)."
+        )
+    return [(entry, scan) for entry, scan in rows if entry.path not in masks]
+
+
+def _with_copies_grouped(rows: list[Row], notes: list[str]) -> list[Row]:
+    if photos := find_copies([entry for entry, _ in rows]):
+        notes.append(
+            f"By their names, {counted(len(photos), 'image')} are augmented copies of {len(set(photos.values())):,}, "
+            f"such as {os.path.basename(min(photos))}. Each photo's copies form a group, which no split cuts. "
+            "If they are no copies, use --group-column none (in a study, `group_column: none`)."
+        )
+    if strays := [entry.path for entry, _ in rows if entry.path not in photos and is_called_augmented(entry.path)]:
+        notes.append(
+            f"The names of {counted(len(strays), 'image')}, such as {os.path.basename(strays[0])}, suggest augmented "
+            "copies, but not of which photo. Copies on both sides of a split flatter a score: use --exclude or "
+            "--group-pattern."
+        )
+    return [(entry._replace(group=photos.get(entry.path)), scan) for entry, scan in rows]
+
+
+def _scale(levels: list[Levels], spec: DataSpec) -> Scale:
+    if spec.grey_range:
+        return Scale(spans={each.kind: spec.grey_range for each in levels}, fixed=bool(levels))
+    return Scale.of(levels) if spec.rules > 1 else IMAGE_BY_IMAGE
 
 
 def _order(entry: Entry) -> str:
@@ -129,9 +203,3 @@ def _case_notes(classes: list[str]) -> list[str]:
     spellings = Counter(name.casefold() for name in classes)
     twins = [repr(name) for name in classes if spellings[name.casefold()] > 1]
     return [f"These labels differ only in case, and count as separate classes: {some(twins)}."] if twins else []
-
-
-def _depth_notes(scans: Iterable[Scan]) -> list[str]:
-    depths = Counter(scan.bits for scan in scans if scan.bits)
-    found = ", ".join(f"{count:,} from {bits} bits" for bits, count in sorted(depths.items()))
-    return [f"16-bit grey is {SIXTEEN_BIT_RULE}: {found}."] if depths else []

@@ -4,18 +4,21 @@ import json
 import re
 from pathlib import Path
 
-from cdcls.data.cells import MAX_BYTES, read_label_bytes, read_label_text
+from cdcls.data.cells import MAX_BYTES, read_label_bytes, read_label_text, suffix_of
 from cdcls.data.locate import Listed, locate
 from cdcls.data.spec import DataSpec, Listing
+from cdcls.data.tree import Tree
 from cdcls.errors import InputError
 
 
 def is_file_list(file: Path) -> bool:
     """Whatever its encoding: without their zero bytes, UTF-16 and UTF-32 spell the key as the others do."""
-    return file.stat().st_size <= MAX_BYTES and b'"image_names"' in read_label_bytes(file).replace(b"\0", b"")
+    if suffix_of(file) != ".json" or file.stat().st_size > MAX_BYTES:
+        return False
+    return b'"image_names"' in read_label_bytes(file).replace(b"\0", b"")
 
 
-def read_file_list(file: Path, spec: DataSpec) -> Listing:
+def read_file_list(file: Path, spec: DataSpec, tree: Tree) -> Listing:
     text = read_label_text(file, spec.encoding)
     try:
         content = json.loads(text)
@@ -31,7 +34,7 @@ def read_file_list(file: Path, spec: DataSpec) -> Listing:
         Listed(str(path).strip(), name_of[label], None, f"entry {number}")
         for number, (path, label) in enumerate(zip(paths, labels, strict=True), start=1)
     ]
-    return locate(rows, file, spec, f"file list {file}", search_parent=True)
+    return locate(rows, file, spec, tree, f"file list {file}", search_parent=True)
 
 
 def _label(file: Path, label: object) -> int | str:

@@ -1,72 +1,66 @@
-"""Walking folders of images, and reading a folder per class."""
+"""Labels from where the images lie: class folders, or a pattern over their paths."""
 
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from cdcls.data.images import IMAGE_SUFFIXES
-from cdcls.data.spec import Entry, Listing
+from cdcls.data.spec import DataSpec, Entry, Listing
+from cdcls.data.tree import Tree, is_image
 from cdcls.errors import InputError, counted, some
-
-_JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
-
-
-def children(folder: str | Path) -> tuple[list[str], list[str]]:
-    """The paths of a folder's subfolders and of its files, sorted, without hidden files and system litter."""
-    folders: list[str] = []
-    files: list[str] = []
-    try:
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                if not entry.name.startswith((".", "~$")) and entry.name.lower() not in _JUNK:
-                    (folders if entry.is_dir() else files).append(entry.path)
-    except OSError as error:
-        raise InputError(f"{folder} cannot be listed: {error.strerror}. Check its permissions.") from None
-    return sorted(folders), sorted(files)
-
-
-def is_image(path: str) -> bool:
-    return path[path.rfind(".") :].lower() in IMAGE_SUFFIXES
-
-
-def walk_files(folder: str | Path, _above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Every file below a folder. Links are followed, except back into a folder above."""
-    real = os.path.realpath(folder)
-    if real not in _above:
-        folders, files = children(folder)
-        yield from files
-        for subfolder in folders:
-            yield from walk_files(subfolder, _above | {real})
 
 
 def walk_images(folder: str | Path) -> Iterator[str]:
-    return filter(is_image, walk_files(folder))
+    return Tree(folder).images(folder)
 
 
-def has_images(folder: str | Path) -> bool:
-    return any(walk_images(folder))
+def read_paths(root: Path, spec: DataSpec, tree: Tree) -> Listing:
+    if spec.label_pattern:
+        return _read_by_pattern(root, spec.label_pattern, tree)
+    return _read_class_folders(root, spec.class_depth or 1, tree)
 
 
-def has_own_images(folder: str | Path) -> bool:
-    return any(map(is_image, children(folder)[1]))
+def captured(pattern: str, path: str, tree: Tree) -> str | None:
+    """The pattern's first group, in the file's name or, if the pattern has a slash, in its path."""
+    found = re.search(pattern, tree.relative(path) if "/" in pattern else os.path.basename(path))
+    return found[1] or None if found else None
 
 
-def read_class_folders(root: Path) -> Listing:
-    listing = Listing(f"class folders in {root}", [])
-    folders, files = children(root)
+def _read_by_pattern(root: Path, pattern: str, tree: Tree) -> Listing:
+    listing, paths = Listing(f"labels in the paths below {root}", []), list(tree.images(root))
+    for path in paths:
+        if label := captured(pattern, path, tree):
+            listing.entries.append(Entry(path, label))
+        else:
+            listing.problems.append(f"{path}: the label pattern does not match it")
+    if not listing.entries:
+        raise InputError(
+            f"The label pattern {pattern} matches none of the {counted(len(paths), 'image')} in {root}: "
+            f"{some(map(tree.relative, paths), 3)}. Without a slash it sees the name, and with one the path."
+        )
+    return listing
+
+
+def _read_class_folders(root: Path, depth: int, tree: Tree) -> Listing:
+    listing, folders, loose = Listing(f"class folders in {root}", []), [root], 0
+    for _ in range(depth):
+        loose += sum(is_image(path) for folder in folders for path in tree.children(folder)[1])
+        folders = [inner for folder in folders for inner in tree.folders(folder)]
     empty, others = [], []
     for folder in folders:
-        label, contents = os.path.basename(folder), list(walk_files(folder))
+        label, contents = folder.relative_to(root).as_posix(), list(tree.files(folder))
         images = [Entry(path, label) for path in contents if is_image(path)]
         listing.entries += images
         if not images:
             empty.append(label)
         elif len(images) < len(contents):
             others += [os.path.relpath(path, root) for path in contents if not is_image(path)]
+    if depth > 1 and not listing.entries:
+        raise InputError(f"{root} has no images {depth} folders down. Give a smaller --class-depth.")
     if empty:
         listing.notes.append(f"Folders without images are not classes: {some(empty)}.")
     if others:
         listing.notes.append(f"Files without an image's extension are not read: {some(others, 3)}.")
-    if loose := sum(map(is_image, files)):
+    if loose:
         listing.notes.append(f"Left out: {counted(loose, 'image')} outside any class folder.")
     return listing

@@ -1,162 +1,152 @@
-"""Recognising which layout a path holds."""
+"""Recognising which layout a path holds: a label file, or else splits, class folders, or a wrapper around those."""
 
 import os
-import re
+from collections import defaultdict
+from contextlib import suppress
 from pathlib import Path
 
 from cdcls.data.builtin import builtin_folder
-from cdcls.data.cells import TABLE_SUFFIXES, suffix_of
-from cdcls.data.file_lists import is_file_list, read_file_list
-from cdcls.data.folders import children, has_images, has_own_images, read_class_folders
-from cdcls.data.packed import PICKLE_SUFFIXES, read_parquet, read_pickle
+from cdcls.data.cells import suffix_of
+from cdcls.data.folders import captured, read_paths
+from cdcls.data.label_files import LabelFiles, find_label_files, read_files, read_label_files
+from cdcls.data.names import PHOTO_WORDS, is_of_masks
 from cdcls.data.spec import BUILTIN_PREFIX, DataSpec, Listing
-from cdcls.data.tables import NoHeader, open_table, read_table
+from cdcls.data.splits import choose_split, only, split_folders
+from cdcls.data.tree import Tree
 from cdcls.errors import InputError, some
 
-_SPLIT_OF = {
-    **dict.fromkeys(["train", "training", "base"], "train"),
-    **dict.fromkeys(["val", "valid", "validation"], "val"),
-    **dict.fromkeys(["test", "testing", "novel"], "test"),
-}
+_AS_CLASSES = "To take the subfolders for the classes, use --layout folders (in a study, `layout: folders`)."
+_BY_PATTERN = "--label-pattern (in a study, `label_pattern:`), such as '^([a-z]+)' for cat.1.jpg"
 
 
 def list_images(spec: DataSpec, *, as_source: bool) -> Listing:
     if spec.path.startswith(BUILTIN_PREFIX):
-        return read_class_folders(builtin_folder(spec.path.removeprefix(BUILTIN_PREFIX)))
-    path = Path(os.path.abspath(os.path.expanduser(spec.path)))
-    if path.is_file():
-        return _read_files([path], spec)
-    if not path.is_dir():
+        path = builtin_folder(spec.path.removeprefix(BUILTIN_PREFIX))
+    else:
+        path = Path(os.path.abspath(os.path.expanduser(spec.path)))
+    unknown_then = ["*.dicom"] if spec.rules == 1 else []
+    tree = Tree(path.parent if path.is_file() else path, spec.include, [*spec.exclude, *unknown_then])
+    if path.is_dir():
+        listing = (
+            read_paths(path, spec, tree) if spec.layout == "folders" else _read_folder(path, spec, tree, as_source)
+        )
+    elif not path.is_file():
         raise InputError(f"{spec.path} does not exist. Give a folder of images or a label file.")
-    return read_class_folders(path) if spec.layout == "folders" else _read_folder(path, spec, as_source)
+    elif spec.labels_in_paths:
+        raise InputError(f"{spec.path} is a file, and --label-pattern and --class-depth are for a folder. Give that.")
+    else:
+        listing = read_files([path], spec, tree)
+    if idle := [pattern for pattern in (*spec.include, *spec.exclude) if pattern not in tree.matched]:
+        listing.notes.append(f"These patterns match no file: {some(idle)}.")
+    if spec.group_pattern:
+        _group_by_pattern(listing, spec.group_pattern, tree)
+    return listing
 
 
-def _read_folder(folder: Path, spec: DataSpec, as_source: bool) -> Listing:
-    subfolders = [Path(path) for path in children(folder)[0]]
-    with_images = [subfolder for subfolder in subfolders if has_images(subfolder)]
-    like_classes = sum(map(has_own_images, with_images)) > 1
-    way_out = " To take the subfolders for the classes, use --layout folders (in a study, `layout: folders`)."
+def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> Listing:
+    with_images = [inner for inner in tree.folders(folder) if tree.has_images(inner)]
+    places = [] if spec.labels_in_paths else [folder, *sorted(set(tree.folders(folder)) - set(with_images))]
+    like_classes = sum(map(tree.has_own_images, with_images)) > 1 and not split_folders(with_images, spec, tree)
     try:
-        imageless = sorted(set(subfolders) - set(with_images))
-        label_files, headerless = _label_files([folder, *imageless], spec, packed=not with_images)
-        if label_files:
-            # The authors' lists keep a target's images in novel.json.
-            default = "test" if suffix_of(label_files[0]) == ".json" and not as_source else "train"
-            chosen, spec, notes = _choose_split(folder, label_files, spec, default)
-            listing = _read_files(chosen, spec)
-            unexpected = like_classes and listing.layout.startswith("table")
-            listing.notes += notes + [f"Labels come from {chosen[0].name}.{way_out}"] * unexpected
+        files = [file for place in places for file in tree.other_files(place)]
+        found = find_label_files(files, spec, tree, packed=not with_images)
+        if found.sure:
+            listing = read_label_files(folder, found.sure, spec, tree, as_source)
+            if like_classes and listing.layout.startswith("table"):
+                listing.notes.append(f"Labels come from the {listing.layout}. {_AS_CLASSES}")
             return listing
     except InputError as error:
-        raise InputError(f"{error}{way_out * like_classes}") from None
+        raise InputError(f"{error} {_AS_CLASSES}" if like_classes else error) from None
 
-    if splits := _split_folders(with_images):
-        chosen, spec, notes = _choose_split(folder, splits, spec, "train")
-        listing = _read_folder(_only(folder, chosen), spec, as_source)
+    try:
+        listing = _read_subfolders(folder, with_images, spec, tree, as_source)
+    except InputError as error:
+        if found.guessed:
+            return read_label_files(folder, found.guessed, spec, tree, as_source)
+        raise InputError("\n".join([*found.complaints[:3], str(error)])) from None
+    if spec.rules > 1 and not spec.labels_in_paths and listing.layout.startswith("class folders"):
+        _refuse_contradiction(listing, _rival_tables(found, with_images, spec, tree), spec, tree)
+        listing.notes += [f"Classes are the folders' names. {complaint}" for complaint in found.complaints[:1]]
+    return listing
+
+
+def _read_subfolders(folder: Path, with_images: list[Path], spec: DataSpec, tree: Tree, as_source: bool) -> Listing:
+    if splits := split_folders(with_images, spec, tree):
+        chosen, spec, notes = choose_split(folder, splits, spec)
+        inner = only(folder, chosen)
+        if len(splits) > 1 and not (tree.folders(inner) or tree.other_files(inner) or spec.label_pattern):
+            raise InputError(
+                f"{folder}: {some(path.name for path in splits)} are splits, and hold unlabelled images, such as "
+                f"{os.path.basename(next(tree.images(inner)))}. Add class folders, a table, or a {_BY_PATTERN}. "
+                "If they are classes after all, use --layout folders."
+            )
+        listing = _read_folder(inner, spec, tree, as_source)
         listing.notes += notes
         return listing
-    if len(with_images) > 1:
-        _check_class_folders(folder, with_images, spec)
-        listing = read_class_folders(folder)
-        listing.notes += [f"Classes are the folders' names. {error}" for error in headerless[:1]]
-        return listing
-    inner = with_images or subfolders
-    if len(inner) == 1 and not folder.resolve().is_relative_to(inner[0].resolve()):  # a wrapper, as EuroSAT/2750
-        try:
-            return _read_folder(inner[0], spec, as_source)
-        except InputError as error:
-            raise (headerless[0] if headerless else error) from None
-    if headerless:
-        raise headerless[0]
-    found = "images, but not in two or more class folders" if has_images(folder) else "no images"
-    raise InputError(f"{folder} has {found}. Give it a subfolder per class, or a table of paths and labels.")
+
+    below = with_images or tree.folders(folder)
+    photos = [path for path in below if not is_of_masks(path.name)]
+    if spec.rules > 1 and len(photos) == 1 and photos[0].name.lower() in PHOTO_WORDS and not spec.labels_in_paths:
+        below = photos  # images/ beside masks/
+    wraps = len(below) == 1 and not folder.resolve().is_relative_to(below[0].resolve())  # as EuroSAT/2750
+    if wraps and not (spec.label_pattern and tree.has_own_images(folder)):
+        return _read_folder(below[0], spec, tree, as_source)
+    _check_classes(folder, with_images, spec, tree)
+    return read_paths(folder, spec, tree)
 
 
-def _label_files(folders: list[Path], spec: DataSpec, *, packed: bool) -> tuple[list[Path], list[NoHeader]]:
-    """The label files of the most specific kind present, and the complaints about tables that are none."""
-    files = [Path(path) for folder in folders for path in children(folder)[1]]
-    tables: dict[str, list[Path]] = {}
-    headerless = []
-    for file in files:
-        if suffix_of(file) in TABLE_SUFFIXES:
-            try:
-                tables.setdefault(open_table(file, spec).kind, []).append(file)
-            except NoHeader as error:
-                headerless += [error] if suffix_of(file) != ".txt" else []
-    kinds = [
-        [file for file in files if suffix_of(file) == ".json" and is_file_list(file)],
-        tables.get("ChestX", [])[-1:],  # the 2017 and 2020 files have the same findings
-        tables.get("one-hot"),
-        tables.get("HAM10000"),
-        tables.get("table"),
-        [file for file in files if packed and file.suffix.lower() == ".parquet"],
-        [file for file in files if packed and file.suffix.lower() in PICKLE_SUFFIXES],
-    ]
-    return next(filter(None, kinds), []), headerless
-
-
-def _split_folders(folders: list[Path]) -> list[Path]:
-    """The folders that are splits. One that is called `train` and is full of trains is a class."""
-    named = [folder for folder in folders if folder.name.lower() in _SPLIT_OF]
-    return named if any(not has_own_images(folder) for folder in named) and 2 * len(named) >= len(folders) else []
-
-
-def _choose_split(
-    folder: Path, paths: list[Path], spec: DataSpec, default: str
-) -> tuple[list[Path], DataSpec, list[str]]:
-    """The paths of the wanted split, the spec with that wish fulfilled, and a note if the choice was ours."""
-    by_split: dict[str | None, list[Path]] = {}
-    for path in paths:
-        words = re.split(r"[^a-z]+", path.name.lower())
-        split = next((_SPLIT_OF[word] for word in reversed(words) if word in _SPLIT_OF), None)
-        by_split.setdefault(split, []).append(path)
-    if list(by_split) == [None] or (len(by_split) == 1 and not spec.split):
-        return paths, spec, []
-    wanted = _SPLIT_OF.get(spec.split.lower(), spec.split) if spec.split else default
-    chosen = by_split.get(wanted) or [path for path in paths if path.name.partition(".")[0] == wanted]
-    if not chosen:
+def _check_classes(folder: Path, classes: list[Path], spec: DataSpec, tree: Tree) -> None:
+    names, example = some(path.name for path in classes), next(tree.images(folder), None)
+    others = some(path.name for path in tree.other_files(folder))
+    unread = f" No labels were found in {others}." if others else ""
+    if example is None:
+        admitted = " that --include and --exclude admit" if spec.include or spec.exclude else ""
         raise InputError(
-            f"{folder} has no {wanted!r} split, but {some(path.name for path in paths)}. "
-            "Name one with --split (in a study, `split:`), or give its path."
+            f"{folder} has no images{admitted}.{unread} Give it a subfolder per class, or a table of paths and labels."
         )
-    others = some(path.name for path in paths if path not in chosen)
-    note = f"Reading {chosen[0].name}, not {others}. Name another split with --split or `split:`."
-    return chosen, spec.model_copy(update={"split": None}), [] if spec.split else [note]
-
-
-def _check_class_folders(folder: Path, classes: list[Path], spec: DataSpec) -> None:
-    names = some(path.name for path in classes)
+    if len(classes) < 2 and not spec.label_pattern:
+        raise InputError(
+            f"{folder} has images, such as {os.path.basename(example)}, but not in two or more class folders.{unread} "
+            f"Give it a subfolder per class, a table of paths and labels, or a {_BY_PATTERN}."
+        )
     if spec.split:
         raise InputError(f"{folder} has no {spec.split!r} split, only the folders {names}. Leave the split out.")
-    if all(path.name.lower() in _SPLIT_OF for path in classes):
-        raise InputError(f"{folder}: {names} hold images without labels. Add class folders or a table.")
-    if not any(map(has_own_images, classes)) and any(len(children(path)[0]) > 1 for path in classes):
+    branching = any(sum(not is_of_masks(inner.name) for inner in tree.folders(path)) > 1 for path in classes)
+    if branching and not any(map(tree.has_own_images, classes)) and not spec.labels_in_paths:
         raise InputError(
-            f"{folder}: {names} hold only further folders, so they may be datasets or classes. Give the path "
-            "of one dataset, or, if they are classes, use --layout folders (in a study, `layout: folders`)."
+            f"{folder}: {names} hold only further folders, so they may be datasets or classes. Give the path of one "
+            "dataset; or --class-depth 1 if they are the classes, and --class-depth 2 if the folders in them are "
+            "(in a study, `class_depth:`)."
         )
 
 
-def _only(folder: Path, paths: list[Path]) -> Path:
-    if len(paths) > 1:
-        raise InputError(f"{folder}: {some(path.name for path in paths)} could each be meant. Give one's path.")
-    return paths[0]
+def _rival_tables(found: LabelFiles, folders: list[Path], spec: DataSpec, tree: Tree) -> list[Path]:
+    """Tables that might label the images otherwise than their folders: beside those, or inside the first few."""
+    inside = [file for folder in folders[:10] for file in tree.other_files(folder)]
+    return found.guessed + [file for file in inside if suffix_of(file) in (".csv", ".tsv", ".xlsx", ".jsonl")][:10]
 
 
-def _read_files(files: list[Path], spec: DataSpec) -> Listing:
-    suffix = suffix_of(files[0])
-    file = files[0] if suffix == ".parquet" else _only(files[0].parent, files)
-    if suffix in TABLE_SUFFIXES:
-        return read_table(file, spec)
-    if spec.split:
-        raise InputError(f"{file} is not divided into splits. Leave out the split {spec.split!r}.")
-    if suffix == ".parquet":
-        return read_parquet(files, spec)
-    if suffix == ".json":
-        return read_file_list(file, spec)
-    if suffix in PICKLE_SUFFIXES:
-        return read_pickle(file)
-    raise InputError(
-        f"{file} is not a dataset. Give a folder (unpack an archive first), or a .csv, .tsv, .xlsx, .json, "
-        ".parquet or .pkl file."
-    )
+def _refuse_contradiction(listing: Listing, tables: list[Path], spec: DataSpec, tree: Tree) -> None:
+    folder_of = {entry.path: entry.label for entry in listing.entries}
+    for table in tables:
+        labels = defaultdict(set)
+        with suppress(InputError):  # then it is no rival
+            for entry in read_files([table], spec.model_copy(update={"split": None}), tree).entries:
+                if entry.path in folder_of:
+                    labels[folder_of[entry.path]].add(entry.label)
+        if mixed := [name for name in labels if len(labels[name]) > 1]:
+            raise InputError(
+                f"The classes could be the folders, but {table} divides the images of {mixed[0]} into "
+                f"{some(map(repr, sorted(labels[mixed[0]])))}. If those are the labels, give that file's path. If "
+                "the folders are, use --class-depth 1 (in a study, `class_depth: 1`)."
+            )
+
+
+def _group_by_pattern(listing: Listing, pattern: str, tree: Tree) -> None:
+    groups = [captured(pattern, entry.order or entry.path, tree) for entry in listing.entries]
+    if not any(groups):
+        names = some((tree.relative(entry.path) for entry in listing.entries), 3)
+        raise InputError(f"The group pattern {pattern} matches none of {names}. With a slash it sees the whole path.")
+    if alone := groups.count(None):
+        listing.notes.append(f"The group pattern does not match {alone:,} of the images, which have no group.")
+    listing.entries = [entry._replace(group=group) for entry, group in zip(listing.entries, groups, strict=True)]

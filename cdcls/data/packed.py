@@ -1,8 +1,10 @@
-"""Pickles and parquet files, which hold the images themselves. They are unpacked into the cache once."""
+"""Pickles, .npz and parquet files, which hold the images themselves. They are unpacked into the cache once."""
 
 import codecs
 import json
 import pickle
+import zipfile
+import zlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,19 +14,51 @@ import numpy as np
 from PIL import Image
 
 from cdcls.data.cache import cached
+from cdcls.data.columns import find_columns, key_of
+from cdcls.data.names import split_in, words
 from cdcls.data.spec import DataSpec, Entry, Listing
-from cdcls.data.tables import find_columns
+from cdcls.data.splits import choose_split
 from cdcls.digests import digest
 from cdcls.errors import InputError, some
 
 PICKLE_SUFFIXES = {".pkl", ".pickle"}
-MAX_PICKLE_BYTES = 8 * 2**30
+MAX_ARRAY_BYTES = 8 * 2**30
 
+_CLASS_NAMES = ("classes", "classnames", "labelnames")
 _Packed = tuple[bytes | np.ndarray, str | None, str | None, str | None]  # image, label, group, file name
 
 
 def read_pickle(file: Path) -> Listing:
     return _unpack(f"pickle {file}", [file], None, lambda: _pickled_images(file))
+
+
+def read_npz(file: Path, spec: DataSpec) -> Listing:
+    """The images are the array of three or four dimensions, and the labels the one of the same split and length."""
+    try:
+        shapes = _shapes(file)
+        described = some((f"{name} {shape}" for name, shape in shapes.items()), 8)
+        stacks = [Path(name) for name, shape in shapes.items() if len(shape) > 2 and spec.path_column in (None, name)]
+        chosen, rest, notes = choose_split(file, stacks, spec) if stacks else ([], spec, [])
+        if len(chosen) != 1 or rest.split:
+            raise InputError(f"{file} has {described}. Name its one array of images with --path-column, or a split.")
+        images = chosen[0].name
+        rows = [name for name, shape in shapes.items() if len(shape) < 3 and shape[:1] == shapes[images][:1]]
+        rows = [name for name in rows if split_in(name) == split_in(images)]
+        called = [name for name in rows if {"label", "labels", "y", "target", "targets"} & set(words(name))]
+        labels = [name for name in rows if name == spec.label_column] if spec.label_column else called or rows
+        if len(labels) != 1:
+            raise InputError(f"{file} has {described}. Name the labels of {images} with --label-column.")
+        groups = None if spec.group_column == "none" else spec.group_column
+        if groups and groups not in rows:
+            raise InputError(f"{file} has {described}. Name the groups of {images} with --group-column.")
+        names = [images, labels[0], groups]
+        listing = _unpack(f"{images} and {labels[0]} in {file}", [file], names, lambda: _npz_images(file, *names))
+    except InputError:
+        raise
+    except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+        raise InputError(f"{file} cannot be read ({error}). Save plain arrays again with numpy.savez.") from None
+    listing.notes += notes
+    return listing
 
 
 def read_parquet(files: list[Path], spec: DataSpec) -> Listing:
@@ -40,8 +74,11 @@ def _unpack(layout: str, files: list[Path], options: object, images: Callable[[]
         for number, (image, *described) in enumerate(images()):
             if isinstance(image, bytes):
                 (folder / f"row-{number:08}").write_bytes(image)
-            else:
+            elif image.dtype == np.uint8:
                 Image.fromarray(image).save(folder / f"row-{number:08}", "BMP")
+            else:
+                with (folder / f"row-{number:08}").open("wb") as file:
+                    np.save(file, image)
             rows.append(described)
         (folder / "rows.json").write_text(json.dumps(rows))
 
@@ -99,7 +136,7 @@ def _text(value: Any) -> str:
 
 
 def _pickled_images(file: Path) -> Iterator[_Packed]:
-    if file.stat().st_size > MAX_PICKLE_BYTES:
+    if file.stat().st_size > MAX_ARRAY_BYTES:
         raise InputError(f"{file} is larger than 8 GiB. Save its images in class folders.")
     try:
         with file.open("rb") as stream:
@@ -119,14 +156,47 @@ def _pickled_images(file: Path) -> Iterator[_Packed]:
             f"{file} cannot be read: {reason}. A pickle may hold only arrays and plain containers, under the "
             "keys image_data and class_dict, or data and labels."
         ) from None
-    if images.ndim == 4 and images.shape[1] == 3 and images.shape[3] != 3:
-        images = images.transpose(0, 2, 3, 1)
-    if images.dtype != np.uint8 or images.ndim < 3 or images.shape[3:] not in ((), (3,)):
-        raise InputError(f"{file} holds {images.dtype} of shape {images.shape}. Save uint8 (N, height, width, 3).")
+    images = _channels_last(images, file)
     if not all(0 <= row < len(images) for row in labels):
         raise InputError(f"{file} has labels for more than its {len(images):,} images. Write it again.")
     for row, image in enumerate(images):
         yield image, labels.get(row), None, None
+
+
+def _channels_last(images: np.ndarray, file: Path) -> np.ndarray:
+    if images.ndim == 4 and images.shape[1] in (1, 3) and images.shape[3] not in (1, 3):
+        images = images.transpose(0, 2, 3, 1)
+    if images.dtype.kind not in "iuf" or images.ndim < 3 or images.shape[3:] not in ((), (1,), (3,)):
+        raise InputError(f"{file} holds {images.dtype} of shape {images.shape}. Save uint8 (N, height, width, 3).")
+    return images[..., 0] if images.shape[3:] == (1,) else images
+
+
+def _shapes(file: Path) -> dict[str, tuple[int, ...]]:
+    """From the arrays' headers alone."""
+    shapes = {}
+    with zipfile.ZipFile(file) as archive:
+        for member in archive.infolist():
+            if member.file_size > MAX_ARRAY_BYTES:
+                raise InputError(f"{file}: {member.filename} is larger than 8 GiB. Save its images in class folders.")
+            with archive.open(member) as stream:
+                first = np.lib.format.read_magic(stream) == (1, 0)
+                read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+                shapes[member.filename.removesuffix(".npy")] = read(stream)[0]
+    return shapes
+
+
+def _npz_images(file: Path, images_name: Any, labels_name: Any, groups_name: Any) -> Iterator[_Packed]:
+    with np.load(file, allow_pickle=False) as arrays:
+        images, labels = _channels_last(arrays[images_name], file), arrays[labels_name]
+        groups = arrays[groups_name].ravel().tolist() if groups_name else [None] * len(images)
+        lists = [arrays[key] for key in arrays if key_of(key) in _CLASS_NAMES and key != labels_name]
+    names = {str(number): _text(name) for names in lists[:1] for number, name in enumerate(names.ravel())}
+    for image, row, group in zip(images, labels.reshape(len(labels), -1), groups, strict=True):
+        values = row if len(row) == 1 else np.flatnonzero(row)  # one-hot
+        label = _text(values[0]) if len(values) == 1 else None
+        if label and values.dtype.kind == "f":
+            label = None if label == "nan" else label.removesuffix(".0")
+        yield image, label and names.get(label, label), None if group is None else _text(group), None
 
 
 def _parquet_images(file: Path, spec: DataSpec) -> Iterator[_Packed]:

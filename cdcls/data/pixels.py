@@ -10,14 +10,13 @@ from PIL import Image
 
 from cdcls.data.cache import cached, in_threads
 from cdcls.data.dataset import Dataset
-from cdcls.data.images import CROPS, read_image, square_view
+from cdcls.data.decoding import DECODER
+from cdcls.data.images import CROPS, RESIZE_RATIO, read_image, square_view
 from cdcls.digests import digest
 
 log = logging.getLogger(__name__)
 
 Pixels: TypeAlias = np.ndarray  # (N, side, side, 3) uint8
-
-_DECODING_VERSION = 1  # raise it when the same file would decode to other pixels
 
 
 def evaluation_pixels(dataset: Dataset, size: int, crop: str = "center") -> Pixels:
@@ -39,9 +38,11 @@ def _pixels(dataset: Dataset, side: int, view: Callable[[Image.Image, int], np.n
         if len(dataset) > 5000:
             log.info("Caching %s images of %s", f"{len(dataset):,}", dataset.spec.path)
         with draft.open("wb") as file:  # written, not mapped: memory stays flat, and a full disk is an OSError
-            file.writelines(in_threads(lambda path: view(read_image(path), side).tobytes(), dataset.paths))
+            file.writelines(
+                in_threads(lambda path: view(read_image(path, dataset.scale), side).tobytes(), dataset.paths)
+            )
 
-    name = f"pixels/{digest([_DECODING_VERSION, view.__name__, dataset.digests])}-{side}.u8"
+    name = f"pixels/{digest([DECODER, view.__name__, RESIZE_RATIO, dataset.spans, dataset.digests])}-{side}.u8"
     path = cached(name, build)
     if path.stat().st_size != len(dataset) * side * side * 3:  # cut short while the cache was being moved
         path.unlink(missing_ok=True)

@@ -1,36 +1,67 @@
 """Comparing a dataset with the published counts of the benchmark's five."""
 
 import re
+from collections.abc import Collection
+from typing import NamedTuple
 
 from cdcls.data.tables import CHEST_FINDINGS
 
 _ISIC = {"mel": 1113, "nv": 6705, "bcc": 514, "akiec": 327, "bkl": 1099, "df": 115, "vasc": 142}
 _CHEST = dict(zip(map(str.lower, CHEST_FINDINGS), (4215, 1093, 3955, 9547, 2139, 2705, 2194), strict=True))
-_EUROSAT = {"annualcrop", "herbaceousvegetation", "permanentcrop", "sealake", "pasture", "highway"}
+_EUROSAT = {
+    **dict.fromkeys(["annualcrop", "forest", "herbaceousvegetation", "residential", "sealake"], 3000),
+    **dict.fromkeys(["highway", "industrial", "permanentcrop", "river"], 2500),
+    "pasture": 2000,
+}
 
 
-def compare_with_published(class_counts: dict[str, int]) -> str | None:
-    """A sentence on how the counts compare, if the class names are those of a benchmark dataset."""
+class Comparison(NamedTuple):
+    sentence: str
+    per_class: dict[str, int]  # the published counts, where they are known
+
+
+def compare_with_published(class_counts: dict[str, int]) -> Comparison | None:
+    """How the counts compare, if the class names are those of a benchmark dataset."""
     counts = {name.lower(): count for name, count in class_counts.items()}
     classes, images = len(counts), sum(counts.values())
-    remark = ""
-    if counts.keys() == _ISIC.keys():
+    remark, per_class = "", {}
+    if classes > 3 and counts.keys() <= _ISIC.keys():
+        per_class = _ISIC
         name, published, equal = "ISIC2018", "10,015 images in 7 classes", counts == _ISIC
     elif classes > 2 and counts.keys() <= _CHEST.keys():
+        per_class = _CHEST
         off_by = sum(abs(counts.get(finding, 0) - count) for finding, count in _CHEST.items())
         name, published = "ChestX", "25,848 images in 7 classes (25,847 in the paper)"
         equal = off_by <= 1 and images <= 25_848
-    elif len(counts.keys() & _EUROSAT) > 3:
-        name, published, equal = "EuroSAT", "27,000 images in 10 classes", (classes, images) == (10, 27_000)
+    elif len(counts.keys() & _EUROSAT.keys() - {"forest", "industrial", "residential", "river"}) > 3:
+        per_class = _EUROSAT
+        name, published, equal = "EuroSAT", "27,000 images in 10 classes", counts == _EUROSAT
     elif sum("___" in name for name in counts) > 4:
         name, published, equal = "CropDiseases", "43,456 images in 38 classes", (classes, images) == (38, 43_456)
         remark = " This is all of PlantVillage; the benchmark uses its train split." if images == 54_305 else ""
-    elif 2 < classes <= 100 and all(re.fullmatch(r"n\d{8}", name) for name in counts):
+    elif 2 < classes <= 100 and _are_imagenets(counts):
+        per_class = dict.fromkeys(counts, 600)
         name, published = "miniImageNet", "64, 16 or 20 classes (train, val, test) of 600 images"
         equal = classes in (64, 16, 20) and set(counts.values()) == {600}
         remark = " A split with all 100 classes is not the benchmark's." if classes == 100 else ""
     else:
         return None
-    if equal:
-        return f"Matches the benchmark's {name}: {published}."
-    return f"Differs from the benchmark's {name}, which has {published}; this has {images:,} in {classes}.{remark}"
+    differs = f"Differs from the benchmark's {name}, which has {published}; this has {images:,} in {classes}.{remark}"
+    spelled = {name.lower(): name for name in (*CHEST_FINDINGS, *class_counts)}
+    return Comparison(
+        f"Matches the benchmark's {name}: {published}." if equal else differs,
+        {spelled.get(name, name): count for name, count in per_class.items()},
+    )
+
+
+def seen_in_pretraining(classes: Collection[str]) -> list[str]:
+    """A caution for a target such as miniImageNet's held-out classes."""
+    caution = (
+        "Its classes are ImageNet's, as miniImageNet's are. A backbone that was pretrained on ImageNet has seen "
+        "them, so they are not new to it, and the score is flattered."
+    )
+    return [caution] if _are_imagenets(classes) else []
+
+
+def _are_imagenets(classes: Collection[str]) -> bool:
+    return all(re.match(r"n\d{8}(?!\d)", name) for name in classes)

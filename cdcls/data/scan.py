@@ -1,4 +1,4 @@
-"""Checking and hashing every image once. The result is kept until the file changes."""
+"""Checking and hashing every image once. What was found in a sound file is kept until the file changes."""
 
 import hashlib
 import json
@@ -7,8 +7,12 @@ import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+from PIL import Image
+
 from cdcls.data.cache import cache_root, in_threads
-from cdcls.data.images import UnreadableImage, decode, read_bytes
+from cdcls.data.decoding import DECODER, Picture, UnreadableImage, decode, read_bytes
+from cdcls.data.scale import Levels
 from cdcls.digests import digest
 from cdcls.storage import write_text
 
@@ -20,22 +24,25 @@ class Scan(NamedTuple):
     digest: str = ""
     width: int = 0
     height: int = 0
-    bits: int | None = None
+    levels: Levels | None = None  # if it has more than eight bits
+    flat: bool = False  # nearly all of it has a few values, as a mask has
+    rules: int = 1
     problem: str | None = None
 
 
 def scan_files(paths: Sequence[str], dataset_path: str) -> list[Scan]:
-    index = cache_root() / "scans" / f"{digest(os.path.abspath(dataset_path))}.json"
+    index = cache_root() / "scans" / f"{digest([DECODER, os.path.abspath(dataset_path)])}.json"
     try:
         known = {path: Scan(*fields) for path, fields in json.loads(index.read_bytes()).items()}
     except (OSError, ValueError, TypeError):
         known = {}
     stale = [path for path in paths if path not in known or known[path].stamp != _stamp(path)]
-    if stale:
-        if len(stale) > 5000:
-            log.info("Checking %s images of %s", f"{len(stale):,}", dataset_path)
-        known.update(zip(stale, in_threads(_scan, stale), strict=True))
-        write_text(index, json.dumps(known))
+    if len(stale) > 5000:
+        log.info("Checking %s images of %s", f"{len(stale):,}", dataset_path)
+    known.update(zip(stale, in_threads(_scan, stale), strict=True))
+    # A problem may pass while the file stays as it is: a network comes back, a decoder is installed.
+    if any(not known[path].problem for path in stale):
+        write_text(index, json.dumps({path: scan for path, scan in known.items() if not scan.problem}))
     return [known[path] for path in paths]
 
 
@@ -52,8 +59,16 @@ def _scan(path: str) -> Scan:
     stamp = _stamp(path)
     try:
         raw = read_bytes(path)
-        info = decode(raw, thumbnail=True).info
+        picture, size, rules = decode(raw, thumbnail=True)
     except UnreadableImage as problem:
         return Scan(stamp, problem=str(problem))
-    width, height = info["size"]
-    return Scan(stamp, hashlib.sha256(raw).hexdigest()[:16], width, height, info.get("bits"))
+    levels = Levels.of(picture) if isinstance(picture, np.ndarray) else None
+    return Scan(stamp, hashlib.sha256(raw).hexdigest()[:16], *size, levels, _is_flat(picture), rules)
+
+
+def _is_flat(picture: Picture) -> bool:
+    if isinstance(picture, Image.Image):
+        picture = np.asarray(picture.resize((32, 32), Image.Resampling.NEAREST).convert("L"))
+    sample = picture[:: 1 + picture.shape[0] // 33, :: 1 + picture.shape[1] // 33]
+    counts = np.sort(np.unique(sample, return_counts=True)[1])
+    return bool(counts[-6:].sum() >= 0.8 * sample.size)

@@ -1,8 +1,9 @@
 """How a user points at a dataset, and the list of images that every layout is read into."""
 
 import codecs
+import re
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
@@ -18,6 +19,21 @@ class DataSpec(Settings):
     """Which split to read where there are several. The default is `train`; a target's file list, `novel`."""
     layout: Literal["auto", "folders"] = "auto"
     """`folders` takes each subfolder for a class, whatever else lies there."""
+    include: tuple[str, ...] = ()
+    """Read only the images that match one of these patterns, such as `*.jpg`, or lie in a folder that does."""
+    exclude: tuple[str, ...] = ()
+    """Leave out the files and folders that match one of these patterns, such as `*_thumb.*` or `rejects`."""
+    class_depth: int | None = Field(None, ge=1, le=20)
+    """The classes are the folders so many levels down, as `Greek/alpha` at 2. Label files are ignored."""
+    label_pattern: str | None = None
+    """A regular expression whose first group is an image's label. It sees the file's name or, if it has a slash, the
+    path below `path`. Label files are ignored."""
+    group_pattern: str | None = None
+    """The same for an image's group."""
+    keep_masks: bool = False
+    """Read also the files that look like masks of other images."""
+    grey_range: tuple[float, float] | None = None
+    """The values of 16-bit and float pixels that become black and white. The default comes from the images."""
     images: str | None = None
     """The folder of a label file's images, if they are not beside or below it."""
     path_column: str | None = None
@@ -25,7 +41,7 @@ class DataSpec(Settings):
     label_column: str | None = None
     """A table's column of labels."""
     group_column: str | None = None
-    """A table's column of groups; `none` ignores groups."""
+    """A table's column of groups; `none` ignores groups, also those of augmented copies."""
     sheet: str | None = None
     """A workbook's sheet."""
     encoding: str | None = None
@@ -34,11 +50,50 @@ class DataSpec(Settings):
     """Leave out missing, unlabelled and damaged images instead of stopping."""
     skip_small_classes: bool = False
     """Leave out classes that are too small for the episodes instead of stopping."""
+    rules: Literal[1, 2] = 2
+    """1 reads the data as studies of format 1 do, and is set in those by itself."""
+
+    @property
+    def labels_in_paths(self) -> bool:
+        return bool(self.class_depth or self.label_pattern)
 
     @model_validator(mode="before")
     @classmethod
     def _read_bare_path(cls, given: Any) -> Any:
         return {"path": given} if isinstance(given, str) else given
+
+    @field_validator("include", "exclude", mode="before")
+    @classmethod
+    def _read_patterns(cls, given: Any) -> Any:
+        return [given] if isinstance(given, str) else given
+
+    @field_validator("include", "exclude")
+    @classmethod
+    def _check_patterns(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
+        for pattern in patterns:
+            if pattern.startswith("/") or not pattern.removeprefix("**/").strip("./"):
+                raise ValueError(f"{pattern!r} is no pattern for the paths below the dataset. Write as in *_mask.png.")
+        return patterns
+
+    @field_validator("label_pattern", "group_pattern")
+    @classmethod
+    def _check_expression(cls, pattern: str | None) -> str | None:
+        try:
+            if pattern is None or re.compile(pattern).groups:
+                return pattern
+        except re.error as error:
+            raise ValueError(f"{pattern} is no regular expression ({error}). Write as in '^([a-z]+)_'.") from None
+        raise ValueError(f"{pattern} captures nothing. Put brackets around the part to take, as in '^([a-z]+)_'.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.grey_range and self.grey_range[0] >= self.grey_range[1]:
+            raise ValueError(
+                "the grey_range from {:g} to {:g} is empty. Give the lower first.".format(*self.grey_range)
+            )
+        if self.class_depth and self.label_pattern:
+            raise ValueError("class_depth and label_pattern would each give the labels. Remove one of the two.")
+        return self
 
     @field_validator("encoding")
     @classmethod

@@ -9,11 +9,13 @@ from cdcls.data.dataset import Dataset
 from cdcls.data.partition import fitting_episodes, halve, usable_classes
 from cdcls.data.published import compare_with_published
 from cdcls.errors import InputError, counted, some
-from cdcls.settings import EvaluationSettings
+from cdcls.settings import BackboneSettings, EvaluationSettings
 
 
 def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any]:
     counts, problems, notes = dataset.class_counts(), list(dataset.problems), list(dataset.notes)
+    notes += dataset.enlargement(BackboneSettings().image_size)
+    published = compare_with_published(counts)
     copies: dict[str, list[int]] = defaultdict(list)
     for row, digest in enumerate(dataset.digests):
         copies[digest].append(row)
@@ -45,7 +47,9 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
         "groups": dataset.group_count,
         "groups_per_class": {name: groups[label] for label, name in enumerate(counts)} if groups else {},
         "duplicates": [[dataset.paths[row] for row in rows] for rows in duplicates],
-        "benchmark": compare_with_published(counts),
+        "benchmark": published and published.sentence,
+        "published": published.per_class if published else {},
+        "scale": dict(dataset.spans),
         "episodes": episodes,
         "unusable": len(dataset.problems),
         "problems": problems,

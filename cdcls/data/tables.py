@@ -1,39 +1,31 @@
-"""Label tables: a user's own, ISIC's one-hot file, HAM10000's metadata and ChestX's findings."""
+"""Label tables: a user's own, a tool's export, ISIC's one-hot file, HAM10000's metadata and ChestX's findings."""
 
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from cdcls.data.cells import Rows, readings, suffix_of
-from cdcls.data.folders import children
-from cdcls.data.locate import Listed, locate
+from cdcls.data.cells import SPACES, Rows, readings, suffix_of
+from cdcls.data.columns import dividing_columns, find_columns, image_columns, key_of, names_an_image, which_column
+from cdcls.data.locate import Listed, locate, named_images
 from cdcls.data.spec import DataSpec, Listing
-from cdcls.errors import InputError, some, suggest
+from cdcls.data.tree import Tree
+from cdcls.errors import InputError, counted, some, suggest
 
 CHEST_FINDINGS = ("Atelectasis", "Cardiomegaly", "Effusion", "Infiltration", "Mass", "Nodule", "Pneumothorax")
 
-# Column names in lower case without punctuation. A name of an earlier tier beats any of a later one.
-_TIERS = {
-    "path": [
-        "path filepath imagepath imgpath relativepath relpath fullpath",
-        "file filename fname imagefile imagefilename imagename imgname image img imageindex photo picture",
-        "imageid imgid isicid",
-        "id name",
-    ],
-    "label": [
-        "label class classname labelname category diagnosis dx findinglabels labels species",
-        "target y classid labelid",
-    ],
-    "group": ["group groupid patient patientid lesion lesionid lot lotid subject subjectid"],
-    "split": ["split"],
-}
 _HEADER_WITHIN = 50  # rows; above it there may be titles
+_ANSWERS = ("choice", "choices")  # what annotation tools call a label
 
 
-class NoHeader(InputError):
-    """The file does not look like a label table at all."""
+class NotUnderstood(InputError):
+    """No column of labels was found."""
+
+
+class NoImages(NotUnderstood):
+    """Nor one of images, so the file may be about something else."""
 
 
 @dataclass
@@ -42,91 +34,116 @@ class Table:
     kind: str
     header: list[str]
     columns: dict[str, int]
-    rows: Rows
+    read: Callable[[], Rows]
+    start: int  # the first row below the header
+    by_content: bool = False  # the header alone did not tell the columns
+    guessed: bool = False  # not even that of the labels
+
+    def rows(self) -> Rows:
+        return islice(self.read(), self.start, None)
 
 
-def open_table(file: Path, spec: DataSpec) -> Table:
-    """Find the delimiter or the sheet, and the header. The rows are left unread."""
+def open_table(file: Path, spec: DataSpec, tree: Tree) -> Table:
+    """Find the delimiter or the sheet, the header and the columns."""
     ways = readings(file, spec.encoding)
     workbook = suffix_of(file) == ".xlsx"
     if workbook and spec.sheet is not None:
         if spec.sheet not in ways:
-            raise NoHeader(f"{file} has no sheet {spec.sheet!r}. {suggest(spec.sheet, ways)}")
+            raise NoImages(f"{file} has no sheet {spec.sheet!r}. {suggest(spec.sheet, ways)}")
         ways = {spec.sheet: ways[spec.sheet]}
-    tables = {way: table for way, rows in ways.items() if (table := _find_header(file, rows, spec))}
+    images = Tree(named_images(file, spec)) if spec.images else tree
+    tables = {way: table for way, read in ways.items() if way != SPACES and (table := _by_header(file, read, spec))}
+    if spec.rules > 1 and not any(_lists_images(table, images) for table in tables.values()):
+        found = ((way, table) for way, read in ways.items() if (table := _by_content(file, read, spec, images)))
+        tables = dict(found if workbook else islice(found, 1)) or tables
     if workbook and len(tables) > 1:
         raise InputError(f"{file} has labels on the sheets {some(tables)}. Name one with --sheet or `sheet:`.")
     if tables:
         return next(iter(tables.values()))
-    top = [row for rows in ways.values() for _, row in islice(rows(), 5)]
-    wanted = [repr(spec.path_column or "path"), repr(spec.label_column or "label")]
-    raise NoHeader(
-        f"{file} has no header with the columns {' and '.join(wanted)}; it starts with "
-        f"{some((repr(cell[:40]) for cell in max(top, key=len, default=[])), 8) or 'nothing'}. Add a header, "
+    top = [row for way, read in ways.items() if way != SPACES for row in _top(read())[:5]]
+    raise NoImages(_no_header(file, max(top, key=len, default=[]), spec))
+
+
+def read_table(file: Path, spec: DataSpec, tree: Tree) -> Listing:
+    table = open_table(file, spec, tree)
+    listed, problems, notes = _read_rows(table, spec)
+    if table.kind == "one-hot" and "group" not in table.columns and spec.group_column != "none":
+        lesions = _lesions_near(file, tree)
+        listed = [row._replace(group=lesions.get(Path(row.path).stem)) for row in listed]
+    if table.by_content and "label" in table.columns:
+        path, label = (table.header[table.columns[role]] for role in ("path", "label"))
+        notes.append(f"{file.name}: the images are taken from the column {path!r}, and the labels from {label!r}.")
+    name = "table" if table.kind == "table" else f"{table.kind} table"
+    listing = locate(listed, file, spec, tree, f"{name} {file}", search_parent=table.kind != "table")
+    listing.problems += problems
+    listing.notes += notes
+    return listing
+
+
+def _top(rows: Rows) -> list[list[str]]:
+    return [row for _, row in islice(rows, _HEADER_WITHIN + 1)]
+
+
+def _no_header(file: Path, start: list[str], spec: DataSpec) -> str:
+    return (
+        f"{file} has no header with the columns {spec.path_column or 'path'!r} and {spec.label_column or 'label'!r}; "
+        f"it starts with {some((repr(cell[:40]) for cell in start), 8) or 'nothing'}. Add a header, "
         "or name the columns with --path-column and --label-column (in a study, `path_column:`, `label_column:`)."
     )
 
 
-def read_table(file: Path, spec: DataSpec) -> Listing:
-    table = open_table(file, spec)
-    listed, problems = _read_rows(table, spec)
-    if table.kind == "one-hot" and "group" not in table.columns and spec.group_column != "none":
-        lesions = _lesions_near(file)
-        listed = [row._replace(group=lesions.get(Path(row.path).stem)) for row in listed]
-    name = "table" if table.kind == "table" else f"{table.kind} table"
-    listing = locate(listed, file, spec, f"{name} {file}", search_parent=table.kind != "table")
-    listing.problems += problems
-    return listing
+def _lists_images(table: Table, images: Tree) -> bool:
+    column = table.columns["path"]
+    return any(names_an_image(cell, images) for row in _top(table.rows()) for cell in row[column : column + 1])
 
 
-def find_columns(file: Path, header: list[str], spec: DataSpec) -> dict[str, int]:
-    """The position of each role's column. A header needs a path column; without one the result is empty."""
-    keys = [_key(name) for name in header]
-    named = {"path": spec.path_column, "label": spec.label_column, "group": spec.group_column}
-    claimed = {_key(name) for name in named.values() if name}
-    columns: dict[str, int] = {}
-    for role, tiers in _TIERS.items():
-        name = named.get(role)
-        if role == "group" and name == "none":
-            continue
-        wanted = [{_key(name)}] if name else [set(tier.split()) - claimed for tier in tiers]
-        found = next(filter(None, ([i for i, key in enumerate(keys) if key in tier] for tier in wanted)), [])
-        if len(found) > 1:
-            raise InputError(
-                f"{file}: the columns {some(repr(header[i]) for i in found)} could each hold the {role}. "
-                f"Name one with --{role}-column (in a study, `{role}_column:`), or rename the others."
-            )
-        if found:
-            columns[role] = found[0]
-        elif role == "path":
-            return {}
-        elif role == "group" and name and "label" in columns:
-            raise InputError(f"{file} has no column {name!r}. {suggest(name, header)}")
-    return columns
-
-
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())
-
-
-def _find_header(file: Path, read: Callable[[], Rows], spec: DataSpec) -> Table | None:
-    top = [row for _, row in islice(read(), _HEADER_WITHIN + 1)]
+def _by_header(file: Path, read: Callable[[], Rows], spec: DataSpec) -> Table | None:
+    top = _top(read())
     for position, header in enumerate(top[:_HEADER_WITHIN]):
-        columns, keys = find_columns(file, header, spec), set(map(_key, header))
-        if "label" in columns:
-            chest = {"imageindex", "findinglabels"} <= keys and not spec.label_column
-            kind = "ChestX" if chest else "HAM10000" if {"lesionid", "imageid", "dx"} <= keys else "table"
-        elif columns and not spec.label_column and _is_one_hot(top[position + 1 :], header, columns):
-            kind = "one-hot"
-        else:
-            continue
-        return Table(file, kind, header, columns, islice(read(), position + 1, None))
+        columns = find_columns(file, header, spec)
+        if kind := _kind(header, columns, top[position + 1 :], spec):
+            return Table(file, kind, header, columns, read, position + 1)
     return None
 
 
-def _is_one_hot(rows: list[list[str]], header: list[str], columns: dict[str, int]) -> bool:
-    flags = [_flags(row, header, columns) for row in rows[:1]]
-    return bool(flags) and len(flags[0]) > 1 and None not in flags[0].values()
+def _by_content(file: Path, read: Callable[[], Rows], spec: DataSpec, images: Tree) -> Table | None:
+    """The paths are in the column that names images, and the labels in the only other one that divides them."""
+    top = _top(read())
+    paths, first = image_columns(top, images)
+    if not paths:
+        return None
+    above = [i for i in range(first) if len(top[i]) >= len(top[first])]
+    position = max(above, key=lambda i: sum(map(bool, top[i])), default=None)
+    titles, start = ([""] * len(top[first]), first) if position is None else (top[position], position + 1)
+    header = [title or str(number) for number, title in enumerate(titles, start=1)]
+
+    if (known := find_columns(file, header, spec).get("path")) not in paths:
+        if spec.path_column or max(paths) >= len(header):
+            return None
+        if len(paths) > 1:
+            raise NotUnderstood(which_column(file, "path", [header[i] for i in paths]))
+        known = paths[0]
+    columns = find_columns(file, header, spec.model_copy(update={"path_column": header[known]}))
+    kind = _kind(header, columns, top[start:], spec)
+    table = Table(file, kind or "table", header, columns, read, start, by_content=True)
+    if not kind:
+        free = [i for i in range(len(header)) if i not in columns.values() and not spec.label_column]
+        answers = [i for i in free if key_of(header[i]) in _ANSWERS]
+        labels = answers or dividing_columns((row for _, row in table.rows()), free)
+        if len(labels) != 1:
+            several = which_column(file, "label", [header[i] for i in labels])
+            raise NotUnderstood(several if labels else _no_header(file, top[position or 0], spec))
+        columns["label"], table.guessed = labels[0], not answers
+    return table
+
+
+def _kind(header: list[str], columns: dict[str, int], rows: list[list[str]], spec: DataSpec) -> str | None:
+    keys = set(map(key_of, header))
+    if "label" in columns:
+        chest = {"imageindex", "findinglabels"} <= keys and not spec.label_column
+        return "ChestX" if chest else "HAM10000" if {"lesionid", "imageid", "dx"} <= keys else "table"
+    flags = _flags(rows[0], header, columns) if columns and rows and not spec.label_column else {}
+    return "one-hot" if len(flags) > 1 and None not in flags.values() else None
 
 
 def _flags(row: list[str], header: list[str], columns: dict[str, int]) -> dict[str, bool | None]:
@@ -139,45 +156,58 @@ def _flags(row: list[str], header: list[str], columns: dict[str, int]) -> dict[s
     return {name: cell[0] == "1" if re.fullmatch(r"[01]([.,]0*)?", cell) else None for name, cell in cells.items()}
 
 
-def _read_rows(table: Table, spec: DataSpec) -> tuple[list[Listed], list[str]]:
+def _cells(table: Table, spec: DataSpec) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row of the wanted split, by role."""
     if spec.split and "split" not in table.columns:
         raise InputError(f"{table.file} has no column 'split'. Leave out the split {spec.split!r}.")
-    listed, problems, width = [], [], len(table.header)
-    for line, row in table.rows:
-        where = f"{table.file}, line {line}"
+    width = len(table.header)
+    for line, row in table.rows():
         # ChestX's header has commas of its own, which spreadsheets quote or drop.
         if any(row[width:]) and table.kind != "ChestX":
             raise InputError(
-                f"{where} has {len(row)} cells under a header of {width}: {some(map(repr, row))}. "
+                f"{table.file}, line {line} has {len(row)} cells under a header of {width}: {some(map(repr, row))}. "
                 "Put quotes around a value that contains the delimiter."
             )
         row += [""] * (width - len(row))
         cells = {role: row[position] for role, position in table.columns.items()}
-        if row == table.header or (spec.split and cells["split"].casefold() != spec.split.casefold()):
-            continue
         if table.kind == "one-hot":
             flags = _flags(row, table.header, table.columns)
             marked = [name for name, flag in flags.items() if flag is not False]
             cells["label"] = marked[0] if len(marked) == 1 and flags[marked[0]] else ""
-        if table.kind == "ChestX" and cells["label"] not in CHEST_FINDINGS:
-            continue
-        if "\n" in cells["path"] + cells["label"]:
+        if row != table.header and (not spec.split or cells["split"].casefold() == spec.split.casefold()):
+            yield line, cells
+
+
+def _read_rows(table: Table, spec: DataSpec) -> tuple[list[Listed], list[str], list[str]]:
+    """The labelled rows, the problems of the others, and notes."""
+    listed, problems, dropped = [], [], Counter[str]()
+    for line, cells in _cells(table, spec):
+        where, path, label = f"{table.file}, line {line}", cells["path"], cells["label"]
+        if table.kind == "ChestX" and label not in CHEST_FINDINGS:
+            dropped["with several findings" if "|" in label else label or "without a label"] += 1
+        elif "\n" in path + label:
             raise InputError(f"{where}: a path or label runs over several lines. Look for an unclosed quote.")
-        if not cells["path"]:
+        elif not path:
             problems.append(f"{where}: the row has no path")
-        elif not cells["label"]:
+        elif not label:
             lack = "needs exactly one class marked 1" if table.kind == "one-hot" else "has no label"
-            problems.append(f"{where}: {cells['path']} {lack}")
+            problems.append(f"{where}: {path} {lack}")
+        elif spec.rules > 1 and re.fullmatch(r'\[".*", ?".*"\]|\[?\{".*\}\]?', label):  # a list or an object in JSON
+            problems.append(f"{where}: {path} needs exactly one label, and has {label[:80]}")
         else:
-            listed.append(Listed(cells["path"], cells["label"], cells.get("group") or None, f"line {line}"))
-    return listed, problems
+            listed.append(Listed(path, label, cells.get("group") or None, f"line {line}", cells.get("split")))
+    kept, reasons = len(listed) + len(problems), (f"{count:,} {reason}" for reason, count in dropped.most_common())
+    note = (
+        f"Kept {kept:,} of {counted(kept + dropped.total(), 'row')}, whose only finding is one of the benchmark's "
+        f"seven, and dropped {dropped.total():,}: {some(reasons, 12)}."
+    )
+    return listed, problems, [note] if dropped else []
 
 
-def _lesions_near(file: Path) -> dict[str, str | None]:
+def _lesions_near(file: Path, tree: Tree) -> dict[str, str | None]:
     """ISIC's label file has no lesions, but HAM10000's metadata, if it lies nearby, does."""
-    for folder in (file.parent, file.parent.parent):
-        for path in map(Path, children(folder)[1]):
-            if path.name.lower().startswith("ham10000_metadata"):
-                spec = DataSpec(path=str(path))
-                return {row.path: row.group for row in _read_rows(open_table(path, spec), spec)[0]}
+    for path in (*tree.other_files(file.parent), *tree.other_files(file.parent.parent)):
+        if path.name.lower().startswith("ham10000_metadata"):
+            spec = DataSpec(path=str(path))
+            return {row.path: row.group for row in _read_rows(open_table(path, spec, tree), spec)[0]}
     return {}

@@ -84,7 +84,7 @@ def _episode_results(
 
 
 def fit_support(encoder: Encoder, support: Dataset) -> FewShotClassifier:
-    return FewShotClassifier(encoder).fit(support.paths, support.labels)
+    return FewShotClassifier(encoder.scaled_for(support.scale)).fit(support.paths, support.labels)
 
 
 def evaluate_fixed(encoder: Encoder, support: Dataset, test: Dataset, rows: np.ndarray) -> dict[str, Any]:

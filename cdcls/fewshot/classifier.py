@@ -13,6 +13,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from cdcls.adapt import make_head
 from cdcls.data import ImageLike
+from cdcls.data.images import measure_scale, several
 from cdcls.errors import InputError
 from cdcls.model import Encoder, load
 from cdcls.schema import flatten
@@ -48,6 +49,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def fit(self, support: Iterable[ImageLike], labels: Iterable[Any]) -> Self:
         """`support` holds paths, PIL images or uint8 arrays. The model that was passed in does not change."""
         encoder = self.model if isinstance(self.model, Encoder) else load(self.model)
+        support = list(several(support))
+        encoder = encoder.scaled_for(measure_scale(support))
         given = {name: getattr(self, name) for name in AdaptSettings.model_fields}
         head = make_head(
             encoder.adapt.replace(flatten({name: value for name, value in given.items() if value is not None}))

@@ -10,6 +10,7 @@ from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
 from cdcls.errors import InputError
+from cdcls.model.checkpoints import refuse_unsupported
 from cdcls.schema import Settings
 
 
@@ -63,8 +64,9 @@ class Architecture(Settings):
             raise InputError(f"timm cannot build {name!r}: {error}. See timm.list_pretrained('vit*').") from None
         if getattr(vit, "cls_token", None) is None:
             raise InputError(f"{name} has no CLS token, which CD-CLS needs. Choose a ViT that has one.")
+        refuse_unsupported((key for key, _ in (*vit.named_parameters(), *vit.named_modules())), name)
         if type(vit) is not VisionTransformer or not hasattr(vit.patch_embed.proj, "kernel_size"):
-            raise InputError(f"{name} is not a plain ViT. Choose one of timm's vit_* or deit3_* models.")
+            raise InputError(f"{name} is a {type(vit).__name__}, not a plain ViT. Choose DINO, DINOv2 or DeiT III.")
         block: Any = vit.blocks[0]
         activations = {"GELUTanh": "gelu_tanh", "QuickGELU": "quick_gelu", "SiLU": "swiglu", "GELU": "gelu"}
         try:
@@ -96,7 +98,7 @@ class Architecture(Settings):
                 tensors["blocks.0.mlp.fc2.weight"].shape[1],
             )
         except KeyError as key:
-            raise InputError(f"{origin} is not a ViT checkpoint: it has no tensor {key}.") from None
+            raise InputError(f"{origin} is not a whole ViT: it has no tensor {key}.") from None
         if width not in (192, 384, 768, 1024, 1536):
             raise InputError(
                 f"{origin} has the width {width}, which does not tell its number of heads. "
@@ -111,5 +113,6 @@ class Architecture(Settings):
             activation="gelu" if mlp_width == mlp_inner else "swiglu",
             qkv_bias="blocks.0.attn.qkv.bias" in tensors,
             layer_scale="blocks.0.ls1.gamma" in tensors,
+            pre_norm="norm_pre.weight" in tensors,
             registers=tensors["reg_token"].shape[1] if "reg_token" in tensors else 0,
         )

@@ -46,7 +46,7 @@ images apply to these weights.
 
 Convert an image to RGB, resize it to {steps["resize"]} × {steps["resize"]} (Pillow's bilinear filter), crop
 the central {steps["image_size"]} × {steps["image_size"]}, divide by 255, subtract {list(steps["mean"])} and
-divide by {list(steps["std"])}.
+divide by {list(steps["std"])}. Of images with more than 8 bits, {steps["sixteen_bit_grey"]}.
 
 ## Accuracy
 

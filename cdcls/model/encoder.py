@@ -12,9 +12,9 @@ import torch
 from torch import Tensor
 
 from cdcls import hardware
-from cdcls.data import ImageLike, Pixels, read_image
+from cdcls.data import ImageLike, Pixels, Scale, read_image
 from cdcls.data.cache import in_threads
-from cdcls.data.images import CROPS
+from cdcls.data.images import CROPS, several
 from cdcls.errors import InputError
 from cdcls.model.export import Export
 from cdcls.model.features import Piece
@@ -32,6 +32,8 @@ class Encoder:
     precision: Precision = "fp32"
     adapt: AdaptSettings = field(default_factory=AdaptSettings)
     """The adaptation that the model was selected with."""
+    scale: Scale = field(default_factory=Scale)
+    """Of 16-bit and float pixels."""
 
     @property
     def image_size(self) -> int:
@@ -56,10 +58,8 @@ class Encoder:
         return np.concatenate(features)
 
     def views(self, images: Iterable[ImageLike]) -> Iterator[np.ndarray]:
-        if isinstance(images, str | os.PathLike) or not isinstance(images, Iterable):
-            raise InputError(f"Expected a list of images, got {images!r}. Put a single image in a list.")
         crop = CROPS[self.module.features.crop]
-        return in_threads(lambda image: crop(read_image(image), self.image_size), images)
+        return in_threads(lambda image: crop(read_image(image, self.scale), self.image_size), several(images))
 
     def autocast(self) -> torch.autocast:
         return hardware.autocast(self.module.device, self.precision)
@@ -91,6 +91,10 @@ class Encoder:
             raise FloatingPointError("the model's features are not finite (NaN); lower the learning rates")
         return found
 
+    def scaled_for(self, scale: Scale) -> "Encoder":
+        """The same model for images of this scale. It keeps its own where that suits them."""
+        return replace(self, scale=scale.following(self.scale))
+
     def reading(self, features: FeatureSettings) -> "Encoder":
         """The same weights, from which other features are read."""
         module = copy.copy(self.module)
@@ -103,7 +107,7 @@ class Encoder:
         if precision not in ("auto", "fp32", "bf16"):
             raise InputError(f"precision is {precision!r}. Choose from: auto, fp32, bf16.")
         module = export.model(image_size).requires_grad_(False).to(hardware.pick_device(device))
-        return cls(module, hardware.resolve_precision(precision, module.device), export.settings.adapt)
+        return cls(module, hardware.resolve_precision(precision, module.device), export.settings.adapt, export.scale)
 
 
 def load(

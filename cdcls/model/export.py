@@ -7,7 +7,8 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from cdcls.data.images import RESIZE_RATIO, SIXTEEN_BIT_RULE
+from cdcls.data.images import RESIZE_RATIO
+from cdcls.data.scale import IMAGE_BY_IMAGE, Scale
 from cdcls.errors import InputError
 from cdcls.model.architecture import Architecture
 from cdcls.model.backbone import Backbone
@@ -36,6 +37,7 @@ class Export:
     scores: dict[str, Any] = field(default_factory=dict)
     origin: dict[str, Any] = field(default_factory=dict)
     splits: dict[str, Any] = field(default_factory=dict)  # target → role, and each part's image digests
+    scale: Scale = field(default_factory=Scale)  # of 16-bit and float pixels
 
     def model(self, image_size: int | None = None) -> ClsViT:
         model = ClsViT(self.backbone, self.image_size if image_size is None else image_size, self.block)
@@ -55,7 +57,8 @@ class Export:
                 "image_size": self.image_size,
                 "mean": architecture.mean,
                 "std": architecture.std,
-                "sixteen_bit_grey": SIXTEEN_BIT_RULE,
+                "sixteen_bit_grey": str(self.scale),
+                "scale": self.scale.model_dump(mode="json"),
             },
             "settings": self.settings.model_dump(mode="json"),
             "evaluation": self.evaluation.model_dump(mode="json"),
@@ -89,6 +92,7 @@ class Export:
                 described["scores"],
                 described["origin"],
                 splits,
+                Scale.parse(described["preprocessing"].get("scale", IMAGE_BY_IMAGE), origin),
             )
         except (json.JSONDecodeError, UnicodeError, FileNotFoundError, KeyError, TypeError) as error:
             raise InputError(f"{folder} is not a whole export ({error!r}). Copy or export it again.") from None

@@ -3,16 +3,19 @@
 import json
 import logging
 import os
+import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import timm
+from huggingface_hub.errors import RemoteEntryNotFoundError
 
 from cdcls.errors import InputError, suggest
 from cdcls.model.architecture import Architecture
 from cdcls.model.backbone import Backbone
-from cdcls.model.checkpoints import encoder_tensors
+from cdcls.model.checkpoints import find_encoder
 from cdcls.model.export import Export, is_export
 from cdcls.model.tensors import read_checkpoint
 from cdcls.model.transformers_format import read_architecture
@@ -21,7 +24,12 @@ from cdcls.settings import DEFAULT_BACKBONE, BackboneSettings, ClsSettings
 
 log = logging.getLogger(__name__)
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "pytorch_model.bin",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+)
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
 
 
@@ -30,8 +38,9 @@ def load_model(model: str | os.PathLike[str], *, architecture: str | None = None
     model = os.path.expanduser(model)
     if is_export(Path(model)):
         return Export.open(Path(model))
-    settings = BackboneSettings(name=architecture, weights=model) if architecture else BackboneSettings(name=model)
-    backbone = load_backbone(settings, seed=seed)
+    backbone = (
+        _load(architecture, model, seed) if architecture else load_backbone(BackboneSettings(name=model), seed=seed)
+    )
     patch = backbone.architecture.patch_size
     return Export(backbone, image_size=min(backbone.native_size, 224 // patch * patch))
 
@@ -40,25 +49,54 @@ def load_backbone(settings: BackboneSettings, *, seed: int = 0) -> Backbone:
     """`seed` draws the CLS token of a checkpoint by the paper's authors, which has none."""
     name, weights = os.path.expanduser(settings.name), settings.weights and os.path.expanduser(settings.weights)
     if not weights and _is_path(name):
-        name, weights = DEFAULT_BACKBONE, name
+        return _load(None, name, seed)
+    # A study has the default name also where its author gave only weights.
+    return _load(None if weights and name == DEFAULT_BACKBONE else name, weights, seed)
+
+
+def _load(name: str | None, weights: str | None, seed: int) -> Backbone:
+    """The architecture is the one described beside the weights, or else the named one, or else that of the shapes."""
+    origin = str(weights or name)
     if weights and is_export(Path(weights)):
         return Export.open(Path(weights)).backbone
     if weights:
         file = _local_weights(Path(weights))
-        described_beside = file.name in _WEIGHT_FILES and (file.parent / "config.json").exists()
-        source = str(file.parent) if described_beside else None if name == DEFAULT_BACKBONE else name
-        architecture = _architecture(source) if source else None
-    else:
-        architecture = _architecture(name)
-        file = _download_weights(name)
+        if file.name in _WEIGHT_FILES and (file.parent / "config.json").exists():
+            name = str(file.parent)
+    architecture = _architecture(os.path.expanduser(name)) if name else None
+    files = _shards(file) if weights else _download_weights(origin)
 
-    origin = weights or name
-    tensors, others = encoder_tensors(read_checkpoint(file), origin)
-    architecture = architecture or Architecture.of_tensors(tensors, origin)
-    if "cls_token" not in tensors and "domain_token" in others:
-        log.warning("%s does not store its CLS token. Drawing a random one from seed %d.", origin, seed)
+    tensors, dropped, summary, remarks = find_encoder(_read_all(files), origin)
+    if architecture is None:
+        architecture = Architecture.of_tensors(tensors, origin)
+        remarks.append(
+            f"{origin} is read by its shapes: width {architecture.width}, {architecture.depth} blocks, patch size "
+            f"{architecture.patch_size}. Assumed {architecture.heads} heads, {architecture.activation}, and ImageNet's "
+            "mean and deviation. If that is wrong, name a timm model or a folder with its config.json: with "
+            "--backbone, or in a study as a backbone.name other than the default."
+        )
+    if "cls_token" not in tensors and "domain_token" in dropped:
+        remarks.append(f"{origin} does not store its CLS token. Drawing a random one from seed {seed}.")
         tensors["cls_token"] = random_tokens(1, architecture.width, ClsSettings().init_std, seed, "cls")[None]
-    return Backbone.checked(architecture, tensors, origin)
+    backbone = Backbone.checked(architecture, tensors, origin)
+    log.info("%s", summary)
+    for remark in remarks:
+        log.warning("%s", remark)
+    return backbone
+
+
+def _read_all(files: list[Path]) -> Any:
+    if len(files) == 1:
+        return read_checkpoint(files[0])
+    return {key: tensor for file in files for key, tensor in read_checkpoint(file).items()}
+
+
+def _shards(file: Path) -> list[Path]:
+    """The files that an index lists; or any other file itself."""
+    if not file.name.endswith(".index.json"):
+        return [file]
+    names = dict((_read_json(str(file.parent), file.name) or {}).get("weight_map", {})).values()
+    return [file.with_name(Path(name).name) for name in sorted(set(map(str, names)))]
 
 
 def _is_path(name: str) -> bool:
@@ -67,13 +105,16 @@ def _is_path(name: str) -> bool:
 
 def _local_weights(path: Path) -> Path:
     if path.is_file():
-        return path
+        index = path.with_name(re.sub(r"-\d+-of-\d+", "", path.name) + ".index.json")
+        return index if index.exists() and "-of-" in path.name else path
     if not path.is_dir():
         raise InputError(f"{path} does not exist. Give an export, a weights file or folder, or a model's name.")
     if (path / "study.json").exists():
         raise InputError(f"{path} is a study, not a model. Run: cdcls export {path} --out MODEL")
     files = [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
     files = files or [file for file in path.glob("[!.]*") if file.suffix in _CHECKPOINT_SUFFIXES]
+    if any("-of-" in file.name for file in files):
+        raise InputError(f"{path} has shards of weights, but not their index.json. Copy or download it again.")
     if len(files) != 1:
         raise InputError(f"{path} has {len(files)} weights files. Give the path of one, such as model.safetensors.")
     return files[0]
@@ -93,7 +134,7 @@ def _architecture(name: str) -> Architecture:
         return Architecture.of_timm(name)
     config = _read_json(name, "config.json")
     if config is None:
-        raise _out_of_reach(name) if not _is_path(name) else InputError(f"{name} has no config.json. Add it.")
+        raise InputError(f"{name} has no config.json. Give a model in the format of timm or Transformers.")
     if "architecture" not in config:
         return read_architecture(config, _read_json(name, "preprocessor_config.json") or {}, name)
     preprocessing = config.get("pretrained_cfg", {})
@@ -111,7 +152,7 @@ def _read_json(name: str, filename: str) -> dict[str, Any] | None:
         raise InputError(f"{path} is not a JSON object ({error}). Copy or download it again.") from None
 
 
-def _download_weights(name: str) -> Path:
+def _download_weights(name: str) -> list[Path]:
     repository: str | None = name
     if "/" not in name:
         published = timm.models.get_pretrained_cfg(name)
@@ -119,29 +160,36 @@ def _download_weights(name: str) -> Path:
     if not repository:
         raise InputError(f"timm has no pretrained weights for {name}. Give a file with backbone.weights.")
     for filename in _WEIGHT_FILES:
-        if path := _from_hub(repository, filename):
-            return path
-    raise _out_of_reach(name)
+        with suppress(InputError):  # without network, the next may be in the cache
+            if path := _from_hub(repository, filename):
+                shards = [_from_hub(repository, shard.name) for shard in _shards(path)]
+                return [shard for shard in shards if shard]
+    raise _out_of_reach(name, "weights")
 
 
 def _from_hub(repository: str, filename: str) -> Path | None:
-    """A file that was downloaded before is used as it is: no network, and the same weights on every run."""
+    """None only if the hub says that there is no such file.
+
+    One that was downloaded before is used as it is: no network, and the same weights on every run.
+    """
     repository = repository.removeprefix("hf-hub:").removeprefix("hf_hub:")
     try:
         known = huggingface_hub.try_to_load_from_cache(repository, filename)
         if known is not None:
             return Path(known) if isinstance(known, str) else None  # else known to be absent
         return Path(huggingface_hub.hf_hub_download(repository, filename))
+    except RemoteEntryNotFoundError:
+        return None
     except Exception as error:  # the hub's client passes on its HTTP library's errors
         if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
             raise
         log.debug("%s/%s: %s", repository, filename, error)
-        return None
+        raise _out_of_reach(repository, filename) from None
 
 
-def _out_of_reach(name: str) -> InputError:
+def _out_of_reach(name: str, what: str) -> InputError:
     return InputError(
-        f"{name} is not a local path, and could not be downloaded from the model hub. Check the name. Without "
-        "network, download the model elsewhere (`hf download NAME --local-dir DIR`) and give that folder or its "
-        "weights file: as backbone.weights in a study, or as MODEL on the command line."
+        f"{name} is not a local path, and its {what} could not be downloaded from the model hub. Check the name. "
+        "Without network, download the model elsewhere (`hf download NAME --local-dir DIR`) and give that folder or "
+        "its weights file: as backbone.weights in a study, or as MODEL on the command line."
     )

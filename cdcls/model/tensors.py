@@ -39,6 +39,8 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
 
 def read_checkpoint(path: Path) -> Any:
     """Whatever a checkpoint holds, without running any code from it."""
+    if not path.is_file():
+        raise InputError(f"{path} is missing. Copy or download it again.")
     with path.open("rb") as file:
         start = file.read(32)
     if start.startswith(b"version https://git-lfs"):

@@ -71,7 +71,8 @@ class Batches:
         if self.pixels is None:
 
             def augmented(index: int) -> np.ndarray:
-                return augment_image(read_image(self.dataset.paths[rows[index]]), draws, index, self.size)
+                image = read_image(self.dataset.paths[rows[index]], self.dataset.scale)
+                return augment_image(image, draws, index, self.size)
 
             pixels = torch.from_numpy(np.stack(list(in_threads(augmented, range(len(rows))))))
         else:

@@ -13,6 +13,7 @@ import numpy as np
 
 from cdcls.adapt import make_head
 from cdcls.data import Dataset, open_dataset
+from cdcls.data.published import seen_in_pretraining
 from cdcls.errors import InputError, counted, some, suggest
 from cdcls.fewshot import Target, episode_count, split_target
 from cdcls.methods.own import check_own
@@ -41,6 +42,8 @@ class Plan:
 
 def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | None) -> Plan:
     use_imports(study.imports)
+    if previous and previous.head.first_format == 1:
+        study = study.under_first_rules()
     source = open_dataset(study.source, as_source=True) if study.source else None
     targets = {
         name: split_target(open_dataset(spec), spec.role, study.evaluation) for name, spec in study.targets.items()
@@ -75,8 +78,8 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
         name=folder.resolve().name,
         kind=kind,
         study=study,
-        source=_facts("source", source) if source else None,
-        targets={name: _facts(name, target.dataset, target) for name, target in targets.items()},
+        source=_facts("source", source, study) if source else None,
+        targets={name: _facts(name, target.dataset, study, target) for name, target in targets.items()},
         shared_images=len(_digests(targets, "select") & _digests(targets, "test")),
         backbones={key: backbone.digest for key, backbone in backbones.items()},
         code={reference: code_digests(reference) for reference in sorted(own_code)},
@@ -235,7 +238,7 @@ def _digests(targets: dict[str, Target], part: Any) -> set[str]:
     return {pool.dataset.digests[row] for pool in pools for row in pool.rows}
 
 
-def _facts(name: str, dataset: Dataset, target: Target | None = None) -> DataFacts:
+def _facts(name: str, dataset: Dataset, study: Study, target: Target | None = None) -> DataFacts:
     facts = DataFacts(
         fingerprint=dataset.fingerprint,
         layout=dataset.layout,
@@ -243,9 +246,11 @@ def _facts(name: str, dataset: Dataset, target: Target | None = None) -> DataFac
         classes=dataset.classes,
         groups=dataset.group_count,
         skipped_images=len(dataset.problems),
-        notes=dataset.remarks(),
+        notes=dataset.remarks() + dataset.enlargement(study.trial.backbone.image_size),
+        scale=dataset.scale,
     )
     if target:
+        facts.notes += seen_in_pretraining(dataset.classes)
         facts.skipped_classes = target.skipped_classes
         facts.parts = {part: len(pool.rows) for part, pool in target.pools.items()}
         if target.skipped_classes:

@@ -1,9 +1,10 @@
 """What the record's JSON files hold. Paths in them are relative to the study's folder."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import BaseModel
+from pydantic import BaseModel, model_validator
 
+from cdcls.data.scale import IMAGE_BY_IMAGE, Scale
 from cdcls.score import Accuracies, mean_accuracy
 from cdcls.settings import BackboneSettings, Part, TrialSettings
 from search.study import Study
@@ -131,6 +132,7 @@ class DataFacts(BaseModel):
     skipped_classes: list[str] = []
     parts: dict[Part, int] = {}  # images in each
     fewest_groups: int | None = None  # in a class of the test images
+    scale: Scale = IMAGE_BY_IMAGE
 
 
 class Launch(BaseModel):
@@ -160,6 +162,12 @@ class Head(BaseModel):
     launches: list[Launch] = []
     exhausted: str | None = None  # digest of the space that had nothing more to try
     verdicts: list[Verdict] = []
+
+    @model_validator(mode="after")
+    def _keep_reading_as_then(self) -> Self:
+        if self.first_format == 1:
+            self.study = self.study.under_first_rules()
+        return self
 
     @property
     def classes(self) -> int:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
+from cdcls.data.published import seen_in_pretraining
 from cdcls.errors import counted, some
 from search.record import Record
 from search.results.answer import current_comparisons
@@ -44,6 +45,7 @@ def _on_data(record: Record) -> Iterator[str]:
     if len(head.verdicts) > 1 and head.has("test"):
         yield f"The test images have been used {len(head.verdicts)} times, as the study grew. Each look weakens them."
     for name, facts in head.targets.items():
+        yield from (f"{name}: {caution}" for caution in seen_in_pretraining(facts.classes))
         if facts.fewest_groups is not None and facts.fewest_groups < 6:
             groups = counted(facts.fewest_groups, "group")
             yield f"{name} has a class with {groups} among its test images. Below six, intervals are too narrow."

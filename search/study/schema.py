@@ -98,7 +98,7 @@ class Study(Settings):
     """Settings that are fixed for every trial."""
     evaluation: EvaluationSettings = EvaluationSettings()
     space: dict[str, Axis] = {}
-    """Dotted setting → a list of choices, or `{low, high, log}`."""
+    """Dotted setting → a list of choices, `{low, high, log}`, or `{low, high, step}`, which is such a list."""
     tune: dict[str, list[Any]] = {}
     """`features.*` or `adapt.*` → a list of choices. Every training is scored with each combination, and keeps its
     best."""
@@ -174,6 +174,12 @@ class Study(Settings):
             rungs.append(rung)
             rung *= search.reduction
         return rungs
+
+    def under_first_rules(self) -> Self:
+        """With its data read as the release of format 1 read them."""
+        source = self.source and self.source.model_copy(update={"rules": 1})
+        targets = {name: spec.model_copy(update={"rules": 1}) for name, spec in self.targets.items()}
+        return self.model_copy(update={"source": source, "targets": targets})
 
     def updated(self, **changes: Any) -> Self:
         return self.parse(self.model_dump(mode="json") | changes)

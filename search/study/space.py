@@ -60,8 +60,19 @@ def read_axis(name: str, given: Any, trial: TrialSettings, section: str) -> Axis
     numeric = type(known[name]) in (int, float) or name == "domains.count"
     if not numeric or name.startswith("backbone."):
         raise InputError(f"space.{name} cannot be a range. Give a list of choices.")
+    if isinstance(given, dict) and "step" in given:
+        return read_axis(name, _steps(name, given), trial, section)
     span = Range.parse(given, f"space.{name}")
     return Range(low=typed(span.low), high=typed(span.high), log=span.log)
+
+
+def _steps(name: str, given: dict[str, Any]) -> list[float]:
+    """A range with a step is a short way to write a list."""
+    step, span = given["step"], Range.parse({key: given[key] for key in given.keys() - {"step"}}, f"space.{name}")
+    if span.log or type(step) not in (int, float) or not 0 < step < math.inf or span.high - span.low > 1000 * step:
+        raise InputError(f"space.{name}.step is {step!r}. Give a positive one that makes at most 1,000, and no `log`.")
+    count = math.floor((span.high - span.low) / step + 1e-9) + 1
+    return [round(span.low + index * step, 12) for index in range(count)]
 
 
 def extremes(axis: Axis) -> list[Any]:

@@ -1,5 +1,7 @@
 import argparse
+import json
 import os
+import re
 
 import pytest
 import torch
@@ -7,7 +9,7 @@ from safetensors.torch import load_file, save_file
 
 from cdcls import InputError
 from cdcls.model import ClsViT, load_backbone, load_model
-from cdcls.settings import BackboneSettings
+from cdcls.settings import DEFAULT_BACKBONE, BackboneSettings
 from tests.toys import cli, timm_vit, write_backbone
 
 IMAGES = torch.randn(3, 3, 16, 16, generator=torch.Generator().manual_seed(0))
@@ -47,6 +49,7 @@ def test_earlier_blocks_see_no_cls_token(toys, block):
     ("family", "options", "size"),
     [
         ("ViT", {"intermediate_size": 40}, 16),
+        ("ViTMAE", {"intermediate_size": 40, "mask_ratio": 0.0}, 16),
         ("Dinov2", {}, 16),
         ("Dinov2", {}, 24),
         ("Dinov2", {"use_swiglu_ffn": True}, 16),
@@ -63,7 +66,7 @@ def test_transformers_models_give_transformers_features(tmp_path, family, option
     ).eval()
     for parameter in theirs.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    theirs.save_pretrained(tmp_path)
+    theirs.save_pretrained(tmp_path, max_shard_size="10KB" if family == "ViT" else "1GB")
     images = torch.randn(2, 3, size, size)
     torch.testing.assert_close(features(tmp_path, images), theirs(images).last_hidden_state[:, 0], atol=2e-5, rtol=0)
 
@@ -98,6 +101,13 @@ def prefixed(prefix, state):
             "args": argparse.Namespace(arch="vit_small"),
             "epoch": 800,
         },
+        lambda state: {"model_state_dict": state, "optimizer": {"state": {0: {"step": torch.ones(())}}}},
+        lambda state: [{"run": {"net": prefixed("my.own.trunk._orig_mod.", state)}}, 3],
+        lambda state: prefixed("momentum_encoder.", {k: v + 1 for k, v in state.items()}) | prefixed("base.", state),
+        lambda state: {"model_ema": {key: value + 1 for key, value in state.items()}, "weights": state},
+        lambda state: state | dict.fromkeys(["mask_token", "decoder_pos_embed", "decoder.0.bias"], torch.ones(1)),
+        lambda state: {re.sub(r"^norm", "fc_norm", key): value for key, value in state.items()},
+        lambda state: {re.sub(r"^blocks", "blocks.3", key): value for key, value in state.items()},
     ],
 )
 def test_checkpoints_load_however_they_are_wrapped(tmp_path, wrap):
@@ -106,6 +116,46 @@ def test_checkpoints_load_however_they_are_wrapped(tmp_path, wrap):
     torch.testing.assert_close(features(tmp_path / "weights.pth"), vit(IMAGES))
     as_weights = load_backbone(BackboneSettings(weights=str(tmp_path / "weights.pth")))
     assert as_weights.digest == load_model(tmp_path / "weights.pth").backbone.digest
+
+
+def test_torchvisions_vit_gives_its_features(tmp_path):
+    from torchvision.models import VisionTransformer
+
+    theirs = VisionTransformer(16, 4, 1, 3, 192, 64).eval()
+    for parameter in theirs.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    torch.save(theirs.state_dict(), tmp_path / "vit.pth")
+    theirs.heads = torch.nn.Identity()
+    torch.testing.assert_close(features(tmp_path / "vit.pth"), theirs(IMAGES), atol=1e-4, rtol=0)
+
+
+def test_loading_says_what_was_taken_dropped_and_assumed(tmp_path, toys):
+    state = timm_vit(embed_dim=192, num_heads=3, depth=1)[0].state_dict()
+    teacher = prefixed("backbone.", state) | {"head.weight": torch.ones(2)}
+    torch.save({"student": state, "teacher": teacher}, path := tmp_path / "dino.pth")
+    evaluate = ["evaluate", path, "--data", toys.near, "--queries", 3, "--episodes", 5]
+    said = cli(*evaluate).err
+    assert f"Loaded 18 tensors from teacher.backbone in {path}; dropped 1 of head; passed over the ViT in stud" in said
+    assert "Assumed 3 heads" in said
+    assert "does not fit its architecture" in cli(*evaluate, "--backbone", DEFAULT_BACKBONE, status=2).err
+
+
+def test_a_normalisation_is_never_assumed_in_silence(tmp_path, toys, monkeypatch):
+    config = {"model_type": "vit", "hidden_size": 16, "num_hidden_layers": 3, "num_attention_heads": 2}
+    folder = write_backbone(tmp_path / "vit")
+    (folder / "config.json").write_text(json.dumps(config | {"intermediate_size": 64, "patch_size": 4}))
+    evaluate = ["evaluate", folder, "--data", toys.near, "--queries", 3, "--episodes", 5]
+    assert "Assumed the mean (0.485, 0.456, 0.406)" in cli(*evaluate).err
+
+    def in_the_cache(repository, name):
+        return str(folder / name) if (folder / name).exists() else None
+
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", in_the_cache)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(InputError, match=r"its preprocessor_config\.json could not be downloaded"):
+        load_model("somebody/vit")
+    (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
+    assert load_model("somebody/vit").backbone.architecture.mean == (0.5, 0.5, 0.5)
 
 
 def test_vit_b_is_recognised_by_its_shapes(tmp_path):
@@ -135,6 +185,9 @@ def test_the_authors_checkpoint_gets_a_seeded_token_and_a_notice(tmp_path, toys)
         (lambda state: state.update({"norm.bias": torch.ones(3)}), "wrong shape: norm.bias"),
         (lambda state: state["norm.bias"].fill_(torch.nan), "not finite: norm.bias"),
         (lambda state: state.pop("cls_token"), "has no CLS token"),
+        (lambda state: state.update(dist_token=torch.ones(1)), r"distillation token.*\(dist_token\)"),
+        (lambda state: state.update({"rope_embed.periods": torch.ones(1)}), "rotary positions, as DINOv3"),
+        (lambda state: state.pop("patch_embed.proj.weight"), "holds no ViT"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, change, message):
@@ -162,6 +215,7 @@ def test_a_pickle_that_would_run_code_does_not(tmp_path):
     [
         ("resnet18", "resnet18 has no CLS token"),
         ("vit_base_patch16_siglip_224", "siglip_224 has no CLS token"),
+        ("vit_small_patch16_dinov3", "rotary positions"),
         ("vit_smal_patch16_224.dino", "Did you mean 'vit_small_patch16_224.dino'"),
         ("./nowhere.pth", "does not exist"),
         ("nobody/no-such-model", "backbone.weights"),

@@ -1,3 +1,4 @@
+import errno
 import io
 import os
 import shutil
@@ -34,12 +35,15 @@ def encoded(image, kind, **options):
         ("CMYK", "tif"),
         ("RGB", "bmp"),
         ("RGB", "webp"),
+        ("RGB", "avif"),
         ("RGBA", "tif"),
         ("1", "tif"),
     ],
 )
 def test_every_mode_decodes_to_the_same_rgb(tmp_path, mode, suffix):
-    Image.fromarray(GREY).convert(mode).save(path := tmp_path / f"image.{suffix}", lossless=True)
+    Image.fromarray(GREY).convert(mode).save(
+        path := tmp_path / f"image.{suffix}", lossless=True, **{"quality": 100} if suffix == "avif" else {}
+    )
     np.testing.assert_allclose(read_image(path), GREY[..., None].repeat(3, 2), atol=2)
 
 
@@ -87,6 +91,8 @@ def enormous_png():
         (encoded(Image.effect_noise((64, 64), 50), "PNG")[:-300], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (thirteen_bands(), "multi-band TIFF (13 bands)"),
+        (b"\0\0\0\x18ftypheic" + bytes(40), "this HEIC file is not read"),
+        (bytes(128) + b"DICM" + bytes(40), "this DICOM file is not read"),
         (enormous_png(), "more than 175,000,000 pixels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -99,6 +105,50 @@ def test_a_bad_file_is_named_and_can_be_skipped(toys, tmp_path, content, message
     evaluate = ["evaluate", toys.backbone, "--data", root, "--way", 2, "--queries", 3, "--episodes", 5, "--json"]
     assert "bad.tif" in cli(*evaluate, status=2).err
     assert cli(*evaluate, "--skip-unreadable").json()["results"][0]["skipped_images"] == 1
+
+
+def test_heic_is_read_with_the_extra_and_named_without(tmp_path, monkeypatch):
+    import pillow_heif
+
+    root = write_dataset(tmp_path / "data", classes=2, per_class=1)
+    pillow_heif.from_pillow(Image.fromarray(GREY)).save(path := root / "class0" / "a.HEIC", quality=-1)
+    with monkeypatch.context() as without:
+        without.setitem(sys.modules, "pillow_heif", None)
+        assert "pip install pillow-heif" in cli("data", "check", root, status=2).out
+    assert len(open_dataset(DataSpec(path=str(root)))) == 3  # so the problem was not cached
+    np.testing.assert_allclose(np.array(read_image(path))[..., 0], GREY, atol=2)
+
+
+@pytest.mark.parametrize("kind", ["MONOCHROME1", "MONOCHROME2"])
+def test_dicom_is_read_with_the_bones_bright(tmp_path, kind):
+    import pydicom
+
+    file = pydicom.Dataset()
+    file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
+    file.set_pixel_data((GREY // 255 ^ (kind == "MONOCHROME1")) * np.uint16(4095), kind, 12)
+    file.save_as(tmp_path / "a.dcm", enforce_file_format=True)
+    np.testing.assert_array_equal(np.array(read_image(tmp_path / "a.dcm"))[..., 0], GREY)
+
+
+def test_a_passing_read_error_is_not_remembered(tmp_path, monkeypatch):
+    def failing(path):
+        raise OSError(errno.EIO, "Input/output error")
+
+    root = write_dataset(tmp_path / "data", classes=2, per_class=2)
+    with monkeypatch.context() as outage:
+        outage.setattr("pathlib.Path.read_bytes", failing)
+        assert "Input/output error" in cli("data", "check", root, status=2).out
+    assert len(open_dataset(DataSpec(path=str(root)))) == 4
+
+
+def test_another_decoder_does_not_use_the_old_ones_caches(tmp_path, monkeypatch):
+    monkeypatch.setenv("CDCLS_CACHE", str(tmp_path / "cache"))
+    root = write_dataset(tmp_path / "data", classes=2, per_class=2)
+    assert_cache_is_true(root)
+    for module in ("scan", "pixels"):
+        monkeypatch.setattr(f"cdcls.data.{module}.DECODER", "next")
+    assert_cache_is_true(root)
+    assert [len(list(cache_root().glob(pattern))) for pattern in ("scans/*.json", "pixels/*.u8")] == [2, 2]
 
 
 def assert_cache_is_true(root):
@@ -125,7 +175,7 @@ def test_the_cache_survives_a_kill_and_two_builders_and_can_be_moved_and_cleared
     monkeypatch.setenv("CDCLS_CACHE", str(tmp_path / "cache"))
     root = write_dataset(tmp_path / "data", classes=2, per_class=100)
     build = f"from cdcls.data import *; evaluation_pixels(open_dataset(DataSpec(path={str(root)!r})), 8)"
-    killed = f"import os, cdcls.data.pixels as pixels; pixels.read_image = lambda path: os._exit(9); {build}"
+    killed = f"import os, cdcls.data.pixels as pixels; pixels.read_image = lambda *_: os._exit(9); {build}"
     assert subprocess.run([sys.executable, "-c", killed]).returncode == 9
     assert list(cache_root().glob("pixels/.*.partial"))
     assert [builder.wait() for builder in [subprocess.Popen([sys.executable, "-c", build]) for _ in range(2)]] == [0, 0]

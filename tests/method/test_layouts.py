@@ -15,6 +15,7 @@ from PIL import Image
 
 from cdcls import InputError
 from cdcls.data import DataSpec, open_dataset
+from cdcls.data.layouts import list_images
 from cdcls.data.tables import CHEST_FINDINGS
 from cdcls.fewshot import split_target
 from cdcls.settings import EvaluationSettings
@@ -121,6 +122,42 @@ def save_as(form, source, root):
             ],
         )
         write_csv(root / "BBox_List_2017.csv", [("Image Index", "Finding Label"), (files[0].name, "Mass")])
+    elif form == "Kaggle":
+        flat("train_images")
+        shutil.copytree(root / "train_images", root / "test_images")
+        write_csv(root / "train.csv", [("id_code", "grade"), *((file.stem, label) for file, label in rows)])
+        write_csv(root / "sample_submission.csv", [("id", "label"), *((file.stem, 0) for file in files)])
+    elif form == "a table in each split":
+        flat("train")
+        shutil.copytree(root / "train", root / "valid")
+        for split, listed in (("train", rows), ("valid", rows[:20])):
+            one_hot = ((file.name, *np.eye(5, dtype=int)[label]) for file, label in listed)
+            write_csv(root / split / "_classes.csv", [("filename", *names), *one_hot])
+    elif form == "JSON Lines":
+        flat("batch1", "batch2")
+        records = ({"file_name": file.name, "label": label} for file, label in rows)
+        (root / "metadata.jsonl").write_text("\n".join(map(json.dumps, records)))
+    elif form == "list":
+        flat("my images")
+        (root / "train.txt").write_text("".join(f"my images/{file.name} {label}\n" for file, label in rows))
+    elif form == "Label Studio":
+        flat("photos")
+        tasks = [
+            {
+                "id": number,
+                "data": {"image": f"/data/upload/3/{number:08x}-{file.name}"},
+                "annotations": [{"id": 1, "result": [{"type": "choices", "value": {"choices": [names[label]]}}]}],
+            }
+            for number, (file, label) in enumerate(rows)
+        ]
+        (root / "export.json").write_text(json.dumps(tasks))
+    elif form == "npz":
+        column = np.array(labels)[:, None]
+        np.savez(
+            root / "a.npz", test_images=arrays[:9], test_labels=column[:9], train_images=arrays, train_labels=column
+        )
+    elif form == "npz of floats":
+        np.savez(root / "a.npz", arrays.transpose(0, 3, 1, 2) / 255, np.eye(5)[labels])
     elif form == "xlsx":
         flat("photos")
         book = openpyxl.Workbook()
@@ -145,6 +182,13 @@ def save_as(form, source, root):
         "HAM10000",
         "ChestX",
         "xlsx",
+        "Kaggle",
+        "a table in each split",
+        "JSON Lines",
+        "list",
+        "Label Studio",
+        "npz",
+        "npz of floats",
     ],
 )
 def test_every_form_gives_the_same_accuracy(toys, tmp_path, form):
@@ -161,6 +205,21 @@ def test_a_split_can_be_named(toys, tmp_path):
     assert len(opened(root, split="test").classes) == 2
     with pytest.raises(InputError, match="no 'val' split, but test, train"):
         opened(root, split="val")
+
+
+@pytest.mark.parametrize(("form", "split", "images"), [("a table in each split", "val", 20), ("npz", "test", 9)])
+def test_a_split_of_an_export_can_be_named(toys, tmp_path, form, split, images):
+    spec = DataSpec(path=str(save_as(form, toys.near, tmp_path / "data")), split=split)
+    assert len(list_images(spec, as_source=False).entries) == images
+
+
+def test_the_benchmarks_tables_are_accounted_for(toys, tmp_path):
+    summary = cli("data", "check", save_as("ChestX", toys.near, tmp_path / "data"), "--json").json()
+    assert summary["notes"][0].startswith("Kept 70 of 72 rows")
+    assert summary["notes"][0].endswith("dropped 2: 1 with several findings, 1 No Finding.")
+    assert "All 70 images are 20 × 20, and are enlarged to an input of 224 px" in summary["notes"][1]
+    lines = [line.split() for line in cli("data", "check", tmp_path / "data").out.splitlines()]
+    assert ["Mass", "14", "2139", "14"] in lines and ["Nodule", "0", "2705", "0"] in lines
 
 
 def test_a_class_may_be_called_train(tmp_path):

@@ -99,6 +99,43 @@ def test_an_ambiguous_table_is_told_the_cause(root, content, message):
         read(root, content)
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("l.txt", "a/1.jpg x\na/2.jpg  x\nb/1.jpg\ty z\nb/é 3.png y z\n"),
+        ("l.txt", "x;a/1.jpg\nx;a/2.jpg\ny z;b/1.jpg\ny z;b/é 3.png"),
+        ("l.csv", "Findings\n\n,Befund,Breite\na/1.jpg,x,1\na/2.jpg,x,2\nb/1.jpg,y z,3\nb/é 3.png,y z,4"),
+        ("l.csv", "id,url,by,choice\n7,/a/1.jpg,1,x\n8,/a/2.jpg,2,x\n9,/b/1.jpg,1,y z\n6,/b/é 3.png,2,y z"),
+        ("l.json", '{"a/1.jpg": "x", "a/2.jpg": "x", "b/1.jpg": "y z", "b/é 3.png": ["y z"]}'),
+    ],
+)
+def test_columns_are_found_by_their_content(root, name, content):
+    labels = ["x", "x", "y z", "y z"]
+    assert read(root, content, name) == ([(path, label, None) for path, label in zip(FILES, labels, strict=True)], [])
+
+
+def test_of_two_likely_columns_none_is_guessed(root):
+    content = "a/1.jpg,x,7\na/2.jpg,x,8\nb/1.jpg,y,7\nc/2.jpg,y,8"
+    with pytest.raises(InputError, match="the columns '2', '3' could each hold the label"):
+        read(root, content)
+    assert [label for _, label, _ in read(root, content, label_column="3")[0]] == ["7", "8", "7", "8"]
+
+
+def test_several_labels_are_not_taken_for_one(root):
+    content = '{"file": "a/1.jpg", "label": ["x", "y"]}\n{"file": "a/2.jpg", "label": ["x"]}'
+    entries, (problem,) = read(root, content, "l.jsonl")
+    assert entries == [("a/2.jpg", "x", None)] and "line 1: a/1.jpg needs exactly one label" in problem
+
+
+def test_namesakes_are_told_apart_by_their_label(root):
+    assert read(root, "file,label\n1.jpg,b\n1.jpg,a")[0] == [("b/1.jpg", "b", None), ("a/1.jpg", "a", None)]
+
+
+def test_an_excluded_row_is_not_missing(root):
+    content = "path,label\na/1.jpg,x\nb/1.jpg,y\nb/gone.jpg,y"
+    assert read(root, content, exclude="b") == ([("a/1.jpg", "x", None)], [])
+
+
 def test_a_missing_file_is_not_replaced_by_its_namesake(root):
     entries, problems = read(root, "path,label\na/1.jpg,x\nb/2.jpg,y\nb/1.jpg,")
     assert entries == [("a/1.jpg", "x", None)]

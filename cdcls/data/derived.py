@@ -1,0 +1,79 @@
+"""Images that were made from other images of the dataset: masks, and augmented copies."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from itertools import product
+from typing import TypeAlias
+
+from cdcls.data.names import MASK_WORDS, PHOTO_WORDS, words
+from cdcls.data.scan import Scan
+from cdcls.data.spec import Entry
+from cdcls.data.tree import stem_of
+
+Row: TypeAlias = tuple[Entry, Scan]
+
+_ROLES = MASK_WORDS | PHOTO_WORDS
+_NO_CLASS = {"masks", "segmentations", "groundtruth"}
+_CHANGE = (
+    r"(?:aug(?:ment(?:ed|ation)?)?|[hv]?flip(?:ped|lr|tb|ud|[hv])?|mirror(?:ed)?|rot(?:ated?|ation)?|\d+deg|copy"
+    r"|blur(?:red)?|nois[ey]|bright(?:ness)?|contrast|crop(?:ped)?|zoom(?:ed)?|shear(?:ed)?|shift(?:ed)?)(?![a-z])"
+)
+_MARK_OF_A_COPY = re.compile(rf"\.rf\.[0-9a-f]+$|[\W_]{_CHANGE}.*|^{_CHANGE}(?:[\W_]?\d+(?=[\W_].))?[\W_]+")
+
+
+def find_masks(rows: list[Row]) -> set[str]:
+    """The paths of the masks. Each has a photo whose name it repeats.
+
+    One that is called a mask needs no more, unless the word could be its class, as with faces in masks. Any other
+    must also be flat where its photo is not, and such pairs must be the rule in the dataset.
+    """
+    shared = os.path.commonpath([entry.path for entry, _ in rows]) if rows else ""
+    marks = [MASK_WORDS.intersection(words(entry.path[len(shared) :])) for entry, _ in rows]
+    names = [tuple(word for word in words(stem_of(entry.path)) if word not in _ROLES) for entry, _ in rows]
+    photos: dict[tuple[str | None, tuple[str, ...]], int] = {}  # the likeliest of a name: in a class, and in any
+    for row in sorted(range(len(rows)), key=lambda row: (len(marks[row]), rows[row][1].flat)):
+        photos.setdefault((rows[row][0].label, names[row]), row)
+        photos.setdefault((None, names[row]), row)
+
+    called, shaped = set(), set()
+    for (entry, scan), name, own_marks in zip(rows, names, marks, strict=True):
+        beginnings = [name, *filter(None, [name[:-1], name[:-2]])] if own_marks or scan.flat else []
+        for other in (photos[key] for key in product([entry.label, None], beginnings) if key in photos):
+            photo, seen = rows[other]
+            mark, looks_so, classmate = (
+                own_marks - marks[other],
+                scan.flat and not seen.flat,
+                entry.label == photo.label,
+            )
+            if mark and (looks_so or mark & _NO_CLASS or (classmate and mark - set(words(entry.label)))):
+                called.add(entry.path)
+            elif looks_so and classmate and (scan.width, scan.height) == (seen.width, seen.height):
+                shaped.add(entry.path)
+    return called | shaped if 4 * len(shaped - called) >= len(rows) else called
+
+
+def find_copies(entries: list[Entry]) -> dict[str, str]:
+    """Path → the photo that it shares with others of its class, by what augmenting tools add to a name."""
+    families: dict[tuple[str, str], list[str]] = defaultdict(list)
+    marked, sure = set(), set()
+    for entry in entries:
+        stem = stem_of(entry.path).casefold()
+        photo = _MARK_OF_A_COPY.sub("", stem).rstrip(" -_.")
+        families[entry.label, photo].append(entry.path)
+        if photo != stem:
+            marked.add((entry.label, photo))
+        if photo == stem or ".rf." in stem:
+            sure.add((entry.label, photo))
+    sizes = Counter(entry.label for entry in entries)
+    photos: dict[str, str] = {}
+    for (label, photo), paths in families.items():
+        # Without the photo itself, leaf_rot_1 and leaf_rot_2 may be just a way of naming a class's images.
+        likely = (label, photo) in sure or (re.search(r"\d", photo) and 2 * len(paths) <= sizes[label])
+        if (label, photo) in marked and len(paths) > 1 and likely:
+            photos |= dict.fromkeys(paths, f"{label}/{photo}")
+    return photos
+
+
+def is_called_augmented(path: str) -> bool:
+    return bool({"aug", "augmented"}.intersection(words(stem_of(path))))

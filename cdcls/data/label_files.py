@@ -1,0 +1,86 @@
+"""Which of a folder's files hold its labels, and reading them."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from cdcls.data.cells import JSON_SUFFIXES, TABLE_SUFFIXES, suffix_of
+from cdcls.data.file_lists import is_file_list, read_file_list
+from cdcls.data.packed import PICKLE_SUFFIXES, read_npz, read_parquet, read_pickle
+from cdcls.data.spec import DataSpec, Listing
+from cdcls.data.splits import choose_split, only
+from cdcls.data.tables import NoImages, NotUnderstood, Table, open_table, read_table
+from cdcls.data.tree import Tree
+from cdcls.errors import InputError
+
+
+@dataclass
+class LabelFiles:
+    sure: list[Path] = field(default_factory=list)  # of the most specific kind present
+    guessed: list[Path] = field(default_factory=list)  # tables in which nothing is called a label
+    complaints: list[str] = field(default_factory=list)  # about tables that were not understood
+
+
+def find_label_files(files: list[Path], spec: DataSpec, tree: Tree, *, packed: bool) -> LabelFiles:
+    """With `packed`, also the files that hold images themselves."""
+    found, tables = LabelFiles(), []
+    lists = [file for file in files if is_file_list(file)]
+    for file in files:
+        suffix = suffix_of(file)
+        if (spec.rules == 1 and suffix in JSON_SUFFIXES) or (spec.rules > 1 and "submission" in file.name.lower()):
+            continue  # a competition's sample submission has made-up labels
+        try:
+            tables += [open_table(file, spec, tree)] if suffix in TABLE_SUFFIXES and file not in lists else []
+        except NotUnderstood as error:
+            unrelated = isinstance(error, NoImages) and suffix in (".txt", ".json")
+            found.complaints += [] if unrelated else [str(error)]
+        except InputError:
+            if suffix != ".json":  # as likely some tool's settings
+                raise
+    found.guessed = [table.file for table in tables if table.guessed]
+    archives = [
+        [file for file in files if packed and file.suffix.lower() in suffixes]
+        for suffixes in ({".parquet"}, PICKLE_SUFFIXES, {".npz"})
+    ]
+    found.sure = next(filter(None, [lists, _best([table for table in tables if not table.guessed]), *archives]), [])
+    return found
+
+
+def _best(tables: list[Table]) -> list[Path]:
+    def rank(table: Table) -> tuple[bool, bool, int]:
+        kind = ["ChestX", "one-hot", "HAM10000", "table"].index(table.kind)
+        return table.by_content, suffix_of(table.file) in JSON_SUFFIXES, kind
+
+    best = [table for table in tables if rank(table) == min(map(rank, tables))]
+    files = [table.file for table in best]
+    return files[-1:] if best and best[0].kind == "ChestX" else files  # 2017's and 2020's have the same findings
+
+
+def read_label_files(folder: Path, files: list[Path], spec: DataSpec, tree: Tree, as_source: bool) -> Listing:
+    """The wanted split of a folder's label files."""
+    default = "test" if is_file_list(files[0]) and not as_source else "train"  # the authors' targets are novel.json
+    chosen, spec, notes = choose_split(folder, files, spec, default)
+    listing = read_files(chosen, spec, tree)
+    listing.notes += notes
+    return listing
+
+
+def read_files(files: list[Path], spec: DataSpec, tree: Tree) -> Listing:
+    """One file, or the shards of a parquet file."""
+    suffix = suffix_of(files[0])
+    file = files[0] if suffix == ".parquet" else only(files[0].parent, files)
+    if suffix in TABLE_SUFFIXES and not is_file_list(file):
+        return read_table(file, spec, tree)
+    if suffix == ".npz":
+        return read_npz(file, spec)
+    if spec.split:
+        raise InputError(f"{file} is not divided into splits. Leave out the split {spec.split!r}.")
+    if suffix == ".json":
+        return read_file_list(file, spec, tree)
+    if suffix == ".parquet":
+        return read_parquet(files, spec)
+    if suffix in PICKLE_SUFFIXES:
+        return read_pickle(file)
+    raise InputError(
+        f"{file} is not a dataset. Give a folder (unpack an archive first), or a .csv, .tsv, .txt, .xlsx, .json, "
+        ".jsonl, .parquet, .npz or .pkl file."
+    )

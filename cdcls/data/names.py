@@ -1,0 +1,34 @@
+"""What the names of files and folders say: a split, a photo or a mask."""
+
+import re
+
+_SPLITS = {
+    **dict.fromkeys(["train", "training", "base"], "train"),
+    **dict.fromkeys(["val", "valid", "validation"], "val"),
+    **dict.fromkeys(["test", "testing", "novel"], "test"),
+}
+MASK_WORDS = {"mask", "masks", "seg", "segmentation", "segmentations", "gt", "truth", "groundtruth"}
+PHOTO_WORDS = {"image", "images", "img", "imgs", "photo", "photos"}
+
+
+def words(name: str) -> list[str]:
+    """Runs of letters and runs of digits, in lower case."""
+    return re.findall(r"[^\W\d_]+|\d+", name.casefold())
+
+
+def is_split(name: str) -> bool:
+    return name.lower() in _SPLITS
+
+
+def split_in(name: str) -> str | None:
+    """train, val or test, also of such names as `test1`, `train_images`, `trainLabels.csv` and `x_valid`."""
+    stems = (re.sub("(set|data|images|labels|list)$", "", word) for word in reversed(words(name)))
+    return next((_SPLITS[stem] for stem in stems if stem in _SPLITS), None)
+
+
+def split_called(name: str) -> str:
+    return _SPLITS.get(name.lower(), name)
+
+
+def is_of_masks(name: str) -> bool:
+    return not MASK_WORDS.isdisjoint(words(name))

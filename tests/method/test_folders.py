@@ -1,0 +1,143 @@
+"""Which images of a folder are read, and as which classes and groups."""
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from cdcls import InputError
+from cdcls.data import DataSpec, open_dataset
+from cdcls.data.partition import halve
+from tests.toys import cli
+
+RNG = np.random.default_rng(0)
+
+
+def write(root, *patterns, flat=False, classes=("cat", "dog")):
+    """Four images for each class `{c}`, numbered `{n}`."""
+    for name in {pattern.format(c=c, n=n) for pattern in patterns for c in classes for n in range(4)}:
+        pixels = RNG.integers(0, 256, (8, 8), np.uint8)
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(pixels // 128 * 255 if flat else pixels).save(root / name)
+    return root
+
+
+def opened(root, **options):
+    return open_dataset(DataSpec(path=str(root), **options))
+
+
+@pytest.mark.parametrize(
+    ("photo", "mask", "flat"),
+    [
+        ("{c}/{c} ({n}).png", "{c}/{c} ({n})_mask.png", False),
+        ("{c}/a{n}.jpg", "{c}/a{n}_mask_1.png", False),
+        ("{c}/img_{n}.jpg", "{c}/masks/mask_{n}.png", False),
+        ("{c}/images/{n}.png", "{c}/masks/{n}.png", False),
+        ("{c}/{n}.jpg", "{c}/{n}_anno.bmp", True),
+        ("{c}/{n}.jpg", "{c}/{n}.png", True),
+        ("{c}/{c}{n}.jpg", "ground_truth/{c}{n}.png", True),
+        ("{c}/{n}.jpg", "{c}_segmentation/{n}.png", True),
+    ],
+)
+def test_masks_are_left_out_and_named(tmp_path, photo, mask, flat):
+    photos = opened(write(tmp_path, photo)).paths
+    dataset = opened(write(tmp_path, mask, flat=flat))
+    assert dataset.paths == photos and dataset.classes == ["cat", "dog"]
+    assert any("Left out 8 masks" in note for note in dataset.notes)
+    assert len(opened(tmp_path, keep_masks=True)) == 16
+
+
+def test_a_tree_of_masks_beside_the_images_is_no_class(tmp_path):
+    assert opened(write(tmp_path, "images/{c}/{n}.png", "masks/{c}/{n}.png")).class_counts() == {"cat": 4, "dog": 4}
+
+
+def test_faces_in_masks_and_drawings_are_no_masks(tmp_path):
+    assert len(opened(write(tmp_path / "faces", "{c}/{n}.png", "{c}/{c}_{n}.png", classes=["mask", "face"]))) == 16
+    assert len(opened(write(tmp_path / "drawings", "{c}/{n}.png", "{c}/{n}_b.png", flat=True))) == 16
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["p{n}_jpg.rf.0a1b.jpg", "p{n}_jpg.rf.77ff.jpg"],
+        ["p{n}.jpg", "p{n}_aug_0.jpg", "aug_1_p{n}.jpg"],
+        ["p{n}_rot90.jpg", "p{n}-flipLR.jpg", "p{n} - Copy (2).jpg"],
+    ],
+)
+def test_augmented_copies_stay_on_one_side(tmp_path, names):
+    dataset = opened(write(tmp_path, *("{c}/" + name for name in names)))
+    assert dataset.group_count == 8 and set(np.bincount(dataset.units)) == {len(names)}
+    selects = halve(dataset.labels, dataset.units, 0)
+    assert not set(dataset.units[selects]) & set(dataset.units[~selects])
+    assert opened(tmp_path, group_column="none").group_count is None
+
+
+def test_a_way_of_naming_is_no_augmentation(tmp_path):
+    dataset = opened(write(tmp_path, "{c}/apple_rot_{n}.png", "{c}/pear_rot_{n}.png", "{c}/aug_0_{n}.png"))
+    assert dataset.group_count is None and "but not of which photo" in dataset.notes[0]
+
+
+@pytest.mark.parametrize("splits", [("train", "test1"), ("train_images", "test_images"), ("Training Set", "valset")])
+def test_splits_are_never_the_classes(tmp_path, splits):
+    write(tmp_path, splits[0] + "/{c}.{n}.jpg", splits[1] + "/{n}.jpg")
+    with pytest.raises(InputError, match=r"hold unlabelled images.*--label-pattern"):
+        opened(tmp_path)
+    summary = cli("data", "check", tmp_path, "--label-pattern", "^([a-z]+)", "--json").json()
+    assert summary["classes"] == {"cat": 4, "dog": 4}
+
+
+def test_a_table_that_is_not_understood_is_named(tmp_path):
+    write(tmp_path, "train/{c}{n}.jpg", "test/{n}.jpg")
+    (tmp_path / "train.csv").write_text("code,a,b\ncat0,p,q\ncat1,p,r\ndog0,s,q\ndog1,s,r\n")
+    with pytest.raises(InputError, match=r"train\.csv: the columns 'a', 'b' could each hold the label"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize(("table", "header"), [("list.txt", ""), ("cat/labels.csv", "file,label\n")])
+def test_a_table_may_not_contradict_the_folders(tmp_path, table, header):
+    write(tmp_path, "{c}/{n}.png")
+    (tmp_path / table).write_text(header + "".join(f"cat/{n}.png,{n // 2}\n" for n in range(4)))
+    with pytest.raises(InputError, match="divides the images of cat into '0', '1'"):
+        opened(tmp_path)
+    assert opened(tmp_path, class_depth=1).classes == ["cat", "dog"]
+    (tmp_path / table).write_text(header + "cat/0.png,0\ncat/1.png,0\ndog/0.png,1\ndog/1.png,1\n")
+    assert opened(tmp_path).class_counts() == {"cat": 4, "dog": 4}
+
+
+def test_classes_may_lie_deeper(tmp_path):
+    write(tmp_path, "tame/{c}/{n}.png", "wild/{c}/{n}.png")
+    with pytest.raises(InputError, match="--class-depth 2"):
+        opened(tmp_path)
+    assert opened(tmp_path, class_depth=2).classes == ["tame/cat", "tame/dog", "wild/cat", "wild/dog"]
+    dataset = opened(tmp_path, label_pattern="/(.*)/", group_pattern=r"(\d)")
+    assert (dataset.class_counts(), dataset.group_count) == ({"cat": 8, "dog": 8}, 4)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        ["--include", "*.JPG", "--exclude", "rejects/"],
+        ["--exclude", "*/small/*", "--exclude", "rejects"],
+        ["--include", "cat/*.jpg", "--include", "**/dog/*.jpg"],
+    ],
+)
+def test_patterns_choose_the_images(tmp_path, options):
+    write(tmp_path, "{c}/{n}.jpg", "{c}/small/s{n}.png", "rejects/{n}.jpg")
+    summary = cli("data", "check", tmp_path, *options, "--exclude", "typo", "--json").json()
+    assert summary["classes"] == {"cat": 4, "dog": 4} and "These patterns match no file: typo." in summary["notes"]
+
+
+def test_labels_that_differ_in_case_get_a_note(tmp_path):
+    assert "differ only in case" in opened(write(tmp_path, "{c}/{n}.png", classes=["Cat", "cat"])).notes[0]
+
+
+def test_imagenets_classes_and_small_images_get_a_caution(tmp_path, toys):
+    write(tmp_path, "{c}/{n}.png", classes=["n01532829", "n01558993"])
+    said = cli("evaluate", toys.backbone, "--data", tmp_path, "--way", 2, "--shot", 1, "--queries", 1).err
+    assert "pretrained on ImageNet has seen them" in said and "All 8 images are 8 × 8, and are enlarged" in said
+
+
+def test_the_first_rules_read_as_they_were_released(tmp_path):
+    write(tmp_path, "{c}/{n}.png", "{c}/{n}_mask.png", "{c}/{n}_flip.png", "{c}/{n}.avif", classes=["test1", "train"])
+    (tmp_path / "metadata.jsonl").write_text('{"file_name": "train/0.png", "label": "x"}')
+    dataset = opened(tmp_path, rules=1, skip_unreadable=True)
+    assert (dataset.class_counts(), dataset.group_count) == ({"test1": 12, "train": 12}, None)

@@ -1,0 +1,124 @@
+"""Pixels of more than eight bits."""
+
+import json
+import struct
+import zlib
+
+import numpy as np
+import pytest
+from PIL import Image
+
+import cdcls
+import search
+from cdcls.data import DataSpec, evaluation_pixels, open_dataset, read_image
+from tests.toys import cli, run_here, write_study
+
+
+def write_levels(root, dim, bright, dtype=np.uint16, suffix="png"):
+    """Two classes that differ in brightness alone."""
+    rng = np.random.default_rng(0)
+    for name, level in (("dim", dim), ("bright", bright)):
+        (root / name).mkdir(parents=True)
+        for number in range(10):
+            pixels = level + rng.uniform(-0.01, 0.01, (20, 20)) * (bright - dim)
+            Image.fromarray(pixels.astype(dtype)).save(root / name / f"{number}.{suffix}")
+    return root
+
+
+def means(root, **options):
+    dataset = open_dataset(DataSpec(path=str(root), **options))
+    pixels = evaluation_pixels(dataset, 16)
+    return [pixels[dataset.labels == dataset.classes.index(name)].mean() for name in ("dim", "bright")]
+
+
+@pytest.mark.parametrize(
+    ("dim", "bright", "dtype", "expected"),
+    [
+        (770, 3080, np.uint16, [48, 192]),
+        (3000, 12000, np.uint16, [47, 187]),  # 14 bits
+        (29000, 30000, np.uint16, [2, 253]),  # a thermal camera's narrow band
+        (-1000, 1000, np.int32, [2, 253]),
+        (0.2, 0.8, np.float32, [51, 204]),
+        (50, 200, np.float32, [50, 200]),
+    ],
+)
+def test_a_dataset_has_one_scale(tmp_path, dim, bright, dtype, expected):
+    assert means(write_levels(tmp_path, dim, bright, dtype, "tif")) == pytest.approx(expected, abs=1)
+
+
+@pytest.mark.parametrize(("dtype", "odd"), [(np.uint16, 65535), (np.float32, np.nan)])
+def test_one_odd_pixel_does_not_move_the_scale(tmp_path, dtype, odd):
+    path = write_levels(tmp_path, 770, 3080, dtype, "tif") / "dim" / "0.tif"
+    pixels = np.array(Image.open(path))
+    pixels[0, 0] = odd
+    Image.fromarray(pixels).save(path)
+    assert means(tmp_path) == pytest.approx([48, 192], abs=1)
+
+
+def test_the_scale_can_be_given_and_the_first_rules_have_none(tmp_path):
+    root = write_levels(tmp_path, 770, 3080)
+    assert means(root, grey_range=(770, 5390)) == pytest.approx([0, 127], abs=1)
+    assert means(root, rules=1) == pytest.approx([192, 192], abs=1)
+    specs = [DataSpec(path=str(root), **options) for options in ({}, {"rules": 1}, {"grey_range": (0, 9000)})]
+    assert len({open_dataset(spec).fingerprint for spec in specs}) == 3
+
+
+def png_48(pixels):
+    def chunk(kind, body):
+        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
+
+    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
+    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 4, 4, 16, 2, 0, 0, 0))
+    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def tiff_48(pixels, compressed):
+    body = zlib.compress(pixels.tobytes()) if compressed else pixels.tobytes()
+    tags = {256: 4, 257: 4, 258: 16, 259: 8 if compressed else 1, 262: 2, 273: 8, 277: 3, 279: len(body)}
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    return b"II*\0" + struct.pack("<I", 8 + len(body)) + body + struct.pack("<H", len(tags)) + entries + bytes(4)
+
+
+@pytest.mark.parametrize(
+    "encode", [png_48, lambda pixels: tiff_48(pixels, False), lambda pixels: tiff_48(pixels, True)]
+)
+def test_twelve_bit_colour_keeps_its_contrast(tmp_path, encode):
+    pixels = np.random.default_rng(0).integers(0, 4096, (4, 4, 3), np.uint16)
+    for name in "ab":
+        (tmp_path / name).mkdir()
+        (path := tmp_path / name / "0.png").write_bytes(encode(pixels))
+    scale = open_dataset(DataSpec(path=str(tmp_path))).scale
+    np.testing.assert_allclose(read_image(path, scale), pixels / 4095 * 255, atol=0.51)
+    np.testing.assert_array_equal(read_image(path), pixels >> 8)
+
+
+def test_queries_get_the_scale_of_the_support(tmp_path, toys):
+    root = write_levels(tmp_path, 770, 3080)
+    assert ",dim," in cli("predict", toys.backbone, "--support", root, root / "dim" / "0.png").out
+    classifier = cdcls.FewShotClassifier(toys.backbone).fit(
+        root.glob("*/0.png"), [path.name for path in root.glob("*")]
+    )
+    assert classifier.encoder_.scale.spans == {"integer": (0, 4095)}
+
+
+def test_an_export_keeps_the_scale_and_a_released_study_its_own(tmp_path, toys):
+    root, out = write_levels(tmp_path / "data", 770, 3080), tmp_path / "out"
+    changes = {"evaluation.way": 2, "trial.train.epochs": 1}
+    study = write_study(tmp_path / "study.yaml", toys, changes, targets={"deep": str(root)}, space=None)
+    run_here(study, out, single=True)
+    encoder, path = cdcls.load(search.export(out, tmp_path / "model")), root / "dim" / "0.png"
+    scaled = np.rint(np.array(Image.open(path)) / 4095 * 255).astype(np.uint8)
+    np.testing.assert_array_equal(encoder.embed([path]), encoder.embed([scaled]))
+    result = cli("evaluate", tmp_path / "model", "--data", root, "--json").json()
+    assert (result["part"], result["accuracy"]) == ("test", 100)
+
+    # The same study as format 1 wrote it: without `rules` and scales, and with masks that it read.
+    for number in range(2):
+        Image.new("L", (20, 20), number).save(root / "dim" / f"{number}_mask.png")
+    run_here(study, out := tmp_path / "old", "targets.deep.rules=1", single=True)
+    head = json.loads((out / "study.json").read_text())
+    del head["first_format"], head["study"]["targets"]["deep"]["rules"], head["targets"]["deep"]["scale"]
+    (out / "study.json").write_text(json.dumps(head))
+    assert run_here(study, out, single=True).head.targets["deep"].images == 22
+    encoder = cdcls.load(search.export(out, tmp_path / "old-model"))
+    np.testing.assert_array_equal(encoder.embed([path]), encoder.embed([read_image(path)]))
