@@ -256,5 +256,11 @@ class Study(Settings):
         """For a single training."""
         return self.updated(space={}, arms={}, search=self.search.replace({"first": ()}), **changes)
 
+    def under_first_rules(self) -> Self:
+        """With its data read as the release of format 1 read them."""
+        source = self.source and self.source.model_copy(update={"rules": 1})
+        targets = {name: spec.model_copy(update={"rules": 1}) for name, spec in self.targets.items()}
+        return self.model_copy(update={"source": source, "targets": targets})
+
     def updated(self, **changes: Any) -> Self:
         return self.parse(self.model_dump(mode="json") | changes)
