@@ -114,7 +114,7 @@ def write_study(path, toys, changes=None, **whole):
         "evaluation": {"way": 3, "shots": [1, 2], "queries": 3, "episodes": 60, "finetune_episodes": 4},
         "search": {"trials": 6},
         "confirm": {"finalists": 0},
-        "resources": {"gpus": 0},
+        "resources": {"gpus": 0, "cpus": 1},
     }
     study = nest(flatten(study) | (changes or {})) | ({} if "arms" in whole else {"space": FOUR_AXES}) | whole
     path.write_text(yaml.safe_dump({key: value for key, value in study.items() if value is not None}, sort_keys=False))

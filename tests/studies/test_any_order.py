@@ -1,32 +1,29 @@
 """The real coordinator and record under several workers' reports in any order, faults, kills and edits.
 
-The workers compute nothing. They write small real files, and score by a hash of the settings.
+The workers are stand-ins, which score by a hash of the settings.
 """
 
 import os
 import shutil
 import tempfile
-import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-import numpy as np
 import pytest
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
-from safetensors.numpy import save_file
 
 import search
 from cdcls import InputError
-from search.record import Point, Record, Result
-from search.record.arrays import outcome_key, write_arrays
+from search.record import Record
 from search.record.dropping import drop_trial
 from search.runner.stopping import Stop
 from search.schedule import ranking
 from search.schedule.coordinator import Coordinator
 from search.schedule.design import identity
-from search.schedule.jobs import Evaluated, Failed, Scored, Trained
+from search.schedule.jobs import Failed, Trained
+from tests.stand_in import work
 from tests.toys import run_here, write_study
 
 WORKERS = 3
@@ -59,26 +56,6 @@ def score_of(head, settings):
     return int(identity(head, settings), 16) % 1000 / 10
 
 
-def work(job, head):
-    folder, epochs = Path(job.folder), job.settings.train.epochs
-    (folder / job.attempt).mkdir(parents=True)
-    for epoch in range(job.training.epoch + 1, epochs + 1):
-        if job.scores(epoch - 1):
-            yield Scored(score=score_of(head, job.settings))
-        files = {kind: f"{job.attempt}/{kind}-{epoch}.safetensors" for kind in ("weights", "optimizer")}
-        for name in files.values():
-            save_file({"classifier": np.random.default_rng(0).random((head.classes, 2))}, folder / name)
-        yield Trained(epoch=epoch, point=Point(losses={}, time=time.time()), **files)
-    score, evaluation, file = (
-        score_of(head, job.settings),
-        head.study.evaluation,
-        f"{job.attempt}/outcomes-{job.part}.npz",
-    )
-    outcomes = np.random.default_rng(0).random((evaluation.episodes, evaluation.way, evaluation.queries)) < score / 100
-    write_arrays(folder / file, {outcome_key(head.targets, "near", 1): outcomes})
-    yield Evaluated(result=Result(accuracies={"near": {1: score}}, outcomes=file, time=time.time()))
-
-
 class Search(RuleBasedStateMachine):
     def __init__(self, kind, study):
         super().__init__()
@@ -108,7 +85,7 @@ class Search(RuleBasedStateMachine):
                 if job.training.epoch < job.settings.train.epochs:
                     busy = [other.training.key for other in self.coordinator.busy.values()]
                     assert busy.count(job.training.key) == 1
-                self.jobs[job.trial] = work(job, self.record.head)
+                self.jobs[job.trial] = work(job, self.record.head, score_of(self.record.head, job.settings))
 
     @rule(workers=st.lists(st.integers(0, WORKERS - 1), min_size=3, max_size=12))
     def report(self, workers):

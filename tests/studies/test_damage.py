@@ -15,6 +15,7 @@ from search.record.arrays import read_arrays
 from search.record.folder import target_path, training_path
 from search.report.page import write_report
 from search.schedule import ranking
+from tests.stand_in import favouring
 from tests.toys import run_here, write_study
 
 DAMAGES = {
@@ -44,13 +45,19 @@ FILES = {
 }
 
 
+@pytest.fixture(scope="module", autouse=True)
+def winner():
+    with favouring(3):
+        yield
+
+
 @pytest.fixture(scope="module")
-def studies(toys, tmp_path_factory):
-    """The untrained control is stunted by its features, so that the winner has weights."""
+def studies(toys, tmp_path_factory, winner):
     root = tmp_path_factory.mktemp("damage")
-    changes = {"search.trials": 1, "search.early_stopping": "none", "trial.train.epochs": 2, "trial.train.lr": 0.01}
-    space = {"domains.count": [2], "features.parts": [["mean"]], "features.blocks": [[1]]}
-    study = write_study(root / "study.yaml", toys, changes, space=space, targets={"near": str(toys.near)})
+    changes = {"search.trials": 1, "search.early_stopping": "none", "trial.train.epochs": 2, "evaluation.shots": [1]}
+    study = write_study(
+        root / "study.yaml", toys, changes, space={"domains.count": [2]}, targets={"near": str(toys.near)}
+    )
     finished, interrupted = run_here(study, root / "finished"), run_here(study, root / "interrupted", reports=8)
     assert subject(finished).number == subject(interrupted).number == 3 and len(subject(interrupted).curve) == 1
     return study, {"finished": finished, "interrupted": interrupted}

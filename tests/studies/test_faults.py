@@ -15,47 +15,35 @@ from search.launch.request import requested_study
 from search.record import Record, is_study
 from search.results.answer import answer
 from search.results.cautions import cautions
-from search.runner.worker import Worker
 from search.schedule import ranking, watch
 from search.schedule.coordinator import MOST_LOSSES
-from search.schedule.jobs import Failed
+from tests.stand_in import scoring
 from tests.toys import TUNE, cli, faulty, launch_here, run_here, wait_for, write_study
 
 GRID = {"search.sampler": "grid", "search.early_stopping": "none"}
 FAULT = "losses.test.options.fault"
 
 
-@pytest.fixture
-def failing(monkeypatch):
-    """Have the jobs for which a condition holds fail."""
-    run = Worker.run
-
-    def when(condition):
-        def run_or_fail(worker, job):
-            return iter([Failed(reason="bad luck", in_training=False)]) if condition(job) else run(worker, job)
-
-        monkeypatch.setattr(Worker, "run", run_or_fail)
-
-    return when
-
-
 @pytest.mark.parametrize("failed", [[1000], [1000, 1001, 1002]])
-def test_a_finalist_is_judged_by_the_seeds_that_completed(toys, tmp_path, failing, failed):
-    """The controls are stunted by their features, so the searched trial is far ahead."""
-    fixed = {"trial.train.epochs": 1, "trial.features.parts": ["std"], "trial.features.blocks": [1]}
-    study = write_study(tmp_path / "s.yaml", toys, fixed | {"confirm.finalists": 1}, space={})
-    run_here(study, tmp_path / "out", "confirm.finalists=0", "search.trials=0")
-    failing(lambda job: job.settings.features.parts == ("mean",) and job.settings.train.seed in failed)
-    record = run_here(study, tmp_path / "out", "space.features.parts=[[mean]]")
+def test_a_finalist_is_judged_by_the_seeds_that_completed(toys, tmp_path, failed):
+    def score(job):
+        if job.settings.cls.block == 1:
+            return 50
+        return None if job.settings.train.seed in failed else 70
+
+    with scoring(score):
+        study = write_study(tmp_path / "s.yaml", toys, {"confirm.finalists": 1}, space={"cls.block": [2]})
+        record = run_here(study, tmp_path / "out")
     text = " ".join(answer(record) + cautions(record))
     assert f"trial-3 is judged without {len(failed)} of its 3 seeds" in text and "No searched trial beat" not in text
     if len(failed) == 1:
         best = ranking.best_trial(record)
-        assert (best.of, best.settings.train.seed) == (3, 1001) and "over 2 fresh seeds" in text
+        assert (best.of, best.settings.train.seed) == (3, 1001) and "70.00 over 2 fresh seeds" in text
     else:
         assert "no searched finalist completed a confirmation" in text
 
 
+@scoring(lambda job: 50)
 def test_an_arms_name_keeps_its_meaning_while_the_arm_is_out(toys, tmp_path):
     arms = {"clustering baseline": {"domains.count": 2}, "late": {"cls.block": 2}, "x": {"cls.block": 3}}
     study, out = write_study(tmp_path / "s.yaml", toys, {"trial.train.epochs": 1}, arms=arms, seeds=1), tmp_path / "out"
@@ -66,6 +54,7 @@ def test_an_arms_name_keeps_its_meaning_while_the_arm_is_out(toys, tmp_path):
     assert len(run_here(study, out).trials) == 4
 
 
+@scoring(lambda job: 50)
 def test_a_fixed_setting_that_becomes_an_axis_keeps_its_value(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys, GRID | {"search.trials": 1}, space={"domains.count": [2]})
     run_here(study, out := tmp_path / "out")
@@ -74,6 +63,7 @@ def test_a_fixed_setting_that_becomes_an_axis_keeps_its_value(toys, tmp_path):
     assert run_here(study, out).head.state == "finished"
 
 
+@scoring(lambda job: 50 + job.trial)
 def test_a_narrowed_space_drops_the_unfinished_and_names_a_winner_outside_it(toys, tmp_path):
     space = {"train.lr": {"low": 1e-3, "high": 1e-2}}
     study, out = (
@@ -85,8 +75,6 @@ def test_a_narrowed_space_drops_the_unfinished_and_names_a_winner_outside_it(toy
     record = run_here(study, out, narrowed := "space.train.lr={low: 1e-5, high: 1e-4}")
     assert (record.head.state, record.trials[4].state) == ("finished", "dropped")
 
-    record.trials[3].results["select"].accuracies = {"near": {1: 100}}
-    record.head.verdicts = []
     assert "is outside the space" in " ".join(cautions(record)) and "edge" not in " ".join(cautions(record))
     assert run_here(study, out, narrowed).trials[4].state == "dropped"
     assert not run_here(study, out).trials[4].error
@@ -132,30 +120,29 @@ def test_workers_that_keep_dying_fail_the_trial_and_broken_machines_stop_the_stu
     assert coordinator.record.trials[0].state == ("running" if error else "failed")
 
 
-def test_failures_in_a_row_stop_a_study_at_any_point_but_not_for_good(toys, tmp_path, failing):
+def test_failures_in_a_row_stop_a_study_at_any_point_but_not_for_good(toys, tmp_path):
     changes = {"search.trials": 10, "trial.train.epochs": 1, "search.start": "uniform"}
     study = write_study(tmp_path / "s.yaml", toys, changes, space={"train.lr": {"low": 1e-4, "high": 1e-2}})
-    failing(lambda job: 5 <= job.trial < 11)
-    with pytest.raises(search.StudyFailed, match="5 failed trials in a row"):
-        run_here(study, tmp_path / "out")
-    assert len(Record.open(tmp_path / "out").trials) == 10
-    assert [trial.state for trial in run_here(study, tmp_path / "out").trials[10:]] == ["failed", *["complete"] * 2]
+    with scoring(lambda job: None if 5 <= job.trial < 11 else 50):
+        with pytest.raises(search.StudyFailed, match="5 failed trials in a row"):
+            run_here(study, tmp_path / "out")
+        assert len(Record.open(tmp_path / "out").trials) == 10
+        assert [trial.state for trial in run_here(study, tmp_path / "out").trials[10:]] == ["failed", *["complete"] * 2]
 
 
-def test_a_failed_test_is_tried_again(toys, tmp_path, failing):
-    study = write_study(tmp_path / "s.yaml", toys, {"search.trials": 0, "trial.train.epochs": 1})
-    whole = run_here(study, tmp_path / "whole")
-    failing(lambda job: job.part == "test" and job.trial == 1)
-    assert "The same command tries it again" in " ".join(cautions(run_here(study, tmp_path / "out")))
-    failing(lambda job: False)
-    record = run_here(study, tmp_path / "out")
-    assert [verdict.comparisons for verdict in record.head.verdicts] == [whole.head.verdicts[0].comparisons]
-    assert not cautions(record)
+def test_a_failed_test_is_tried_again(toys, tmp_path):
+    study, out = write_study(tmp_path / "s.yaml", toys, {"search.trials": 0}, space={}), tmp_path / "out"
+    with scoring(lambda job: None if (job.part, job.trial) == ("test", 1) else 50):
+        assert "The same command tries it again" in " ".join(cautions(run_here(study, out)))
+    with scoring(lambda job: 50):
+        record = run_here(study, out)
+    (verdict,) = record.head.verdicts
+    assert {each.against for each in verdict.comparisons} == {"paper", "untrained"} and not cautions(record)
 
 
 @pytest.mark.parametrize("place", ["optimiser", "evaluation", "finetuning"])
 def test_memory_that_runs_out_anywhere_costs_no_result(toys, tmp_path, monkeypatch, place):
-    changes = {"trial.train.epochs": 2} | (
+    changes = {"trial.train.epochs": 2, "evaluation.finetune_episodes": 2} | (
         {"trial.adapt.method": "finetune", "trial.adapt.steps": 2} if place == "finetuning" else {}
     )
     study = write_study(tmp_path / "s.yaml", toys, changes)

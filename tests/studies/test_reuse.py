@@ -10,6 +10,7 @@ import search
 from search.record import Record
 from search.results import tables
 from search.schedule import ranking
+from tests.stand_in import favouring
 from tests.toys import cli, faulty, run_here, without_ray, write_study
 
 
@@ -20,7 +21,7 @@ def moments(trial):
 
 def test_an_ablation_takes_its_searchs_trainings_and_stands_alone(searched, tmp_path):
     lender = shutil.copytree(searched.folder, tmp_path / "search")
-    toy = ["--set", "evaluation.queries=1", "--set", "seeds=1"]
+    toy = ["--set", "evaluation.queries=1", "--set", "seeds=1", "--set", "evaluation.episodes=10"]
     with without_ray():
         cli("ablate", "components", "--from", lender, "--out", tmp_path / "with", *toy)
     shutil.rmtree(lender)
@@ -35,9 +36,11 @@ def test_an_ablation_takes_its_searchs_trainings_and_stands_alone(searched, tmp_
 
 @pytest.mark.parametrize("schedule", ["constant", "cosine"])
 def test_a_winner_trains_on_where_that_gives_the_same_weights(toys, tmp_path, schedule):
-    changes = {"search.trials": 1, "trial.train.epochs": 2, "trial.train.schedule": schedule, "trial.train.lr": 0.01}
-    space = {"domains.count": [2], "features.parts": [["mean"]], "features.blocks": [[1]]}
-    found = run_here(write_study(tmp_path / "s.yaml", toys, changes, space=space), tmp_path / "search")
+    changes = {"search.trials": 1, "trial.train.epochs": 2, "trial.train.schedule": schedule}
+    with favouring(3):
+        found = run_here(
+            write_study(tmp_path / "s.yaml", toys, changes, space={"domains.count": [2]}), tmp_path / "search"
+        )
     with without_ray():
         longer = ["--set", "trial.train.epochs=3", "--test", "--json"]
         status = cli("train", found.folder, "--trial", 3, "--out", tmp_path / "on", *longer).json()

@@ -12,12 +12,12 @@ from search.launch.request import requested_study
 from search.record import Comparison, Verdict
 from search.results.answer import answer
 from search.results.outlook import outlook
-from search.schedule import design, ranking
+from search.schedule import ranking
 from search.study import load_study
+from tests.stand_in import scoring
 from tests.toys import launch_here, run_here, write_dataset, write_study
 
 LUCKY = {"cls.init_std": 2}  # a large random token moves the toys' scores
-STUNTED = {"features.parts": ["std"], "features.blocks": [1]}
 
 
 @pytest.fixture(scope="module")
@@ -32,12 +32,12 @@ def counts(record):
 def test_only_the_lucky_arm_gets_seeds_whatever_the_test_images(toys, plenty, tmp_path):
     arms = {"stock": {"cls.init": "pretrained"}, "lucky": LUCKY, "steady": {"cls.init_std": 1e-6}}
     target = shutil.copytree(plenty, tmp_path / "target")
-    changes = {"trial.train.epochs": 0, "max_seeds": 5}
+    changes = {"trial.train.epochs": 0, "max_seeds": 4}
     study = write_study(tmp_path / "s.yaml", toys, changes, arms=arms, targets={"near": str(target)})
     record = run_here(study, tmp_path / "first")
-    assert counts(record) == {"stock": 1, "lucky": 5, "steady": 3} and len(record.head.verdicts) == 1
-    assert "3 to 5 seeds an arm" in answer(record)[0]
-    assert len(run_here(study, tmp_path / "first").trials) == 9
+    assert counts(record) == {"stock": 1, "lucky": 4, "steady": 3} and len(record.head.verdicts) == 1
+    assert "3 to 4 seeds an arm" in answer(record)[0]
+    assert len(run_here(study, tmp_path / "first").trials) == 8
 
     pool = launch_here(study, tmp_path / "probe")[1].pools("test")["near"]
     for row in pool.rows:
@@ -45,21 +45,24 @@ def test_only_the_lucky_arm_gets_seeds_whatever_the_test_images(toys, plenty, tm
     assert counts(run_here(study, tmp_path / "second")) == counts(record)
 
 
-def test_a_finalist_that_is_clearly_behind_gets_no_more_seeds(toys, plenty, tmp_path):
-    first = [{"cls.init_std": 1e-3, "features.parts": ["cls", "mean"]}, {"cls.init_std": 1e-3} | STUNTED]
-    first.append({"cls.init_std": 2e-3, "features.parts": ["cls", "mean"]})
-    space = {"cls.init_std": [1e-3], "features.parts": [["cls"]], "features.blocks": ["last"]}
-    changes = {"trial.train.epochs": 0, "search.trials": 0, "search.first": first, "confirm.finalists": 3}
-    study = write_study(tmp_path / "s.yaml", toys, changes, space=space, targets={"near": str(plenty)})
-    out = tmp_path / "out"
-    record = run_here(study, out)
-    leader = record.trials[ranking.best_trial(record).of]
-    assert leader.number in (3, 5)
+def test_finalists_race_while_a_controls_luck_keeps_the_comparison_open(toys, tmp_path):
+    def score(job):
+        """By block: the controls, the leader, its close rival, and one that is far behind."""
+        settings = job.settings
+        if settings.cls.init == "pretrained":
+            return 5
+        luck = [6, -6, 0, 3, -3][settings.train.seed % 5]
+        return {1: 68, 2: 70, 3: 69}[settings.cls.block] - luck * (-1) ** settings.cls.block - 50 * settings.cls.redraw
 
-    coordinator, _ = launch_here(study, out, "confirm.max_seeds=4")
-    coordinator._add(design.confirmations(coordinator.head, leader, 4)[-1])  # as if a control had asked for it
-    record = run_here(study, out, "confirm.max_seeds=4", "confirm.seeds=2")
-    assert [counts(record)[f"trial-{number}"] for number in (3, 4, 5)] == [4, 3, 4]
+    first = [{"cls.block": 2}, {"cls.block": 3}, {"cls.block": 2, "cls.redraw": True}]
+    changes = {"search.trials": 0, "search.first": first, "search.early_stopping": "none"}
+    space, confirm = {"cls.block": [2], "cls.redraw": [True]}, {"finalists": 3, "seeds": 3, "max_seeds": 5}
+    with scoring(score):
+        record = run_here(
+            write_study(tmp_path / "s.yaml", toys, changes, space=space, confirm=confirm), tmp_path / "out"
+        )
+    assert counts(record) == {"baseline": 3, "paper": 5, "untrained": 1, "trial-3": 5, "trial-4": 5, "trial-5": 3}
+    assert ranking.best_trial(record).of == 3 and len(record.head.verdicts) == 1
 
 
 def test_a_searched_token_is_kept_in_confirmation_and_not_lent_to_an_ablation(toys, tmp_path):

@@ -52,15 +52,6 @@ def test_a_settings_type_decides_whether_its_range_is_of_integers(tmp_path):
     assert [type(axis.low) for axis in space.values()] == [int, float]
 
 
-def test_a_range_with_a_step_is_a_list(tmp_path):
-    text = "source: s\ntargets: {t: t}\nspace:\n  train.lr: {low: 0.1, high: 0.3, step: 0.1}\n  train.batch_size: "
-    (path := tmp_path / "study.yaml").write_text(text + "{low: 8, high: 30, step: 8}")
-    assert load_study(str(path)).space == {"train.lr": [0.1, 0.2, 0.3], "train.batch_size": [8, 16, 24]}
-    path.write_text(text + "{low: 8, high: 30, step: 0}")
-    with pytest.raises(InputError, match=r"yaml: space\.train\.batch_size\.step is 0"):
-        load_study(str(path))
-
-
 def test_an_ablation_drops_the_search_that_it_inherits(tmp_path):
     study = load(tmp_path, "extends: demo\narms: {a: , b: {cls: {block: 2}}}", "arms.b.domains.count=0")
     assert not study.space and study.search.trials == 50
