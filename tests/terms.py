@@ -6,6 +6,7 @@ import random
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -23,6 +24,15 @@ def counting_workers(step, folder):
     return step.features.sum() * 0
 
 
+def injected(step, file):
+    """The first worker to find the file takes it away, and has the fault that it names."""
+    try:
+        taken = Path(file).rename(f"{file} taken")
+    except FileNotFoundError:
+        return step.features.sum() * 0
+    return faulty(SimpleNamespace(features=step.features, epoch=2), taken.read_text(), f"{file} {time.time()}")
+
+
 def faulty(step, fault="none", marker=""):
     if fault == "bug":
         raise KeyError("a bug in the term")
@@ -37,6 +47,8 @@ def faulty(step, fault="none", marker=""):
         Path("no such file").read_text()
     if fault == "exit":
         sys.exit(0)
+    if fault == "memory":
+        raise MemoryError
     if fault == "assert":
         raise RuntimeError("CUDA error: device-side assert triggered")
     if fault == "ecc" and step.epoch == 2 and not Path(f"{marker} ecc").exists():

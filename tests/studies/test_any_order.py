@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule, run_state_machine_as_test
 
@@ -175,5 +175,7 @@ def test_no_order_of_events_loses_doubles_or_mixes_up_work(toys, tmp_path, monke
     changes = {"search.trials": 4, "confirm.finalists": 1, "confirm.seeds": 2, "evaluation.shots": [1]}
     study = write_study(tmp_path / "s.yaml", toys, changes, targets={"near": str(toys.near)}, **STUDIES[kind])
     examples = int(os.environ.get("TEST_EXAMPLES", 10))
-    quick = settings(max_examples=examples, stateful_step_count=20, suppress_health_check=list(HealthCheck))
+    quick = settings(
+        max_examples=examples, stateful_step_count=20, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
+    )
     run_state_machine_as_test(lambda: Search(kind, study), settings=quick)
