@@ -90,10 +90,8 @@ def _json_rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
     if suffix_of(path) != ".json":
         lines = enumerate(text.split("\n"), start=1)
         records = {line: _parsed(record, f"{path}, line {line}") for line, record in lines if record.strip()}
-    elif isinstance(content := _parsed(text, str(path)), dict):  # from names to labels, if it is a table at all
-        records = dict(enumerate(({"file": name, "value": value} for name, value in content.items()), start=1))
     else:
-        records = dict(enumerate(content if isinstance(content, list) else [], start=1))
+        records = dict(enumerate(_records(_parsed(text, str(path))), start=1))
     if len(records) > MAX_ROWS:
         raise _too_long(path)
     flat = {line: _fields(record) for line, record in records.items()}
@@ -101,6 +99,16 @@ def _json_rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
     uses = Counter(keys[-1:] for keys in columns)
     header = [".".join(keys[-1:] if uses[keys[-1:]] == 1 else keys) for keys in columns]
     return [(0, header), *((line, [fields.get(keys, "") for keys in columns]) for line, fields in flat.items())]
+
+
+def _records(content: Any) -> list[Any]:
+    """A list of records, bare or under a key; or a mapping from names to labels."""
+    if not isinstance(content, dict):
+        return content if isinstance(content, list) else []
+    lists = [value for value in content.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
+    if lists:
+        return lists[0] if len(lists) == 1 else []
+    return [{"file": name, "value": value} for name, value in content.items()]
 
 
 def _parsed(text: str, where: str) -> Any:

@@ -14,7 +14,6 @@ from cdcls.data.tree import stem_of
 Row: TypeAlias = tuple[Entry, Scan]
 
 _ROLES = MASK_WORDS | PHOTO_WORDS
-_NO_CLASS = {"masks", "segmentations", "groundtruth"}
 _CHANGE = (
     r"(?:aug(?:ment(?:ed|ation)?)?|[hv]?flip(?:ped|lr|tb|ud|[hv])?|mirror(?:ed)?|rot(?:ated?|ation)?|\d+deg|copy"
     r"|blur(?:red)?|nois[ey]|bright(?:ness)?|contrast|crop(?:ped)?|zoom(?:ed)?|shear(?:ed)?|shift(?:ed)?)(?![a-z])"
@@ -23,32 +22,33 @@ _MARK_OF_A_COPY = re.compile(rf"\.rf\.[0-9a-f]+$|[\W_]{_CHANGE}.*|^{_CHANGE}(?:[
 
 
 def find_masks(rows: list[Row]) -> set[str]:
-    """The paths of the masks. Each has a photo whose name it repeats.
+    """The paths of the masks. Two signs make one: being called so, repeating a photo's name, being flat.
 
-    One that is called a mask needs no more, unless the word could be its class, as with faces in masks. Any other
-    must also be flat where its photo is not, and such pairs must be the rule in the dataset.
+    A word that could be the class, as with faces in masks, does not count alone. Masks that are not called so must be
+    the rule in the dataset.
     """
     shared = os.path.commonpath([entry.path for entry, _ in rows]) if rows else ""
     marks = [MASK_WORDS.intersection(words(entry.path[len(shared) :])) for entry, _ in rows]
+    if not any(marks) and not len(rows) / 4 <= sum(scan.flat for _, scan in rows) < len(rows):
+        return set()
     names = [tuple(word for word in words(stem_of(entry.path)) if word not in _ROLES) for entry, _ in rows]
     photos: dict[tuple[str | None, tuple[str, ...]], int] = {}  # the likeliest of a name: in a class, and in any
     for row in sorted(range(len(rows)), key=lambda row: (len(marks[row]), rows[row][1].flat)):
         photos.setdefault((rows[row][0].label, names[row]), row)
         photos.setdefault((None, names[row]), row)
+    photographed = {entry.label for (entry, scan), own in zip(rows, marks, strict=True) if not own and not scan.flat}
 
     called, shaped = set(), set()
     for (entry, scan), name, own_marks in zip(rows, names, marks, strict=True):
+        if own_marks and scan.flat and entry.label in photographed:
+            called.add(entry.path)
         beginnings = [name, *filter(None, [name[:-1], name[:-2]])] if own_marks or scan.flat else []
         for other in (photos[key] for key in product([entry.label, None], beginnings) if key in photos):
-            photo, seen = rows[other]
-            mark, looks_so, classmate = (
-                own_marks - marks[other],
-                scan.flat and not seen.flat,
-                entry.label == photo.label,
-            )
-            if mark and (looks_so or mark & _NO_CLASS or (classmate and mark - set(words(entry.label)))):
+            (photo, seen), mark = rows[other], own_marks - marks[other]
+            flatter, classmate = scan.flat and not seen.flat, entry.label == photo.label
+            if mark and (flatter or (classmate and mark - set(words(entry.label)))):
                 called.add(entry.path)
-            elif looks_so and classmate and (scan.width, scan.height) == (seen.width, seen.height):
+            elif flatter and classmate and (scan.width, scan.height) == (seen.width, seen.height):
                 shaped.add(entry.path)
     return called | shaped if 4 * len(shaped - called) >= len(rows) else called
 
@@ -61,7 +61,8 @@ def find_copies(entries: list[Entry]) -> dict[str, str]:
         stem = stem_of(entry.path).casefold()
         photo = _MARK_OF_A_COPY.sub("", stem).rstrip(" -_.")
         families[entry.label, photo].append(entry.path)
-        if photo != stem:
+        folder = os.path.basename(os.path.dirname(entry.path))
+        if photo != stem or (folder != entry.label and re.match(_CHANGE, folder.casefold())):
             marked.add((entry.label, photo))
         if photo == stem or ".rf." in stem:
             sure.add((entry.label, photo))
@@ -76,4 +77,4 @@ def find_copies(entries: list[Entry]) -> dict[str, str]:
 
 
 def is_called_augmented(path: str) -> bool:
-    return bool({"aug", "augmented"}.intersection(words(stem_of(path))))
+    return bool(re.search(r"(?<![a-z])aug(mented)?(?![a-z])[^/]*$", path.lower()))

@@ -18,6 +18,7 @@ class LabelFiles:
     sure: list[Path] = field(default_factory=list)  # of the most specific kind present
     guessed: list[Path] = field(default_factory=list)  # tables in which nothing is called a label
     complaints: list[str] = field(default_factory=list)  # about tables that were not understood
+    puzzling: bool = False  # one of those lists images
 
 
 def find_label_files(files: list[Path], spec: DataSpec, tree: Tree, *, packed: bool) -> LabelFiles:
@@ -30,17 +31,16 @@ def find_label_files(files: list[Path], spec: DataSpec, tree: Tree, *, packed: b
             continue  # a competition's sample submission has made-up labels
         try:
             tables += [open_table(file, spec, tree)] if suffix in TABLE_SUFFIXES and file not in lists else []
-        except NotUnderstood as error:
-            unrelated = isinstance(error, NoImages) and suffix in (".txt", ".json")
-            found.complaints += [] if unrelated else [str(error)]
-        except InputError:
-            if suffix != ".json":  # as likely some tool's settings
+        except NoImages as error:
+            found.complaints += [] if suffix in (".txt", *JSON_SUFFIXES) else [str(error)]
+        except InputError as error:
+            if not isinstance(error, NotUnderstood) and suffix != ".json":  # which is as likely some tool's settings
                 raise
+            found.complaints.append(str(error))
+            found.puzzling |= suffix not in (".txt", ".json")
     found.guessed = [table.file for table in tables if table.guessed]
-    archives = [
-        [file for file in files if packed and file.suffix.lower() in suffixes]
-        for suffixes in ({".parquet"}, PICKLE_SUFFIXES, {".npz"})
-    ]
+    kinds = [{".parquet"}, PICKLE_SUFFIXES] + [{".npz"}] * (spec.rules > 1)
+    archives = [[file for file in files if packed and file.suffix.lower() in suffixes] for suffixes in kinds]
     found.sure = next(filter(None, [lists, _best([table for table in tables if not table.guessed]), *archives]), [])
     return found
 
@@ -50,7 +50,8 @@ def _best(tables: list[Table]) -> list[Path]:
         kind = ["ChestX", "one-hot", "HAM10000", "table"].index(table.kind)
         return table.by_content, suffix_of(table.file) in JSON_SUFFIXES, kind
 
-    best = [table for table in tables if rank(table) == min(map(rank, tables))]
+    first = min(map(rank, tables), default=None)
+    best = [table for table in tables if rank(table) == first]
     files = [table.file for table in best]
     return files[-1:] if best and best[0].kind == "ChestX" else files  # 2017's and 2020's have the same findings
 

@@ -9,7 +9,7 @@ from cdcls.data.builtin import builtin_folder
 from cdcls.data.cells import suffix_of
 from cdcls.data.folders import captured, read_paths
 from cdcls.data.label_files import LabelFiles, find_label_files, read_files, read_label_files
-from cdcls.data.names import PHOTO_WORDS, is_of_masks
+from cdcls.data.names import PHOTO_WORDS, is_of_masks, split_in
 from cdcls.data.spec import BUILTIN_PREFIX, DataSpec, Listing
 from cdcls.data.splits import choose_split, only, split_folders
 from cdcls.data.tree import Tree
@@ -60,6 +60,8 @@ def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> L
 
     try:
         listing = _read_subfolders(folder, with_images, spec, tree, as_source)
+        if found.puzzling and (doubtful := set(filter(split_in, {entry.label for entry in listing.entries}))):
+            raise InputError(f"{folder}: {some(sorted(doubtful))} may be a split and no class. {_AS_CLASSES}")
     except InputError as error:
         if found.guessed:
             return read_label_files(folder, found.guessed, spec, tree, as_source)

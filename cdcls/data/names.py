@@ -2,6 +2,7 @@
 
 import re
 
+_WORD = re.compile(r"[^\W\d_]+|\d+")
 _SPLITS = {
     **dict.fromkeys(["train", "training", "base"], "train"),
     **dict.fromkeys(["val", "valid", "validation"], "val"),
@@ -13,7 +14,7 @@ PHOTO_WORDS = {"image", "images", "img", "imgs", "photo", "photos"}
 
 def words(name: str) -> list[str]:
     """Runs of letters and runs of digits, in lower case."""
-    return re.findall(r"[^\W\d_]+|\d+", name.casefold())
+    return _WORD.findall(name.casefold())
 
 
 def is_split(name: str) -> bool:
@@ -21,9 +22,10 @@ def is_split(name: str) -> bool:
 
 
 def split_in(name: str) -> str | None:
-    """train, val or test, also of such names as `test1`, `train_images`, `trainLabels.csv` and `x_valid`."""
+    """train, val, test or unlabelled, also of `test1`, `train_images`, `trainLabels.csv` and `x_valid`."""
+    splits = _SPLITS | dict.fromkeys(["unlabeled", "unlabelled"], "unlabelled")
     stems = (re.sub("(set|data|images|labels|list)$", "", word) for word in reversed(words(name)))
-    return next((_SPLITS[stem] for stem in stems if stem in _SPLITS), None)
+    return next((splits[stem] for stem in stems if stem in splits), None)
 
 
 def split_called(name: str) -> str:

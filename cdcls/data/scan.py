@@ -68,7 +68,8 @@ def _scan(path: str) -> Scan:
 
 def _is_flat(picture: Picture) -> bool:
     if isinstance(picture, Image.Image):
-        picture = np.asarray(picture.resize((32, 32), Image.Resampling.NEAREST).convert("L"))
-    sample = picture[:: 1 + picture.shape[0] // 33, :: 1 + picture.shape[1] // 33]
-    counts = np.sort(np.unique(sample, return_counts=True)[1])
-    return bool(counts[-6:].sum() >= 0.8 * sample.size)
+        counts = picture.resize((32, 32), Image.Resampling.NEAREST).convert("L").histogram()
+    else:
+        sample = picture[:: 1 + picture.shape[0] // 33, :: 1 + picture.shape[1] // 33]
+        counts = np.unique(sample, return_counts=True)[1].tolist()
+    return sum(sorted(counts)[-6:]) >= 0.8 * sum(counts)

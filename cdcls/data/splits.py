@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cdcls.data.names import is_split, split_called, split_in
+from cdcls.data.names import is_split, split_called, split_in, words
 from cdcls.data.spec import DataSpec
 from cdcls.data.tree import Tree
 from cdcls.errors import InputError, some
@@ -11,9 +11,10 @@ from cdcls.errors import InputError, some
 def split_folders(folders: list[Path], spec: DataSpec, tree: Tree) -> list[Path]:
     """The folders that are splits. One that is called `train`, among few or no other splits, may be full of trains."""
     exact = [folder for folder in folders if is_split(folder.name)]
-    if 2 * len(exact) >= len(folders) and not all(map(tree.has_own_images, exact)):
+    nested = not all(map(tree.has_own_images, exact))
+    if len(exact) == len(folders) > 1 or (nested and 2 * len(exact) >= len(folders)):
         return exact
-    named = [folder for folder in folders if split_in(folder.name)]
+    named = [folder for folder in folders if split_in(folder.name) and "base" not in words(folder.name)]
     several = len({split_in(folder.name) for folder in named}) > 1 and 2 * len(named) >= len(folders)
     return named if spec.rules > 1 and (several or exact == folders) else []
 

@@ -30,6 +30,7 @@ _WEIGHT_FILES = (
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
 )
+_SHARD = re.compile(r"-\d{5}-of-\d{5}")
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
 
 
@@ -105,15 +106,15 @@ def _is_path(name: str) -> bool:
 
 def _local_weights(path: Path) -> Path:
     if path.is_file():
-        index = path.with_name(re.sub(r"-\d+-of-\d+", "", path.name) + ".index.json")
-        return index if index.exists() and "-of-" in path.name else path
+        index = path.with_name(_SHARD.sub("", path.name) + ".index.json")
+        return index if index.exists() and _SHARD.search(path.name) else path
     if not path.is_dir():
         raise InputError(f"{path} does not exist. Give an export, a weights file or folder, or a model's name.")
     if (path / "study.json").exists():
         raise InputError(f"{path} is a study, not a model. Run: cdcls export {path} --out MODEL")
     files = [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
     files = files or [file for file in path.glob("[!.]*") if file.suffix in _CHECKPOINT_SUFFIXES]
-    if any("-of-" in file.name for file in files):
+    if any(_SHARD.search(file.name) for file in files):
         raise InputError(f"{path} has shards of weights, but not their index.json. Copy or download it again.")
     if len(files) != 1:
         raise InputError(f"{path} has {len(files)} weights files. Give the path of one, such as model.safetensors.")

@@ -34,6 +34,7 @@ def opened(root, **options):
         ("{c}/images/{n}.png", "{c}/masks/{n}.png", False),
         ("{c}/{n}.jpg", "{c}/{n}_anno.bmp", True),
         ("{c}/{n}.jpg", "{c}/{n}.png", True),
+        ("{c}/images/{n}.jpg", "{c}/masks/other{n}.png", True),
         ("{c}/{c}{n}.jpg", "ground_truth/{c}{n}.png", True),
         ("{c}/{n}.jpg", "{c}_segmentation/{n}.png", True),
     ],
@@ -50,8 +51,8 @@ def test_a_tree_of_masks_beside_the_images_is_no_class(tmp_path):
     assert opened(write(tmp_path, "images/{c}/{n}.png", "masks/{c}/{n}.png")).class_counts() == {"cat": 4, "dog": 4}
 
 
-def test_faces_in_masks_and_drawings_are_no_masks(tmp_path):
-    assert len(opened(write(tmp_path / "faces", "{c}/{n}.png", "{c}/{c}_{n}.png", classes=["mask", "face"]))) == 16
+def test_photos_of_masks_and_drawings_are_no_masks(tmp_path):
+    assert len(opened(write(tmp_path / "gear", "{c}/{n}.png", "{c}/{c}_{n}.png", classes=["masks", "gloves"]))) == 16
     assert len(opened(write(tmp_path / "drawings", "{c}/{n}.png", "{c}/{n}_b.png", flat=True))) == 16
 
 
@@ -60,6 +61,7 @@ def test_faces_in_masks_and_drawings_are_no_masks(tmp_path):
     [
         ["p{n}_jpg.rf.0a1b.jpg", "p{n}_jpg.rf.77ff.jpg"],
         ["p{n}.jpg", "p{n}_aug_0.jpg", "aug_1_p{n}.jpg"],
+        ["p{n}.jpg", "augmented/p{n}.jpg"],
         ["p{n}_rot90.jpg", "p{n}-flipLR.jpg", "p{n} - Copy (2).jpg"],
     ],
 )
@@ -71,12 +73,18 @@ def test_augmented_copies_stay_on_one_side(tmp_path, names):
     assert opened(tmp_path, group_column="none").group_count is None
 
 
+@pytest.mark.parametrize(("name", "images"), [("letters", 260), ("digits", 500)])
+def test_the_built_in_drawings_have_no_masks_or_copies(name, images):
+    dataset = opened(f"builtin:{name}")
+    assert (len(dataset), dataset.group_count) == (images, None)
+
+
 def test_a_way_of_naming_is_no_augmentation(tmp_path):
     dataset = opened(write(tmp_path, "{c}/apple_rot_{n}.png", "{c}/pear_rot_{n}.png", "{c}/aug_0_{n}.png"))
     assert dataset.group_count is None and "but not of which photo" in dataset.notes[0]
 
 
-@pytest.mark.parametrize("splits", [("train", "test1"), ("train_images", "test_images"), ("Training Set", "valset")])
+@pytest.mark.parametrize("splits", [("train", "test1"), ("train_images", "test_images"), ("Training Set", "unlabeled")])
 def test_splits_are_never_the_classes(tmp_path, splits):
     write(tmp_path, splits[0] + "/{c}.{n}.jpg", splits[1] + "/{n}.jpg")
     with pytest.raises(InputError, match=r"hold unlabelled images.*--label-pattern"):
@@ -85,8 +93,9 @@ def test_splits_are_never_the_classes(tmp_path, splits):
     assert summary["classes"] == {"cat": 4, "dog": 4}
 
 
-def test_a_table_that_is_not_understood_is_named(tmp_path):
-    write(tmp_path, "train/{c}{n}.jpg", "test/{n}.jpg")
+@pytest.mark.parametrize("other", ["test", "more"])
+def test_a_table_that_is_not_understood_is_named(tmp_path, other):
+    write(tmp_path, "train/{c}{n}.jpg", other + "/{n}.jpg")
     (tmp_path / "train.csv").write_text("code,a,b\ncat0,p,q\ncat1,p,r\ndog0,s,q\ndog1,s,r\n")
     with pytest.raises(InputError, match=r"train\.csv: the columns 'a', 'b' could each hold the label"):
         opened(tmp_path)

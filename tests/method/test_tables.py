@@ -1,5 +1,6 @@
 import csv
 import io
+import json
 from pathlib import Path
 
 import openpyxl
@@ -106,6 +107,7 @@ def test_an_ambiguous_table_is_told_the_cause(root, content, message):
         ("l.txt", "x;a/1.jpg\nx;a/2.jpg\ny z;b/1.jpg\ny z;b/é 3.png"),
         ("l.csv", "Findings\n\n,Befund,Breite\na/1.jpg,x,1\na/2.jpg,x,2\nb/1.jpg,y z,3\nb/é 3.png,y z,4"),
         ("l.csv", "id,url,by,choice\n7,/a/1.jpg,1,x\n8,/a/2.jpg,2,x\n9,/b/1.jpg,1,y z\n6,/b/é 3.png,2,y z"),
+        ("l.json", json.dumps({"rows": [{"src": path, "is": "x" if "a/" in path else "y z"} for path in FILES]})),
         ("l.json", '{"a/1.jpg": "x", "a/2.jpg": "x", "b/1.jpg": "y z", "b/é 3.png": ["y z"]}'),
     ],
 )
