@@ -162,6 +162,7 @@ class Search(RuleBasedStateMachine):
             self.fill_slots()
             while self.jobs:
                 self.report([0, 1, 2])
+                self.fill_slots()
         assert self.coordinator.done, self.stopped
         assert ranking.current_verdict(self.record).comparisons is not None
         assert search.status(self.out)["answer"]
