@@ -14,12 +14,24 @@ if TYPE_CHECKING:
     from cdcls.fewshot import FewShotClassifier
     from cdcls.methods.base import Setup, Step
     from cdcls.methods.own import Method
-    from cdcls.model import Encoder, load
+    from cdcls.model import Classifier, Encoder, load
 
 __version__ = "0.1.0"
-__all__ = ["Encoder", "FewShotClassifier", "Head", "InputError", "Method", "Setup", "Step", "__version__", "load"]
+__all__ = [
+    "Classifier",
+    "Encoder",
+    "FewShotClassifier",
+    "Head",
+    "InputError",
+    "Method",
+    "Setup",
+    "Step",
+    "__version__",
+    "load",
+]
 
 _HOMES = {
+    "Classifier": "model",
     "Encoder": "model",
     "load": "model",
     "FewShotClassifier": "fewshot",

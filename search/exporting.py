@@ -2,17 +2,14 @@
 
 import os
 import shlex
-import sys
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from cdcls import __version__
 from cdcls.data import Scale
 from cdcls.errors import InputError, suggest
-from cdcls.model import Backbone, Export, for_evaluation, is_export, write_onnx, write_timm
+from cdcls.model import Backbone, Export, for_evaluation, is_export, write_export, write_onnx, write_timm
 from cdcls.storage import require_vacant, staged, write_text
 from cdcls.training import restore_model
 from search.record import Record, Trial
@@ -85,21 +82,6 @@ def _name_lost_file(record: Record, trial: Trial) -> None:
         raise InputError(f"{training_path(record.folder, training.key)} is missing. {MENDS}")
     if training.weights and not record.file(training.weights).exists():
         raise InputError(f"{record.file(training.weights)} is missing. {MENDS}")
-
-
-def write_export(export: Export, folder: Path) -> None:
-    """With these two small files the folder is an MLflow model too, and one without a pickle."""
-    export.save(folder)
-    flavor = {"loader_module": "cdcls.model.pyfunc", "python_version": sys.version.split()[0]}
-    write_text(
-        folder / "MLmodel",
-        yaml.safe_dump({"flavors": {"python_function": flavor}, "mlflow_version": version("mlflow")}),
-    )
-    note = f"# Also install cdcls {__version__} from its repository: it is not on a package index.\n"
-    write_text(
-        folder / "requirements.txt",
-        note + "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in ("torch", "timm")),
-    )
 
 
 def write_best(record: Record, trial: Trial, folder: Path) -> None:

@@ -7,6 +7,22 @@ from torch import Tensor
 from cdcls.adapt.base import Head
 
 
+class Centred:
+    """A support (E, S, D) as linear heads need it. This is the dear part of fitting one, and several can share it."""
+
+    def __init__(self, support: Tensor, targets: Tensor, standardize: bool) -> None:
+        shots, counts = len(targets), targets.sum(0)
+        self.targets = targets
+        self.weights = targets @ (shots / counts.count_nonzero() / counts.clamp_min(1))  # (S,), of mean 1
+        self.centre = (self.weights / shots @ support)[:, None]
+        x = self.scaled = support - self.centre
+        if standardize:  # the support takes the queries' factor too
+            spread = (self.weights @ x.square())[:, None] / shots
+            self.scaled = x * (spread + spread.mean(2, keepdim=True)).clamp_min(1e-12).reciprocal()
+        self.gram = self.scaled @ x.mT
+        self.variance = (self.gram.diagonal(dim1=1, dim2=2) @ self.weights / shots).clamp_min(1e-12)
+
+
 class Linear(Head):
     """Every class weighs the same, also in the centre. The penalty is relative to the support's variance."""
 
@@ -14,19 +30,15 @@ class Linear(Head):
         self.penalty, self.standardize, self.geometric = penalty, standardize, not standardize
 
     def fit(self, support: Tensor, targets: Tensor) -> None:
-        shots, way = targets.shape
-        weights = targets @ (shots / way / targets.sum(0))  # (S,), of mean 1
-        self.centre = (weights / shots @ support)[:, None]
-        x = scaled = support - self.centre
-        if self.standardize:  # the support takes the queries' factor too
-            spread = (weights @ x.square())[:, None] / shots
-            scaled = x * (spread + spread.mean(2, keepdim=True)).clamp_min(1e-12).reciprocal()
-        gram = scaled @ x.mT
-        variance = (gram.diagonal(dim1=1, dim2=2) @ weights / shots).clamp_min(1e-12)
-        self.weights = self.coefficients(gram, targets, weights, self.penalty * variance[:, None, None]).mT @ scaled
+        self.fit_centred(Centred(support, targets, self.standardize))
+
+    def fit_centred(self, support: Centred) -> None:
+        penalty = self.penalty * support.variance[:, None, None]
+        self.weights = self.coefficients(support.gram, support.targets, support.weights, penalty).mT @ support.scaled
+        self.bias = -self.weights @ support.centre.mT  # (E, W, 1)
 
     def logits(self, query: Tensor) -> Tensor:
-        return (self.weights @ query.mT - self.weights @ self.centre.mT).mT
+        return (self.weights @ query.mT + self.bias).mT
 
     @abstractmethod
     def coefficients(self, gram: Tensor, targets: Tensor, weights: Tensor, penalty: Tensor) -> Tensor:

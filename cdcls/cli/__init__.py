@@ -2,11 +2,12 @@
 
 import typer
 
-from cdcls.cli import analyze, data, evaluate, predict
+from cdcls.cli import analyze, data, evaluate, fit, predict
 from cdcls.cli.console import new_app, run
 
 
 def add_commands(app: typer.Typer) -> None:
+    app.command()(fit.fit)
     app.command()(evaluate.evaluate)
     app.command()(predict.predict)
     app.command()(analyze.analyze)

@@ -10,6 +10,8 @@ from cdcls.cli import options as o
 from cdcls.cli.console import print_json, text_table
 from cdcls.errors import InputError
 
+_NO_EPISODES = "draws no episodes. Give one --data, and no --way, --shot, --queries or --episodes."
+
 
 @o.reads_data
 def evaluate(
@@ -44,24 +46,16 @@ def evaluate(
     image_size: o.ImageSize = None,
     precision: o.PrecisionChoice = None,
     device: o.Device = None,
-    split: o.Split = None,
-    layout: o.Layout = "auto",
-    images: o.Images = None,
-    path_column: o.PathColumn = None,
-    label_column: o.LabelColumn = None,
-    group_column: o.GroupColumn = None,
-    sheet: o.Sheet = None,
-    encoding: o.Encoding = None,
-    skip_unreadable: o.SkipUnreadable = False,
     skip_small_classes: o.SkipSmall = False,
     as_json: o.Json = False,
 ) -> None:
-    """Measure a model's few-shot accuracy."""
+    """Measure a model's few-shot accuracy, or a classifier's accuracy."""
     changes = o.given(context, ("way", "queries", "balance", "episodes", "seed", "disjoint_groups"))
     if shot:
         changes["shots"] = [value for values in shot for value in values.split(",")]
-    if support and (len(data) > 1 or changes.keys() - {"seed"}):
-        raise InputError("--support draws no episodes. Give one --data, and no --way, --shot, --queries or --episodes.")
+    needs_episodes = len(data) > 1 or changes.keys() - {"seed"}
+    if support and needs_episodes:
+        raise InputError(f"--support {_NO_EPISODES}")
     if episodes is not None:
         changes["finetune_episodes"] = episodes
     datasets = dict(zip(short_names(data), (o.read_dataset(context, path) for path in data), strict=True))
@@ -70,24 +64,28 @@ def evaluate(
 
     export, encoder = o.load_encoder(context, model)
     datasets = {name: o.for_model(dataset, encoder) for name, dataset in datasets.items()}
+    if export.classes and needs_episodes:
+        raise InputError(f"{model} is a classifier, and {_NO_EPISODES}")
     evaluation = export.evaluation.replace(changes)
     chosen = {name: benchmark.choose_rows(dataset, export.splits, part) for name, dataset in datasets.items()}
+    name, (rows, used) = next(iter(chosen.items()))
     if support:
-        ((name, (rows, used)),) = chosen.items()
-        result = benchmark.evaluate_fixed(encoder, o.read_dataset(context, support), datasets[name], rows)
-        result["part"] = used
+        result = benchmark.evaluate_fixed(encoder, o.read_dataset(context, support), method, datasets[name], rows)
+    elif export.classes:
+        result = benchmark.evaluate_classifier(o.as_classifier(context, encoder), export.splits, datasets[name], rows)
     else:
         pools = {
             name: (benchmark.episode_pool(datasets[name], rows, evaluation), used)
             for name, (rows, used) in chosen.items()
         }
         result = benchmark.evaluate_episodes(encoder, pools, evaluation)
-    result |= {"method": encoder.adapt.method, "precision": encoder.precision, "image_size": encoder.image_size}
+    result = {"method": encoder.adapt.method, "part": used} | result
+    result |= {"precision": encoder.precision, "image_size": encoder.image_size}
     result["features"] = encoder.module.features.dotted()
     if as_json:
         print_json(result)
     else:
-        print(_fixed_text(result) if support else _episodes_text(result))
+        print(_fixed_text(result) if "confusion" in result else _episodes_text(result))
 
 
 def short_names(paths: list[str]) -> list[str]:
@@ -124,13 +122,18 @@ def _episodes_text(result: dict[str, Any]) -> str:
 
 
 def _fixed_text(result: dict[str, Any]) -> str:
+    support = f"{result['support_images']:,} support images, " if "support_images" in result else ""
+    return (
+        f"Accuracy {result['accuracy']:.2f}%, balanced accuracy {result['balanced_accuracy']:.2f}% "
+        f"(95% interval {result['low']:.1f} to {result['high']:.1f}): {result['method']}, {support}"
+        f"{result['images']:,} test images (part {result['part']}).\n\n{confusion_text(result)}"
+    )
+
+
+def confusion_text(result: dict[str, Any]) -> str:
     rows = [
         [f"({number}) {label}", f"{result['recall'][label]:.1f}" if label in result["recall"] else "", *counts]
         for number, (label, counts) in enumerate(zip(result["labels"], result["confusion"], strict=True), start=1)
     ]
     header = ["true \\ predicted", "recall", *(f"({number + 1})" for number in range(len(rows)))]
-    return (
-        f"Accuracy {result['accuracy']:.2f}%, balanced accuracy {result['balanced_accuracy']:.2f}%: "
-        f"{result['method']}, {result['support_images']:,} support images, {result['images']:,} test images "
-        f"(part {result['part']}).\n\n{text_table(header, rows)}"
-    )
+    return text_table(header, rows)

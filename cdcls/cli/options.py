@@ -9,18 +9,19 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
+from cdcls.errors import InputError, some
 from cdcls.plugins import use_imports
 from cdcls.settings import HEADS, Precision
 
 if TYPE_CHECKING:
     from cdcls.data import Dataset, DataSpec
-    from cdcls.model import Encoder, Export
+    from cdcls.model import Classifier, Encoder, Export
 
 log = logging.getLogger(__name__)
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
-Model = Annotated[str, Argument(help="An export, a checkpoint file, or a backbone's name.")]
+Model = Annotated[str, Argument(help="A classifier, an export, a checkpoint file, or a backbone's name.")]
 BackboneName = Annotated[str | None, Option(help="The architecture of a checkpoint file, if its shapes do not tell.")]
 ImageSize = Annotated[int | None, Option(min=1, max=2048, help="Input size in pixels. Default: the export's, or 224.")]
 PrecisionChoice = Annotated[Precision | None, Option(help="Default: the export's if this device has it, or auto.")]
@@ -51,7 +52,7 @@ GroupColumn = Annotated[str | None, Option(help="A table's column of groups, or 
 Sheet = Annotated[str | None, Option(help="A workbook's sheet.")]
 Encoding = Annotated[str | None, Option(help="A table's encoding, if not Unicode or Windows-1252.")]
 SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Leave out missing and damaged images.")]
-SkipSmall = Annotated[bool, Option("--skip-small-classes", help="Leave out classes too small for the episodes.")]
+SkipSmall = Annotated[bool, Option("--skip-small-classes", help="Leave out classes that are too small.")]
 
 
 def _data_options(
@@ -115,6 +116,23 @@ def for_model(target: "Dataset", encoder: "Encoder") -> "Dataset":
     for note in target.enlargement(encoder.image_size) + seen_in_pretraining(target.classes):
         log.warning("%s: %s", target.spec.path, note)
     return target.for_model(encoder.scale)
+
+
+def as_classifier(context: Context, encoder: "Encoder") -> "Classifier":
+    """For a command without --support."""
+    from cdcls.model import Classifier
+    from cdcls.settings import AdaptSettings
+
+    model = context.params["model"]
+    if not isinstance(encoder, Classifier):
+        raise InputError(
+            f"{model} has no classes. Give examples with --support, or make a classifier with `cdcls fit`."
+        )
+    if unused := [
+        f"--{name.replace('_', '-')}" for name in given(context, [*AdaptSettings.model_fields, "grey_range"])
+    ]:
+        raise InputError(f"{model} is fitted already. Leave out {some(unused)}, or give examples with --support.")
+    return encoder
 
 
 def load_encoder(context: Context, model: str) -> tuple["Export", "Encoder"]:

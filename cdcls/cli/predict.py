@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from cdcls.cli import options as o
+from cdcls.cli.console import print_json
 from cdcls.errors import InputError, counted, some
 from cdcls.markup import csv_table
 
@@ -18,7 +19,7 @@ def predict(
     context: Context,
     model: o.Model,
     inputs: Annotated[list[str], Argument(metavar="IMAGE_OR_FOLDER...", help="The images to label.")],
-    support: Annotated[str, Option(help="Labelled examples: a folder per class, or a label file.")],
+    support: Annotated[str | None, Option(help="Labelled examples. A classifier needs none.")] = None,
     method: o.MethodChoice = None,
     normalize: o.Normalize = None,
     penalty: o.Penalty = None,
@@ -35,26 +36,29 @@ def predict(
     image_size: o.ImageSize = None,
     precision: o.PrecisionChoice = None,
     device: o.Device = None,
-    split: o.Split = None,
-    layout: o.Layout = "auto",
-    images: o.Images = None,
-    path_column: o.PathColumn = None,
-    label_column: o.LabelColumn = None,
-    sheet: o.Sheet = None,
-    encoding: o.Encoding = None,
     skip_unreadable: o.SkipUnreadable = False,
+    as_json: o.Json = False,
 ) -> None:
-    """Label images from a few examples of each class. Prints CSV: path,label,score."""
+    """Label images with a classifier, or from a few examples of each class. Prints CSV: path,label,score."""
     context.params["group_column"] = "none"
-    examples = o.read_dataset(context, support)
+    examples = None if support is None else o.read_dataset(context, support)
     paths = _readable_images(inputs, skip_unreadable)
 
     from cdcls.fewshot.benchmark import fit_support
 
-    _, encoder = o.load_encoder(context, model)
-    scores = fit_support(encoder, examples).predict_proba(paths)
-    rows = [(path, examples.classes[row.argmax()], f"{row.max():.4f}") for path, row in zip(paths, scores, strict=True)]
-    print(csv_table(["path", "label", "score"], rows), end="")
+    export, encoder = o.load_encoder(context, model)
+    classifier = o.as_classifier(context, encoder) if examples is None else fit_support(encoder, examples, method)
+    classes = export.classes if examples is None else examples.classes
+    found = [
+        {"path": path, "label": classes[row.argmax()], "score": float(row.max())}
+        | {"probabilities": dict(zip(classes, row.tolist(), strict=True))}
+        for path, row in zip(paths, classifier.predict_proba(paths), strict=True)
+    ]
+    if as_json:
+        print_json({"labels": classes, "calibrated": examples is None, "predictions": found})
+    else:
+        rows = [(each["path"], each["label"], f"{each['score']:.4f}") for each in found]
+        print(csv_table(["path", "label", "score"], rows), end="")
 
 
 def _readable_images(inputs: list[str], skip_unreadable: bool) -> list[str]:

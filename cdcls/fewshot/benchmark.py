@@ -1,19 +1,20 @@
-"""Evaluating one model on a user's data: in episodes, or with a fixed support set."""
+"""Evaluating one model on a user's data: in episodes, with a fixed support set, or as a classifier."""
 
 import logging
 from typing import Any, Literal
 
 import numpy as np
-from sklearn.metrics import confusion_matrix
 
 from cdcls.data import Dataset
 from cdcls.data.partition import usable_classes
+from cdcls.digests import digest
 from cdcls.errors import InputError, counted, some
 from cdcls.fewshot.classifier import FewShotClassifier
+from cdcls.fewshot.confusion import scored
 from cdcls.fewshot.episodes import uneven_twin
 from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
 from cdcls.fewshot.splits import Pool
-from cdcls.model import Encoder
+from cdcls.model import Classifier, Encoder
 from cdcls.settings import EvaluationSettings
 
 log = logging.getLogger(__name__)
@@ -30,10 +31,15 @@ def choose_rows(dataset: Dataset, splits: dict[str, Any], part: PartChoice | Non
         reason = f"has no {part} images in this model's study" if own else "is not one of this model's own targets"
         raise InputError(f"--part {part}: {dataset.spec.path} {reason}. Use --part all.")
     rows = np.arange(len(dataset)) if part == "all" else np.array(stored[part]["rows"])
-    selected = {digest for split in splits.values() for digest in split.get("select", {}).get("digests", ())}
+    selected = selection_digests(splits)
     if part != "select" and (seen := sum(dataset.digests[row] in selected for row in rows)):
         log.warning("%s: %s helped to choose this model, which flatters it.", dataset.spec.path, counted(seen, "image"))
     return rows, part
+
+
+def selection_digests(splits: dict[str, Any]) -> set[str]:
+    """Of the images that helped to choose a model."""
+    return {each for split in splits.values() for each in split.get("select", {}).get("digests", ())}
 
 
 def episode_pool(dataset: Dataset, rows: np.ndarray, evaluation: EvaluationSettings) -> Pool:
@@ -83,18 +89,15 @@ def _episode_results(
     }
 
 
-def fit_support(encoder: Encoder, support: Dataset) -> FewShotClassifier:
-    return FewShotClassifier(encoder.scaled_for(support.scale)).fit(support.paths, support.labels)
+def fit_support(encoder: Encoder, support: Dataset, method: str | None) -> FewShotClassifier:
+    return FewShotClassifier(encoder.scaled_for(support.scale), method=method).fit(support.paths, support.labels)
 
 
-def evaluate_fixed(encoder: Encoder, support: Dataset, test: Dataset, rows: np.ndarray) -> dict[str, Any]:
+def evaluate_fixed(
+    encoder: Encoder, support: Dataset, method: str | None, test: Dataset, rows: np.ndarray
+) -> dict[str, Any]:
     """Fit on all of `support`, and label the given rows of `test`."""
-    names = [test.classes[label] for label in test.labels[rows]]
-    if unknown := sorted(set(names) - set(support.classes)):
-        raise InputError(
-            f"{test.spec.path} has classes that {support.spec.path} has no example of: {some(map(repr, unknown))}. "
-            "Add examples of them, or spell the labels alike."
-        )
+    truth = _truth(test, rows, support.classes, support.spec.path)
     known = set(support.digests)
     shared = [test.paths[row] for row in rows if test.digests[row] in known]
     if shared:
@@ -110,23 +113,31 @@ def evaluate_fixed(encoder: Encoder, support: Dataset, test: Dataset, rows: np.n
             some(sorted(map(str, groups))),
         )
 
-    predicted = fit_support(encoder, support).predict([test.paths[row] for row in rows])
-    truth = [support.classes.index(name) for name in names]
-    confusion = confusion_matrix(truth, predicted, labels=range(len(support.classes)))
-    recall = {
-        name: 100 * float(row[label] / row.sum())
-        for label, (name, row) in enumerate(zip(support.classes, confusion, strict=True))
-        if row.sum()
-    }
-    return {
-        "accuracy": 100 * float(confusion.trace() / confusion.sum()),
-        "balanced_accuracy": float(np.mean(list(recall.values()))),
-        "ci95": None,
-        "images": len(rows),
-        "classes": len(support.classes),
-        "support_images": len(support),
-        "shared_images": len(shared),
-        "labels": support.classes,
-        "recall": recall,
-        "confusion": confusion.tolist(),
-    }
+    classifier = fit_support(encoder, support, method)
+    predicted = classifier.predict([test.paths[row] for row in rows])
+    about = {"method": classifier.adapt_.method, "support_images": len(support), "shared_images": len(shared)}
+    return scored(truth, predicted, test.units[rows], support.classes) | {"ci95": None} | about
+
+
+def evaluate_classifier(
+    classifier: Classifier, splits: dict[str, Any], test: Dataset, rows: np.ndarray
+) -> dict[str, Any]:
+    classes, seen = classifier.classes_.tolist(), selection_digests(splits)
+    truth = _truth(test, rows, classes, "the classifier")
+    fitted_on = {group for split in splits.values() for group in split.get("groups", ())}
+    if groups := sorted(str(group) for group in {test.groups[row] for row in rows} if digest(group) in fitted_on):
+        log.warning("The classifier was fitted on images of %s (%s)", counted(len(groups), "test group"), some(groups))
+    predicted = classifier.predict_proba([test.paths[row] for row in rows]).argmax(1)
+    shared = sum(test.digests[row] in seen for row in rows)
+    return scored(truth, predicted, test.units[rows], classes) | {"shared_images": shared}
+
+
+def _truth(test: Dataset, rows: np.ndarray, classes: list[str], owner: str) -> np.ndarray:
+    """The rows' labels as positions in `classes`."""
+    names = [test.classes[label] for label in test.labels[rows]]
+    if unknown := sorted(set(names) - set(classes)):
+        raise InputError(
+            f"{test.spec.path} has classes that {owner} has no example of: {some(map(repr, unknown))}. "
+            "Add examples of them, or spell the labels alike."
+        )
+    return np.array([classes.index(name) for name in names])

@@ -1,6 +1,7 @@
 """A few-shot classifier in the style of scikit-learn."""
 
 import copy
+import logging
 import os
 from collections.abc import Iterable
 from dataclasses import replace
@@ -19,12 +20,15 @@ from cdcls.model import Encoder, load
 from cdcls.schema import flatten
 from cdcls.settings import AdaptSettings
 
+log = logging.getLogger(__name__)
+
 
 class FewShotClassifier(ClassifierMixin, BaseEstimator):
     """Labels images from a few examples of each class. Classes may have unequal numbers of examples.
 
     `model` is an `Encoder`, or anything that `cdcls.load` takes. The other arguments are the `adapt.*`
-    settings; those left at None are the ones that the model was exported with.
+    settings; those left at None are the ones that the model was exported with. A transductive head, whose label
+    for an image depends on the other images, is used only if `method` names it.
     """
 
     def __init__(
@@ -52,9 +56,15 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         support = list(several(support))
         encoder = encoder.scaled_for(measure_scale(support))
         given = {name: getattr(self, name) for name in AdaptSettings.model_fields}
-        head = make_head(
-            encoder.adapt.replace(flatten({name: value for name, value in given.items() if value is not None}))
-        )
+        adapt = encoder.adapt.replace(flatten({name: value for name, value in given.items() if value is not None}))
+        if self.method is None and make_head(adapt).transductive:
+            log.warning(
+                "This model was chosen with %s, whose label for an image depends on the other images. Using "
+                "prototypes instead. For many images of about equally common classes, ask for that method by name.",
+                adapt.method,
+            )
+            adapt = AdaptSettings(normalize=adapt.normalize)
+        head = make_head(adapt)
         classes, indices = np.unique(list(labels), return_inverse=True)
         rows = np.array(list(encoder.views(support))) if head.trains_tokens else encoder.embed(support)
         if len(rows) != len(indices) or len(classes) < 2:
@@ -69,7 +79,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         elif (token := head.fit_tokens(encoder, rows, targets)) is not None:
             encoder = replace(encoder, module=copy.deepcopy(encoder.module))
             encoder.module.token.data.copy_(token)
-        self.classes_, self.encoder_, self.head_ = classes, encoder, head
+        self.classes_, self.encoder_, self.adapt_, self.head_ = classes, encoder, adapt, head
         return self
 
     def predict_proba(self, images: Iterable[ImageLike]) -> np.ndarray:

@@ -2,9 +2,9 @@
 
 from cdcls.model.architecture import Architecture
 from cdcls.model.backbone import Backbone
-from cdcls.model.encoder import Encoder, load
+from cdcls.model.encoder import Classifier, Encoder, load
 from cdcls.model.export import Export, is_export
-from cdcls.model.formats import write_onnx, write_timm
+from cdcls.model.formats import write_export, write_onnx, write_timm
 from cdcls.model.loading import load_backbone, load_model
 from cdcls.model.tensors import read_tensors, write_tensors
 from cdcls.model.vit import ClsViT, build_model, for_evaluation, in_chunks
@@ -13,6 +13,7 @@ from cdcls.seeded import random_tokens
 __all__ = [
     "Architecture",
     "Backbone",
+    "Classifier",
     "ClsViT",
     "Encoder",
     "Export",
@@ -25,6 +26,7 @@ __all__ = [
     "load_model",
     "random_tokens",
     "read_tensors",
+    "write_export",
     "write_onnx",
     "write_tensors",
     "write_timm",

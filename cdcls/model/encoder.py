@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cdcls import hardware
 from cdcls.data import ImageLike, Pixels, Scale, read_image
@@ -25,7 +25,7 @@ from cdcls.settings import VIEWS, AdaptSettings, FeatureSettings, Precision
 
 @dataclass(eq=False)
 class Encoder:
-    """What `cdcls.load` returns."""
+    """What `cdcls.load` returns. For a folder that `cdcls fit` wrote, it is a `Classifier`."""
 
     module: ClsViT = field(repr=False)
     """The PyTorch module: normalised images (batch, 3, size, size) → features."""
@@ -102,12 +102,39 @@ class Encoder:
         module.pieces_of(features)  # raises if it has no such blocks
         return replace(self, module=module)
 
-    @classmethod
-    def of(cls, export: Export, image_size: int | None, device: str | None, precision: Precision) -> "Encoder":
+    @staticmethod
+    def of(export: Export, image_size: int | None, device: str | None, precision: Precision) -> "Encoder":
         if precision not in ("auto", "fp32", "bf16"):
             raise InputError(f"precision is {precision!r}. Choose from: auto, fp32, bf16.")
         module = export.model(image_size).requires_grad_(False).to(hardware.pick_device(device))
-        return cls(module, hardware.resolve_precision(precision, module.device), export.settings.adapt, export.scale)
+        shared = module, hardware.resolve_precision(precision, module.device), export.settings.adapt, export.scale
+        if not export.classes:
+            return Encoder(*shared)
+        last_layer, fitted_on = export.last_layer().to(module.device), (export.image_size, export.settings.features)
+        return Classifier(*shared, classes_=np.array(export.classes), last_layer=last_layer, fitted_on=fitted_on)
+
+
+@dataclass(eq=False, kw_only=True)
+class Classifier(Encoder):
+    """A model that `cdcls fit` has given classes. It labels each image on its own."""
+
+    classes_: np.ndarray
+    last_layer: nn.Module = field(repr=False)
+    """Features → probabilities."""
+    fitted_on: tuple[int, FeatureSettings] = field(repr=False)
+
+    def predict_proba(self, images: Iterable[ImageLike]) -> np.ndarray:
+        """A column per class of `classes_`, calibrated for classes that are equally common."""
+        if (self.image_size, self.module.features) != self.fitted_on:
+            size, features = self.fitted_on
+            raise InputError(
+                f"This classifier was fitted at {size} px, with the features {features.dotted()}. "
+                "Leave the image size and the features as they are, or fit another."
+            )
+        return self.last_layer(torch.from_numpy(self.embed(images)).to(self.module.device)).cpu().numpy()
+
+    def predict(self, images: Iterable[ImageLike]) -> np.ndarray:
+        return self.classes_[self.predict_proba(images).argmax(1)]
 
 
 def load(
@@ -118,6 +145,6 @@ def load(
     precision: Precision = "fp32",
     features: Mapping[str, Any] | None = None,
 ) -> Encoder:
-    """Load an export, a checkpoint file, or a backbone by its timm or hub name. `features` change its `features.*`."""
+    """Load an export, a classifier, a checkpoint file, or a backbone by name. `features` change its `features.*`."""
     encoder = Encoder.of(load_model(model), image_size, device, precision)
     return encoder.reading(encoder.module.features.replace(features or {}, "features"))

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from cdcls.data.images import RESIZE_RATIO
 from cdcls.data.scale import IMAGE_BY_IMAGE, Scale
@@ -38,11 +38,19 @@ class Export:
     origin: dict[str, Any] = field(default_factory=dict)
     splits: dict[str, Any] = field(default_factory=dict)  # target → role, and each part's image digests
     scale: Scale = field(default_factory=Scale)  # of 16-bit and float pixels
+    classes: list[str] = field(default_factory=list, kw_only=True)  # of a classifier, with fit.weight and fit.bias
 
     def model(self, image_size: int | None = None) -> ClsViT:
         model = ClsViT(self.backbone, self.image_size if image_size is None else image_size, self.block)
         model.features = self.settings.features
         return model.eval()
+
+    def last_layer(self) -> nn.Module:
+        """Of a classifier: features → calibrated probabilities."""
+        weight, bias = self.extras["fit.weight"], self.extras["fit.bias"]
+        linear = nn.Linear(weight.shape[1], len(self.classes), device="meta")
+        linear.load_state_dict({"weight": weight, "bias": bias}, assign=True)
+        return nn.Sequential(linear, nn.Softmax(-1)).requires_grad_(False).eval()
 
     def description(self) -> dict[str, Any]:
         architecture, features = self.backbone.architecture, self.settings.features
@@ -50,6 +58,7 @@ class Export:
             "format": FORMAT,
             "architecture": architecture.model_dump(mode="json"),
             "block": self.block,
+            "classes": self.classes,
             "features": [piece._asdict() for piece in pieces_of(features, architecture.depth, self.block)],
             "preprocessing": {
                 "resize": int(RESIZE_RATIO * self.image_size) if features.crop == "center" else self.image_size,
@@ -93,6 +102,7 @@ class Export:
                 described["origin"],
                 splits,
                 Scale.parse(described["preprocessing"].get("scale", IMAGE_BY_IMAGE), origin),
+                classes=described.get("classes", []),
             )
         except (json.JSONDecodeError, UnicodeError, FileNotFoundError, KeyError, TypeError) as error:
             raise InputError(f"{folder} is not a whole export ({error!r}). Copy or export it again.") from None

@@ -1,15 +1,19 @@
-"""Exports that load without cdcls: a folder for stock timm, and ONNX."""
+"""An export for other programs: MLflow, stock timm, and ONNX."""
 
 import importlib.util
 import json
 import logging
 import math
 import re
+import sys
 import warnings
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
+import yaml
 
+from cdcls import __version__
 from cdcls.errors import InputError
 from cdcls.model.card import model_card
 from cdcls.model.export import Export
@@ -19,7 +23,21 @@ from cdcls.storage import write_text
 _TIMM_EPS = 1e-6
 
 
+def write_export(export: Export, folder: Path) -> None:
+    """With these two small files the folder is an MLflow model too, and one without a pickle."""
+    export.save(folder)
+    flavor = {"loader_module": "cdcls.model.pyfunc", "python_version": sys.version.split()[0]}
+    write_text(folder / "MLmodel", yaml.safe_dump({"flavors": {"python_function": flavor}}))
+    note = f"# Also install cdcls {__version__} from its repository: it is not on a package index.\n"
+    write_text(
+        folder / "requirements.txt",
+        note + "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in ("torch", "timm")),
+    )
+
+
 def write_timm(export: Export, folder: Path) -> None:
+    if export.classes:
+        raise InputError("timm's format cannot hold a fitted classifier. Use --format onnx or --format cdcls.")
     if export.block != 1:
         raise InputError(
             f"This model's CLS token joins at block {export.block}, and timm's ViT can only put it before "
@@ -66,14 +84,31 @@ def write_onnx(export: Export, folder: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
-            export.model(),
+            torch.nn.Sequential(export.model(), export.last_layer()).eval() if export.classes else export.model(),
             (torch.zeros(2, 3, export.image_size, export.image_size),),
             folder / "model.onnx",
             input_names=["images"],
-            output_names=["features"],
+            output_names=["probabilities" if export.classes else "features"],
             dynamic_shapes=({0: "batch"},),
             external_data=False,
             verbose=False,
         )
+    if export.classes:
+        _add_labels(folder / "model.onnx", export.classes)
+        write_text(folder / "classes.json", json.dumps(export.classes, indent=2) + "\n")
     write_text(folder / "preprocessing.json", json.dumps(export.description()["preprocessing"], indent=2) + "\n")
     write_text(folder / "README.md", model_card(export.description(), "onnx"))
+
+
+def _add_labels(path: Path, classes: list[str]) -> None:
+    """PyTorch has no strings, so the names are looked up in the finished graph."""
+    import onnx
+    from onnx import TensorProto, helper
+
+    model = onnx.load(path)
+    graph = model.graph
+    graph.initializer.append(helper.make_tensor("classes", TensorProto.STRING, [len(classes)], classes))
+    graph.node.append(helper.make_node("ArgMax", ["probabilities"], ["likeliest"], axis=1, keepdims=0))
+    graph.node.append(helper.make_node("Gather", ["classes", "likeliest"], ["labels"]))
+    graph.output.insert(0, helper.make_tensor_value_info("labels", TensorProto.STRING, ["batch"]))
+    onnx.save(model, path)

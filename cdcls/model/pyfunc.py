@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from cdcls.model.encoder import Encoder, load
+from cdcls.model.encoder import Classifier, Encoder, load
 
 
 class FeatureModel:
@@ -22,5 +22,19 @@ class FeatureModel:
         return self.encoder.embed(images)
 
 
+class ClassifierModel(FeatureModel):
+    encoder: Classifier
+
+    def predict(self, images: Any, params: dict[str, Any] | None = None) -> Any:
+        """A data frame with each image's `label`, its `score`, and a `probability_CLASS` for every class."""
+        import pandas as pd  # comes with MLflow
+
+        classes, features = self.encoder.classes_, torch.from_numpy(super().predict(images))
+        found = self.encoder.last_layer(features.to(self.encoder.module.device)).cpu().numpy()
+        each = {f"probability_{name}": column for name, column in zip(classes, found.T, strict=True)}
+        return pd.DataFrame({"label": classes[found.argmax(1)], "score": found.max(1)} | each)
+
+
 def _load_pyfunc(path: str) -> FeatureModel:
-    return FeatureModel(load(path))
+    model = load(path)
+    return ClassifierModel(model) if isinstance(model, Classifier) else FeatureModel(model)

@@ -1,0 +1,70 @@
+"""`cdcls fit`"""
+
+import os
+import shlex
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Argument, Context, Option
+
+from cdcls.cli import options as o
+from cdcls.cli.console import print_json, printable, text_table
+from cdcls.cli.evaluate import confusion_text
+from cdcls.storage import require_vacant, staged
+
+
+@o.reads_data
+def fit(
+    context: Context,
+    data: Annotated[str, Argument(help="Labelled images: a folder per class, or a label file.")],
+    out: Annotated[Path, Option(help="A new folder for the classifier.")],
+    model: Annotated[str, Option(help="An export, a checkpoint file, or a backbone's name.")] = "facebook/dinov2-small",
+    image_size: o.ImageSize = None,
+    crop: o.Crop = None,
+    views: o.Views = None,
+    blocks: Annotated[str | None, Option(help="Read these, as in last4 or 6,12. Default: choose.")] = None,
+    parts: Annotated[str | None, Option(help="Read these of each block, as in cls,mean. Default: choose.")] = None,
+    seed: Annotated[int, Option(min=0, help="Of the folds.")] = 0,
+    backbone: o.BackboneName = None,
+    precision: o.PrecisionChoice = "fp32",
+    device: o.Device = None,
+    skip_small_classes: o.SkipSmall = False,
+    as_json: o.Json = False,
+) -> None:
+    """Make a classifier from your images, and estimate its accuracy on new ones."""
+    require_vacant(out)
+    dataset = o.read_dataset(context, data)
+
+    from cdcls.fitting import fit_classifier
+    from cdcls.model import write_export
+
+    export, encoder = o.load_encoder(context, model)
+    with staged(Path(os.path.abspath(out))) as draft:
+        draft.mkdir()  # fails now, and not after the work, where nothing can be written
+        classifier, result = fit_classifier(export, encoder, dataset, o.given(context, ("blocks", "parts")), seed)
+        write_export(classifier, draft)
+    if as_json:
+        print_json({"path": str(out)} | result)
+    else:
+        print(printable(_text(result, out)))
+
+
+def _text(result: dict[str, Any], out: Path) -> str:
+    """The answer comes last, where the eye rests."""
+    blocks = [confusion_text(result)]
+    if rows := [[row["least_score"], f"{row['kept']:.0f}%", f"{row['accuracy']:.1f}%"] for row in result["confidence"]]:
+        blocks.append(text_table(["score at least", "images kept", "right"], rows))
+    if rows := [[row["label"], row["predicted"], f"{row['score']:.2f}", row["path"]] for row in result["mislabelled"]]:
+        table = text_table(["label", "looks like", "score", "image"], rows[:10])
+        blocks.append(f"Most likely to be mislabelled:\n{table}")
+    settings = result["settings"]
+    read = {name: settings[f"features.{name}"] for name in ("blocks", "parts")}
+    shown = {name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in read.items()}
+    blocks.append(
+        f"Chose {settings['adapt.method']} with penalty {settings['adapt.penalty']:g}, on blocks {shown['blocks']} "
+        f"and parts {shown['parts']}, from {result['images']:,} images of {result['classes']} classes.\n"
+        f"Balanced accuracy on new images of the same kind: {result['balanced_accuracy']:.1f}% "
+        f"(95% interval {result['low']:.1f} to {result['high']:.1f}). Plain accuracy: {result['accuracy']:.1f}%.\n"
+        f"Use it with: cdcls predict {shlex.quote(str(out))} IMAGE_OR_FOLDER"
+    )
+    return "\n\n".join(blocks)

@@ -1,0 +1,5 @@
+"""One classifier for all of a dataset's classes, from all its images: `cdcls fit`."""
+
+from cdcls.fitting.dataset import fit_classifier
+
+__all__ = ["fit_classifier"]
