@@ -23,13 +23,13 @@ def evaluate(
         Literal["select", "test", "all"] | None,
         Option(help="Which images of an export's own target. Default: test there, and all elsewhere."),
     ] = None,
-    way: Annotated[int | None, Option(help="Classes per episode. Default: the export's, or 5.")] = None,
-    shot: Annotated[list[str] | None, Option(help="Repeat it for several. Default: the export's, or 1 and 5.")] = None,
-    queries: Annotated[int | None, Option(help="Per class. Default: the export's, or 15.")] = None,
-    balance: Annotated[Literal["balanced", "dirichlet"] | None, Option(help="dirichlet: uneven queries.")] = None,
-    episodes: Annotated[int | None, Option(help="Default: the export's, or 2000 (100 if a token is trained).")] = None,
-    seed: Annotated[int | None, Option(min=0, help="Of the episodes. Default: the export's, or 0.")] = None,
-    disjoint_groups: Annotated[bool | None, Option(help="Keep a group out of both support and queries.")] = None,
+    way: o.Way = None,
+    shot: o.Shot = None,
+    queries: o.Queries = None,
+    balance: o.Balance = None,
+    episodes: o.Episodes = None,
+    seed: o.EpisodeSeed = None,
+    disjoint_groups: o.DisjointGroups = None,
     method: o.MethodChoice = None,
     normalize: o.Normalize = None,
     penalty: o.Penalty = None,
@@ -50,14 +50,10 @@ def evaluate(
     as_json: o.Json = False,
 ) -> None:
     """Measure a model's few-shot accuracy, or a classifier's accuracy."""
-    changes = o.given(context, ("way", "queries", "balance", "episodes", "seed", "disjoint_groups"))
-    if shot:
-        changes["shots"] = [value for values in shot for value in values.split(",")]
+    changes = o.episode_changes(context)
     needs_episodes = len(data) > 1 or changes.keys() - {"seed"}
     if support and needs_episodes:
         raise InputError(f"--support {_NO_EPISODES}")
-    if episodes is not None:
-        changes["finetune_episodes"] = episodes
     datasets = dict(zip(short_names(data), (o.read_dataset(context, path) for path in data), strict=True))
 
     from cdcls.fewshot import benchmark

@@ -27,6 +27,14 @@ ImageSize = Annotated[int | None, Option(min=1, max=2048, help="Input size in pi
 PrecisionChoice = Annotated[Precision | None, Option(help="Default: the export's if this device has it, or auto.")]
 Device = Annotated[str | None, Option(help="cuda, cuda:N, mps or cpu. Default: the fastest.")]
 
+Way = Annotated[int | None, Option(help="Classes per episode. Default: the export's, or 5.")]
+Shot = Annotated[list[str] | None, Option(help="Repeat it for several. Default: the export's, or 1 and 5.")]
+Queries = Annotated[int | None, Option(help="Per class. Default: the export's, or 15.")]
+Balance = Annotated[Literal["balanced", "dirichlet"] | None, Option(help="dirichlet: uneven queries.")]
+Episodes = Annotated[int | None, Option(help="Default: the export's, or 2000 (100 if a token is trained).")]
+EpisodeSeed = Annotated[int | None, Option(min=0, help="Of the episodes. Default: the export's, or 0.")]
+DisjointGroups = Annotated[bool | None, Option(help="Keep a group out of both support and queries.")]
+
 MethodChoice = Annotated[
     str | None, Option(help=f"{', '.join(HEADS)} or module:Class. Default: the export's, or prototypes.")
 ]
@@ -94,6 +102,16 @@ def given(context: Context, names: Any) -> dict[str, Any]:
     return {name: value for name, value in context.params.items() if name in names and value is not None}
 
 
+def episode_changes(context: Context) -> dict[str, Any]:
+    """What a command's options change of `evaluation.*`."""
+    changes = given(context, ("way", "queries", "balance", "episodes", "seed", "disjoint_groups"))
+    if shots := context.params["shot"]:
+        changes["shots"] = [value for values in shots for value in values.split(",")]
+    if "episodes" in changes:
+        changes["finetune_episodes"] = changes["episodes"]
+    return changes
+
+
 def data_spec(context: Context, path: str) -> "DataSpec":
     from cdcls.data import DataSpec
 
@@ -136,16 +154,23 @@ def as_classifier(context: Context, encoder: "Encoder") -> "Classifier":
 
 
 def load_encoder(context: Context, model: str) -> tuple["Export", "Encoder"]:
-    from cdcls import hardware
-    from cdcls.model import Encoder, load_model
-    from cdcls.settings import AdaptSettings, FeatureSettings
+    from cdcls.model import load_model
 
     options = context.params
     use_imports([os.getcwd()])  # for a head of the user's own
     export = load_model(model, architecture=options.get("backbone"), seed=options.get("seed") or 0)
+    return export, encoder_of(context, export)
+
+
+def encoder_of(context: Context, export: "Export") -> "Encoder":
+    from cdcls import hardware
+    from cdcls.model import Encoder
+    from cdcls.settings import AdaptSettings, FeatureSettings
+
+    options = context.params
     precision = options.get("precision") or export.settings.train.precision
     if not options.get("precision") and not hardware.has_bf16(hardware.pick_device(options.get("device"))):
         precision = "fp32"
     encoder = Encoder.of(export, options.get("image_size"), options.get("device"), precision)
     encoder.adapt = encoder.adapt.replace(given(context, AdaptSettings.model_fields))
-    return export, encoder.reading(encoder.module.features.replace(given(context, FeatureSettings.model_fields)))
+    return encoder.reading(encoder.module.features.replace(given(context, FeatureSettings.model_fields)))

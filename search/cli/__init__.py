@@ -2,7 +2,7 @@
 
 from cdcls.cli import add_commands
 from cdcls.cli.console import new_app, run
-from search.cli import results, studies
+from search.cli import compare, results, studies
 
 
 def main() -> None:
@@ -11,5 +11,6 @@ def main() -> None:
         app.command()(command)
     for view in (results.status, results.ui, results.report, results.export):
         app.command()(view)
+    app.command()(compare.compare)
     add_commands(app)
     run(app)

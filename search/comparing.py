@@ -1,0 +1,145 @@
+"""Two models or studies on shared episodes."""
+
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from cdcls.data import Dataset, DataSpec, open_dataset
+from cdcls.errors import InputError, counted
+from cdcls.fewshot import Cell, Evaluator, Pool, accuracy, paired_interval, uneven_twin
+from cdcls.fewshot.benchmark import episode_pool, selection_digests
+from cdcls.model import Encoder, Export, load_model
+from cdcls.plugins import use_imports
+from cdcls.settings import EvaluationSettings
+from search.exporting import export_of
+from search.record import Comparison, Record, Trial, is_study
+from search.schedule import ranking
+
+log = logging.getLogger(__name__)
+
+Outcomes = dict[str, dict[int, np.ndarray]]  # target → shot → (seeds, episodes, way, queries)
+
+
+@dataclass
+class Side:
+    name: str
+    seeds: list[Export]
+    targets: Mapping[str, DataSpec] = field(default_factory=dict)  # of a study
+
+    @classmethod
+    def open(cls, name: str) -> "Side":
+        """A model; or a study, as every seed of its winner."""
+        if not is_study(Path(name)):
+            return cls(name, [load_model(name)])
+        record = Record.open(Path(name))
+        verdict, best = ranking.current_verdict(record), ranking.best_trial(record)
+        if best is None:
+            raise InputError(f"{name} has no best trial yet. Let one complete.")
+        numbers = verdict.groups[verdict.winner] if verdict and verdict.winner else [best.number]
+        use_imports(record.head.study.imports)
+        kept = [trial for number in numbers if (trial := record.trials[number]) is best or _has_weights(record, trial)]
+        return cls(name, [export_of(record, trial) for trial in kept], record.head.study.targets)
+
+    @property
+    def is_stock(self) -> bool:
+        """A backbone or a checkpoint, which has no image size and no episodes of its own."""
+        return not self.seeds[0].origin
+
+
+def _has_weights(record: Record, trial: Trial) -> bool:
+    return not trial.settings.train.epochs or record.weights_of(trial) is not None
+
+
+def own_targets(a: Side, b: Side) -> dict[str, Dataset]:
+    """Those of the studies among the two, each once."""
+    found: dict[str, Dataset] = {}
+    for side in (a, b):
+        for name, spec in side.targets.items():
+            dataset = open_dataset(spec)
+            if all(dataset.fingerprint != other.fingerprint for other in found.values()):
+                found[f"{name} of {side.name}" if name in found else name] = dataset
+    if not found:
+        raise InputError(f"Neither {a.name} nor {b.name} is a study, so they have no targets. Give --data.")
+    return found
+
+
+def compare(
+    a: Side, b: Side, datasets: Mapping[str, Dataset], changes: Mapping[str, Any], load: Callable[[Export], Encoder]
+) -> dict[str, Any]:
+    """B minus A. `changes` apply to the episodes of the first that has its own, and `load` puts a model on a device."""
+    lead = (b if a.is_stock else a).seeds[0]
+    evaluation, cautions = lead.evaluation.replace(changes), []
+    for side in (a, b):
+        if side.is_stock and lead.image_size % side.seeds[0].backbone.architecture.patch_size == 0:
+            side.seeds[0].image_size = lead.image_size
+        if side.seeds[0].settings.train.epochs and not side.is_stock and len(side.seeds) == 1:
+            cautions.append(f"{side.name} has one seed, so the interval leaves out the luck of its training.")
+        if uneven_twin(evaluation, side.seeds[0].settings.adapt):
+            cautions.append(f"{side.name} gains from balanced queries. Try --balance dirichlet too.")
+
+    seen, pools = [selection_digests(side.seeds[0].splits) for side in (a, b)], {}
+    for name, dataset in datasets.items():
+        pools[name] = pool = _pool(dataset, seen[0] | seen[1], evaluation)
+        for side, digests in zip((a, b), seen, strict=True):
+            if count := sum(dataset.digests[row] in digests for row in pool.rows):
+                cautions.append(
+                    f"{name} has too few images that helped to choose neither, so all were used. "
+                    f"{counted(count, 'image')} helped to choose {side.name}, which flatters it."
+                )
+
+    (reference, about_a), (arm, about_b) = (_run(side, pools, evaluation, load) for side in (a, b))
+    cells = {
+        name: [_cell(pool, evaluation, shot, reference[name][shot], arm[name][shot]) for shot in evaluation.shots]
+        for name, pool in pools.items()
+    }
+    comparisons = []
+    for target in [None, *cells]:
+        interval = paired_interval([cells[target]] if target else list(cells.values()))
+        described = {"name": b.name, "against": a.name, "target": target, "level": 0.95, "verdict": interval.verdict}
+        comparisons.append(Comparison(**described, **interval._asdict()).model_dump())
+    every = [cell for target in cells.values() for cell in target]
+    return {
+        "comparisons": comparisons,
+        "a": about_a | {"accuracy": float(np.mean([accuracy(cell.reference) for cell in every]))},
+        "b": about_b | {"accuracy": float(np.mean([accuracy(cell.arm) for cell in every]))},
+        "images": {name: len(pool.rows) for name, pool in pools.items()},
+        "evaluation": evaluation.dotted() | {"episodes": every[0].arm.shape[1]},
+        "cautions": cautions,
+    }
+
+
+def _pool(dataset: Dataset, seen: set[str], evaluation: EvaluationSettings) -> Pool:
+    """The images that are not `seen`, nor in a group with one that is. All, if those cannot fill the episodes."""
+    used = np.isin(dataset.units, dataset.units[[each in seen for each in dataset.digests]])
+    try:
+        return episode_pool(dataset, np.flatnonzero(~used), evaluation)
+    except InputError:
+        return episode_pool(dataset, np.arange(len(dataset)), evaluation)
+
+
+def _run(
+    side: Side, pools: Mapping[str, Pool], evaluation: EvaluationSettings, load: Callable[[Export], Encoder]
+) -> tuple[Outcomes, dict[str, Any]]:
+    seeds: dict[str, list[dict[int, np.ndarray]]] = {name: [] for name in pools}
+    for number, export in enumerate(side.seeds, start=1):
+        log.info("Evaluating %s%s", side.name, f", seed {number} of {len(side.seeds)}" * (len(side.seeds) > 1))
+        encoder = load(export)
+        for name, pool in pools.items():
+            scaled = replace(pool, dataset=pool.dataset.for_model(encoder.scale))
+            seeds[name].append(Evaluator(encoder).outcomes(scaled, evaluation, encoder.adapt))
+    outcomes = {
+        name: {shot: np.stack([seed[shot] for seed in found]) for shot in evaluation.shots}
+        for name, found in seeds.items()
+    }
+    about = {"seeds": len(side.seeds), "image_size": encoder.image_size, "method": encoder.adapt.method}
+    return outcomes, {"name": side.name} | about
+
+
+def _cell(pool: Pool, evaluation: EvaluationSettings, shot: int, reference: np.ndarray, arm: np.ndarray) -> Cell:
+    shared = min(reference.shape[1], arm.shape[1])  # finetuning runs fewer episodes
+    episodes = pool.episodes(evaluation, shot).first(shared)
+    return Cell(episodes, pool.labels, pool.units, reference[:, :shared], arm[:, :shared])

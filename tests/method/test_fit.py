@@ -1,0 +1,241 @@
+import csv
+import json
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from scipy.special import softmax
+from sklearn.linear_model import Ridge
+from sklearn.metrics import confusion_matrix
+
+import cdcls
+from cdcls.fewshot.confusion import balanced_interval, class_balance
+from cdcls.fitting import validation
+from cdcls.fitting.calibration import calibration_factor
+from cdcls.fitting.folds import FOLDS, assign_folds, thinned
+from cdcls.fitting.validation import Candidate, Embedded, cross_validate
+from cdcls.model import load_model
+from cdcls.model.features import Piece
+from cdcls.settings import TrialSettings
+from tests.method.test_scale import write_levels
+from tests.toys import cli, write_dataset
+
+NAMES = ["+ve", "=1+1", "rare", "трещина"]
+
+
+@pytest.fixture(scope="module")
+def fitted(toys, tmp_path_factory):
+    """Uneven classes with awkward names, and one image in the wrong folder. Its training images are deleted."""
+    root = tmp_path_factory.mktemp("fitted")
+    write_dataset(root / "test", classes=4, per_class=22, seed=2)
+    for label, (name, count) in enumerate(zip(NAMES, [16, 10, 3, 8], strict=True)):
+        (root / "train" / name).mkdir(parents=True)
+        for file in sorted((root / "test" / f"class{label}").rename(root / "test" / name).iterdir())[:count]:
+            shutil.move(file, root / "train" / name)
+    shutil.move(root / "train" / "=1+1" / "c1_000.png", root / "train" / "+ve")
+    result = cli("fit", root / "train", "--out", root / "model", "--model", toys.backbone, "--json").json()
+    shutil.move(root / "train" / "rare" / "c2_000.png", root)
+    shutil.rmtree(root / "train")
+    paths = [str(path) for path in sorted(root.glob("test/*/*"))]
+    return SimpleNamespace(root=root, model=root / "model", result=result, paths=paths)
+
+
+def ridge_on(*blocks, penalty=1):
+    settings = TrialSettings().replace({"adapt.method": "ridge", "adapt.penalty": penalty})
+    return [Candidate(settings, (Piece(block, "cls"),)) for block in blocks]
+
+
+def embedded(pieces, labels, units=None):
+    named = {Piece(block, "cls"): torch.tensor(x, dtype=torch.float32) for block, x in enumerate(pieces)}
+    return Embedded(named, labels, np.arange(len(labels)) if units is None else units)
+
+
+def test_fit_reports_its_estimate_and_finds_the_wrong_label(fitted):
+    result = fitted.result
+    assert np.sum(result["confusion"], axis=1).tolist() == [17, 9, 3, 8] and list(result["recall"]) == NAMES
+    assert 50 < result["low"] < result["balanced_accuracy"] < result["high"] <= 100
+    first = result["mislabelled"][0]
+    assert (first["path"][-10:], first["label"], first["predicted"]) == ("c1_000.png", "+ve", "=1+1")
+    assert f"{result['balanced_accuracy']:.1f}%" in (fitted.model / "README.md").read_text("utf-8")
+    assert {path.suffix for path in fitted.model.iterdir()} == {"", ".json", ".md", ".safetensors", ".txt"}
+
+
+def test_the_classifier_is_the_head_that_its_settings_name(toys, tmp_path):
+    text = cli("fit", toys.far, "--out", tmp_path / "m", "--model", toys.backbone, "--blocks", "1,2", "--crop", "whole")
+    assert "on blocks 1,2" in text.out and "95% interval" in text.out
+    classifier, support, query = cdcls.load(tmp_path / "m"), sorted(toys.far.glob("*/*")), sorted(toys.near.glob("*/*"))
+    assert classifier.module.features.crop == "whole"
+    plain = cdcls.FewShotClassifier(classifier).fit(support, [path.parent.name for path in support])
+    assert classifier.predict(query).tolist() == plain.predict(query).tolist()
+
+
+def test_the_commands_and_python_agree_and_label_each_image_on_its_own(fitted):
+    classifier = cdcls.load(fitted.model)
+    probabilities, labels = classifier.predict_proba(fitted.paths), classifier.predict(fitted.paths).tolist()
+    np.testing.assert_allclose(classifier.predict_proba(fitted.paths[7:8])[0], probabilities[7], atol=1e-4)
+
+    found = cli("predict", fitted.model, *fitted.paths, "--json").json()["predictions"]
+    assert [each["label"] for each in found] == labels and set(labels) == set(NAMES)
+    np.testing.assert_allclose([list(each["probabilities"].values()) for each in found], probabilities, atol=1e-4)
+    (row,) = csv.DictReader(cli("predict", fitted.model, fitted.paths[0]).out.splitlines())
+    assert (row["label"], float(row["score"])) == ("'+ve", pytest.approx(probabilities[0].max(), abs=1e-3))
+
+    scored = cli("evaluate", fitted.model, "--data", fitted.root / "test", "--json").json()
+    assert scored["confusion"] == confusion_matrix([path.split("/")[-2] for path in fitted.paths], labels).tolist()
+    assert scored["balanced_accuracy"] > 80 and scored["shared_images"] == 0
+
+
+def test_evaluate_warns_of_images_that_were_fitted_on(fitted, tmp_path):
+    shutil.copytree(fitted.root / "test", tmp_path / "test")
+    shutil.copy(fitted.root / "c2_000.png", tmp_path / "test" / "rare")
+    ended = cli("evaluate", fitted.model, "--data", tmp_path / "test")
+    assert "1 image helped to choose" in ended.err and "balanced accuracy" in ended.out
+
+
+def test_onnx_and_mlflow_give_the_same_labels_and_probabilities(fitted, tmp_path):
+    import mlflow
+    import onnxruntime
+
+    classifier, paths = cdcls.load(fitted.model, device="cpu"), fitted.paths[::5]
+    cli("export", fitted.model, "--out", tmp_path / "onnx", "--format", "onnx")
+    images = classifier.module.prepare(np.stack(list(classifier.views(paths)))).contiguous().numpy()
+    session = onnxruntime.InferenceSession(tmp_path / "onnx" / "model.onnx")
+    frame = mlflow.pyfunc.load_model(str(fitted.model)).predict(paths)
+    for labels, probabilities in (
+        session.run(["labels", "probabilities"], {"images": images}),
+        (frame["label"], frame[[f"probability_{name}" for name in NAMES]]),
+    ):
+        assert list(labels) == classifier.predict(paths).tolist()
+        np.testing.assert_allclose(probabilities, classifier.predict_proba(paths), atol=1e-3)
+    assert json.loads((tmp_path / "onnx" / "classes.json").read_text()) == NAMES
+
+
+def test_misuse_is_named(toys, fitted, tmp_path):
+    for arguments, message in [
+        (["predict", toys.backbone, fitted.paths[0]], "Give examples with --support"),
+        (["predict", fitted.model, fitted.paths[0], "--image-size", 20], "fitted at 16 px"),
+        (["predict", fitted.model, fitted.paths[0], "--views", "flip"], "fitted at 16 px"),
+        (["predict", fitted.model, fitted.paths[0], "--method", "transductive"], "Leave out --method"),
+        (["evaluate", fitted.model, "--data", toys.near], "no example of: 'class0'"),
+        (["evaluate", fitted.model, "--data", toys.near, "--shot", 1], "draws no episodes"),
+        (["export", fitted.model, "--out", tmp_path / "timm", "--format", "timm"], "cannot hold a fitted classifier"),
+        (["fit", toys.near, "--out", fitted.model], "not an empty folder"),
+    ]:
+        assert message in cli(*arguments, status=2).err
+
+
+def test_three_images_a_class_suffice_but_copies_do_not_count(toys, tmp_path):
+    data = write_dataset(tmp_path / "data", classes=3, per_class=3)
+    shutil.copy(data / "class2" / "c2_000.png", data / "class2" / "c2_001.png")
+    fit = ["fit", data, "--out", tmp_path / "model", "--model", toys.backbone, "--json"]
+    assert "Too small: class2 (2 of 3 images)" in cli(*fit, status=2).err
+    assert [path.name for path in tmp_path.iterdir()] == ["data"]
+    result = cli(*fit, "--skip-small-classes").json()
+    assert result["confusion"] == [[3, 0], [0, 3]] and result["low"] == pytest.approx(100 * 0.025 ** (1 / 6))
+
+
+def test_a_classifier_keeps_the_scale_of_its_16_bit_images(toys, tmp_path):
+    data = write_levels(tmp_path / "data", 770, 3080)  # scaled one by one, both classes would look alike
+    cli("fit", data, "--out", tmp_path / "model", "--model", toys.backbone)
+    classifier = cdcls.load(tmp_path / "model")
+    assert classifier.scale.spans == {"integer": (0, 4095)}
+    assert [classifier.predict([data / name / "0.png"])[0] for name in ("dim", "bright")] == ["dim", "bright"]
+
+
+def test_a_transductive_export_labels_images_on_their_own_unless_the_call_asks(toys, tmp_path):
+    export = load_model(toys.backbone)
+    export.settings = export.settings.replace({"adapt.method": "transductive", "adapt.cls": "fix"})
+    export.save(tmp_path)
+    one_class, support = toys.near / "class0", ["--support", toys.near]
+    ended = cli("predict", tmp_path, one_class, *support)
+    assert ended.out == cli("predict", toys.backbone, one_class, *support).out and "Using prototypes" in ended.err
+    assert cli("predict", tmp_path, one_class, *support, "--method", "transductive").out != ended.out
+    assert cli("evaluate", tmp_path, "--data", toys.near, *support, "--json").json()["method"] == "prototypes"
+    paths = sorted(toys.near.glob("*/*"))
+    classifier = cdcls.FewShotClassifier(tmp_path).fit(paths, [path.parent.name for path in paths])
+    assert classifier.predict(paths[:1]) == ["class0"]
+
+
+@pytest.mark.parametrize("most", [1000, 40])
+def test_nested_cross_validation_equals_a_plain_loop_over_scikit_learn(most, monkeypatch):
+    monkeypatch.setattr(validation, "MOST_TO_CHOOSE_ON", most)
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [40, 15, 6])
+    pieces = [rng.normal(size=(61, 8)) + 0.5 * rng.normal(size=(3, 8))[labels] for _ in range(6)]
+    candidates = ridge_on(*range(6))
+    found, rng = cross_validate(embedded(pieces, labels), candidates), np.random.default_rng(0)
+    folds = assign_folds(labels, np.arange(61), rng)
+    chooses = thinned(labels, folds, most, rng)
+
+    def ridge(x, train):
+        weights = class_balance(labels[train])
+        variance = weights @ np.square(x[train] - weights @ x[train]).sum(1)
+        return Ridge(variance).fit(x[train], np.eye(3)[labels[train]] - 1 / 3, weights * train.sum()).predict(x)
+
+    def choice(among):
+        def loss(x):
+            logits = np.zeros((61, 3))
+            for fold in set(folds[among]):
+                logits[folds == fold] = ridge(x, among & (folds != fold))[folds == fold]
+            return validation.calibrated_brier(logits[among], labels[among])
+
+        return np.argmin([loss(x) for x in pieces])
+
+    choices = [choice(chooses & (folds != fold)) for fold in range(FOLDS)]
+    assert len(set(choices)) > 1 and found.candidate == candidates[choice(chooses)]
+    for fold, block in enumerate(choices):
+        expected = ridge(pieces[block], folds != fold).argmax(1)
+        assert found.predicted[folds == fold].tolist() == expected[folds == fold].tolist()
+    x = pieces[choice(chooses)]
+    ours, theirs = x @ found.weight.numpy().T + found.bias.numpy(), ridge(x, np.ones(61, bool))
+    np.testing.assert_allclose(ours / ours.std(), theirs / theirs.std(), atol=1e-4)
+
+
+def test_groups_that_look_alike_do_not_pass_for_skill():
+    rng, units = np.random.default_rng(0), np.repeat(np.arange(40), 4)
+    labels, x = units % 2, rng.normal(size=(40, 64))[units] + 0.1 * rng.normal(size=(160, 64))
+    grouped, blind = (cross_validate(embedded([x], labels, each), ridge_on(0)) for each in (units, None))
+    low, high = balanced_interval(grouped.predicted == labels, labels, units)
+    assert low < 0.5 < high and grouped.probabilities.max(1).mean() < 0.65
+    assert np.mean(blind.predicted == labels) > 0.95
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), min_size=1, max_size=40))
+def test_folds_cut_no_unit_and_spread_lone_images_evenly(images):
+    labels, units = np.transpose(images)
+    folds = assign_folds(labels, units, np.random.default_rng(0))
+    assert all(len(set(folds[units == unit])) == 1 for unit in units)
+    assert len(set(folds)) == min(FOLDS, len(set(units)))
+    folds = assign_folds(labels, np.arange(len(labels)), np.random.default_rng(0))
+    assert all(np.ptp(np.bincount(folds[labels == label], minlength=FOLDS)) <= 1 for label in labels)
+
+
+def test_thinning_takes_from_the_large_classes():
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [900, 300, 20])
+    kept = thinned(labels, assign_folds(labels, np.arange(1220), rng), 220, rng)
+    assert np.bincount(labels[kept]).tolist() == [100, 100, 20]
+
+
+def test_calibration_finds_the_factor_that_the_labels_were_drawn_with():
+    rng = np.random.default_rng(0)
+    logits = rng.normal(size=(5000, 4))
+    labels = rng.multinomial(1, softmax(3 * logits, axis=1)).argmax(1)
+    assert calibration_factor(logits, labels) == pytest.approx(3, rel=0.05)
+    flawless = np.eye(2)[[0, 1] * 4]
+    assert softmax(calibration_factor(flawless, flawless.argmax(1)) * flawless[0])[0] == pytest.approx(0.9, abs=0.01)
+
+
+def test_the_interval_is_clopper_and_pearsons_and_covers_with_groups_and_uneven_classes():
+    rng, many = np.random.default_rng(0), np.arange(2000)
+    exact = stats.binomtest(1600, 2000).proportion_ci()
+    assert balanced_interval(many < 1600, many % 2, many) == pytest.approx(exact, abs=1e-4)
+    units = np.repeat(np.arange(24), 8)
+    labels, recalls, covered = (units < 6).astype(int), np.array([0.9] * 18 + [0.6] * 6)[::-1], 0
+    for _ in range(300):
+        low, high = balanced_interval(rng.random(192) < rng.beta(2 * recalls, 2 - 2 * recalls)[units], labels, units)
+        covered += low <= 0.75 <= high
+    assert covered >= 279
