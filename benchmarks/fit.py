@@ -13,14 +13,15 @@ import torch
 from sklearn.linear_model import LogisticRegression
 
 import cdcls
+from cdcls import hardware
 from cdcls.data import DataSpec, open_dataset
 from cdcls.data.partition import halve
 from cdcls.fewshot.confusion import class_balance, scored
-from cdcls.fitting.candidates import candidates_for
+from cdcls.fitting.candidates import features_for
 from cdcls.fitting.dataset import embedded_pieces
-from cdcls.fitting.validation import Embedded, cross_validate
+from cdcls.fitting.embedded import Embedded
+from cdcls.fitting.validation import cross_validate
 from cdcls.model.features import Piece
-from cdcls.settings import TrialSettings
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("samples", type=Path)
@@ -30,8 +31,9 @@ parser.add_argument("--halvings", type=int, default=2)
 parser.add_argument("--draws", type=int, default=30)
 arguments = parser.parse_args()
 
+hardware.keep_freed_memory()
 encoder = cdcls.load("facebook/dinov2-small", image_size=112, device="cpu", features={"crop": arguments.crop})
-candidates = candidates_for(encoder.module, TrialSettings(), {})
+features = list(features_for(encoder.module, {}))
 
 
 def embedded(name):
@@ -39,7 +41,7 @@ def embedded(name):
     path = arguments.folder / f"{name}-{arguments.crop}.pt"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        pieces = embedded_pieces(encoder, dataset, np.arange(len(dataset)), candidates)
+        pieces = embedded_pieces(encoder, dataset, np.arange(len(dataset)), features)
         torch.save({tuple(piece): values for piece, values in pieces.items()}, path)
     pieces = {Piece(*key): values for key, values in torch.load(path, weights_only=True).items()}
     return Embedded(pieces, dataset.labels, dataset.units)
@@ -48,7 +50,7 @@ def embedded(name):
 def fit_and_test(images, train, test):
     """The estimate, and of the test images: whether each is labelled rightly, and its score."""
     labels, units = images.labels[train], images.units[train]
-    fitted = cross_validate(Embedded({key: x[train] for key, x in images.pieces.items()}, labels, units), candidates)
+    fitted = cross_validate(Embedded({key: x[train] for key, x in images.pieces.items()}, labels, units), features)
     logits = images.features(fitted.candidate.pieces, test)[0] @ fitted.weight.T + fitted.bias
     scores, predicted = logits.softmax(1).max(1)
     estimate = scored(labels, fitted.predicted, units, range(labels.max() + 1))

@@ -1,7 +1,8 @@
 # cdcls search adapt --out runs/adapt --set targets.mine=PATH
 #
-# For a few hundred labelled images and a laptop. Nothing is trained on a source: features and head are tuned, for
-# each way of looking at an image. It needs 20 images a class; with fewer than five classes, add --set evaluation.way=N.
+# For few-shot episodes of your own images. For one classifier of all their classes, use `cdcls fit` instead.
+# Nothing is trained on a source: features and head are tuned, for each way of looking at an image.
+# It needs 20 images a class; with fewer than five classes, add --set evaluation.way=N.
 #
 # Where images have no top or bottom, eight views may do better, at eight passes each:
 #   --set 'space.features.views=[one, flip, dihedral]'

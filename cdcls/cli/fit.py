@@ -35,9 +35,11 @@ def fit(
     require_vacant(out)
     dataset = o.read_dataset(context, data)
 
+    from cdcls import hardware
     from cdcls.fitting import fit_classifier
     from cdcls.model import write_export
 
+    hardware.keep_freed_memory()
     export, encoder = o.load_encoder(context, model)
     with staged(Path(os.path.abspath(out))) as draft:
         draft.mkdir()  # fails now, and not after the work, where nothing can be written

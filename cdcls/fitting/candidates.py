@@ -1,27 +1,41 @@
 """The classifiers that are tried. They are few, because every further one is a chance to choose by luck."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
-from cdcls.fitting.validation import Candidate
+from cdcls.adapt.linear import Centred, Linear
+from cdcls.adapt.logistic import Logistic
+from cdcls.adapt.ridge import Ridge
 from cdcls.model import ClsViT
-from cdcls.settings import AdaptSettings, TrialSettings
+from cdcls.model.features import Piece
+from cdcls.settings import AdaptSettings, FeatureSettings
 
+Pieces: TypeAlias = tuple[Piece, ...]
+
+HEADS = [("ridge", 0.3), ("ridge", 1), ("ridge", 3), ("ridge", 0.1), ("logistic", 0.3)]
 _FEATURES = [
     *({"blocks": blocks, "parts": ["cls", "mean", "std"]} for blocks in ("all", "spread", "last4", "last")),
     {"blocks": "last", "parts": ["cls"]},
     {},  # the model's own
 ]
-_HEADS = [("ridge", 1), ("ridge", 0.3), ("ridge", 3), ("ridge", 0.1), ("logistic", 0.3)]
 
 
-def candidates_for(model: ClsViT, settings: TrialSettings, fixed: Mapping[str, Any]) -> list[Candidate]:
-    """All have the model's crop and views, and the `fixed` blocks or parts. A tie goes to the earlier."""
+class Candidate(NamedTuple):
+    pieces: Pieces
+    method: str
+    penalty: float
+
+    @property
+    def adapt(self) -> AdaptSettings:
+        return AdaptSettings(method=self.method, penalty=self.penalty, standardize=True)
+
+    def fit(self, support: Centred) -> Linear:
+        head = (Ridge if self.method == "ridge" else Logistic)(self.penalty, standardize=True)
+        head.fit_centred(support)
+        return head
+
+
+def features_for(model: ClsViT, fixed: Mapping[str, Any]) -> dict[Pieces, FeatureSettings]:
+    """All have the model's crop and views, and the `fixed` blocks or parts."""
     choices = [model.features.replace({**choice, **fixed}) for choice in _FEATURES]
-    distinct = {tuple(model.pieces_of(features)): features for features in choices}
-    heads = [AdaptSettings(method=method, penalty=penalty, standardize=True) for method, penalty in _HEADS]
-    return [
-        Candidate(settings.model_copy(update={"features": features, "adapt": adapt}), pieces)
-        for pieces, features in distinct.items()
-        for adapt in heads
-    ]
+    return {tuple(model.pieces_of(features)): features for features in choices}

@@ -1,7 +1,7 @@
 """From a dataset and a model to a classifier's export, and what is known of its accuracy."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -14,8 +14,9 @@ from cdcls.digests import digest
 from cdcls.errors import InputError, counted, some
 from cdcls.fewshot.benchmark import choose_rows
 from cdcls.fewshot.confusion import class_balance, scored
-from cdcls.fitting.candidates import candidates_for
-from cdcls.fitting.validation import Candidate, Embedded, cross_validate
+from cdcls.fitting.candidates import Pieces, features_for
+from cdcls.fitting.embedded import Embedded
+from cdcls.fitting.validation import cross_validate
 from cdcls.model import Encoder, Export
 from cdcls.model.features import Piece
 
@@ -33,16 +34,18 @@ def fit_classifier(
     rows = usable_rows(dataset)
     splits = {name: split for name, split in export.splits.items() if name != _FITTED_ON}
     choose_rows(dataset, splits, "all")  # warns of images that helped to choose the model
-    candidates = candidates_for(encoder.module, export.settings.replace({"train.precision": encoder.precision}), fixed)
+    features = features_for(encoder.module, fixed)
     present, labels = np.unique(dataset.labels[rows], return_inverse=True)
     classes = [dataset.classes[label] for label in present]
 
     log.info("Embedding %s at %d px", counted(len(rows), "image"), encoder.image_size)
-    images = Embedded(embedded_pieces(encoder, dataset, rows, candidates), labels, dataset.units[rows])
-    log.info("Cross-validating %s", counted(len(candidates), "classifier"))
-    fitted = cross_validate(images, candidates, seed)
+    images = Embedded(embedded_pieces(encoder, dataset, rows, features), labels, dataset.units[rows])
+    log.info("Cross-validating")
+    fitted = cross_validate(images, list(features), seed)
 
-    settings = fitted.candidate.settings
+    settings = export.settings.replace({"train.precision": encoder.precision}).model_copy(
+        update={"features": features[fitted.candidate.pieces], "adapt": fitted.candidate.adapt}
+    )
     chosen = {f"features.{name}": value for name, value in settings.features.dotted().items()}
     chosen |= {f"adapt.{name}": getattr(settings.adapt, name) for name in ("method", "penalty", "standardize")}
     estimate = scored(labels, fitted.predicted, images.units, classes)
@@ -88,12 +91,12 @@ def usable_rows(dataset: Dataset) -> np.ndarray:
 
 
 def embedded_pieces(
-    encoder: Encoder, dataset: Dataset, rows: np.ndarray, candidates: Sequence[Candidate]
+    encoder: Encoder, dataset: Dataset, rows: np.ndarray, features: Iterable[Pieces]
 ) -> dict[Piece, Tensor]:
     """All that the candidates read, from one pass."""
-    pieces, features = sorted({piece for each in candidates for piece in each.pieces}), encoder.module.features
-    pixels = evaluation_pixels(dataset, encoder.image_size, features.crop)
-    return dict(zip(pieces, encoder.pieces(pixels, pieces, features.views, rows), strict=True))
+    pieces, own = sorted({piece for each in features for piece in each}), encoder.module.features
+    pixels = evaluation_pixels(dataset, encoder.image_size, own.crop)
+    return dict(zip(pieces, encoder.pieces(pixels, pieces, own.views, rows), strict=True))
 
 
 def confidence_table(probabilities: np.ndarray, labels: np.ndarray) -> list[dict[str, float]]:

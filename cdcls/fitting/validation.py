@@ -1,29 +1,20 @@
 """Choosing a classifier by cross-validation, and estimating the accuracy of that whole procedure."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
-from itertools import groupby
+from collections.abc import Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from scipy.special import softmax
 from torch import Tensor
 
-from cdcls.adapt import make_head
-from cdcls.adapt.linear import Centred, Linear
+from cdcls.adapt.linear import Centred
 from cdcls.fitting.calibration import calibrated_brier, calibration_factor
+from cdcls.fitting.candidates import HEADS, Candidate, Pieces
+from cdcls.fitting.embedded import Embedded
 from cdcls.fitting.folds import assign_folds, thinned
-from cdcls.model.features import Piece
-from cdcls.settings import TrialSettings
 
-MOST_TO_CHOOSE_ON = 1000  # images: the cost of comparing all candidates stops growing there
-
-
-class Candidate(NamedTuple):
-    settings: TrialSettings
-    pieces: tuple[Piece, ...]
+MOST_TO_CHOOSE_ON = 600  # images: the cost of comparing candidates stops growing there
 
 
 class Fitted(NamedTuple):
@@ -34,60 +25,46 @@ class Fitted(NamedTuple):
     probabilities: np.ndarray  # (N, W) by the chosen candidate, fitted without the image's fold
 
 
-@dataclass(eq=False)
-class Embedded:
-    pieces: Mapping[Piece, Tensor]  # (N, D) each
-    labels: np.ndarray
-    units: np.ndarray
+class Chooser:
+    """Cross-validation among some images. A fit without folds i and j serves the choices without either."""
 
-    def features(self, pieces: Sequence[Piece], mask: np.ndarray) -> Tensor:
-        rows = torch.from_numpy(np.flatnonzero(mask)).to(self.pieces[pieces[0]].device)
-        return torch.cat([self.pieces[piece].index_select(0, rows) for piece in pieces], dim=1)[None]
+    def __init__(self, images: Embedded, features: Sequence[Pieces], folds: np.ndarray, among: np.ndarray) -> None:
+        self.labels, self.targets, self.folds = images.labels[among], images.targets(among), folds[among]
+        self.coordinates = {pieces: images.coordinates(pieces, among) for pieces in features}
+        self.held_out = cache(self._held_out)
 
-    def heads(self, candidates: Sequence[Candidate], train: np.ndarray) -> Iterator[Linear]:
-        """Each candidate's head, fitted on a mask of the images. The candidates have to share their features."""
-        support = self.features(candidates[0].pieces, train)
-        targets = torch.eye(self.labels.max() + 1)[self.labels[train]].to(support)
-        centred = Centred(support, targets, candidates[0].settings.adapt.standardize)
-        for candidate in candidates:
-            head = make_head(candidate.settings.adapt)
-            assert isinstance(head, Linear)
-            head.fit_centred(centred)
-            yield head
+    def choice(self, *without: int) -> Candidate:
+        """First the features, with the first head. Then the head and its penalty, with those features."""
+        loss = cache(partial(self._loss, frozenset(without)))
+        probed = min((Candidate(pieces, *HEADS[0]) for pieces in self.coordinates), key=loss)
+        return min((Candidate(probed.pieces, *head) for head in HEADS), key=loss)
 
-    def logits(self, candidates: Sequence[Candidate], train: np.ndarray, test: np.ndarray) -> np.ndarray:
-        """(candidates, test images, W)"""
-        found: list[Tensor] = []
-        for (pieces, _), sharing in groupby(candidates, lambda each: (each.pieces, each.settings.adapt.standardize)):
-            query = self.features(pieces, test)
-            found += [head.logits(query) for head in self.heads(list(sharing), train)]
-        return torch.cat(found).cpu().numpy()
+    def _loss(self, without: frozenset[int], candidate: Candidate) -> float:
+        inner = sorted(set(self.folds.tolist()) - without)
+        logits = np.concatenate([self.held_out(candidate, without | {fold})[fold] for fold in inner])
+        return calibrated_brier(logits, np.concatenate([self.labels[self.folds == fold] for fold in inner]))
+
+    def _held_out(self, candidate: Candidate, left_out: frozenset[int]) -> dict[int, np.ndarray]:
+        x, train = self.coordinates[candidate.pieces], ~np.isin(self.folds, list(left_out))
+        head = candidate.fit(Centred(x[:, train], self.targets[train], standardize=False))
+        return {fold: head.logits(x[:, self.folds == fold])[0].numpy() for fold in left_out}
 
 
-def cross_validate(images: Embedded, candidates: Sequence[Candidate], seed: int = 0) -> Fitted:
-    """Nested, with the same folds inside and out. A fit without folds i and j thus serves the choices for both."""
+def cross_validate(images: Embedded, features: Sequence[Pieces], seed: int = 0) -> Fitted:
     labels, rng = images.labels, np.random.default_rng(seed)
     folds = assign_folds(labels, images.units, rng)
-    chooses, all_folds = thinned(labels, folds, MOST_TO_CHOOSE_ON, rng), set(folds.tolist())
+    chooser = Chooser(images, features, folds, thinned(labels, folds, MOST_TO_CHOOSE_ON, rng))
+    chosen = chooser.choice()
 
-    @cache
-    def held_out(left_out: frozenset[int]) -> dict[int, np.ndarray]:
-        test = chooses & np.isin(folds, list(left_out))
-        logits = images.logits(candidates, chooses & ~test, test)
-        return {fold: logits[:, folds[test] == fold] for fold in left_out}
+    def held_out(candidates: list[Candidate], test: np.ndarray) -> list[np.ndarray]:
+        pairs = zip(candidates, images.heads(candidates, ~test), strict=True)
+        return [head.logits(images.features(each.pieces, test))[0].cpu().numpy() for each, head in pairs]
 
-    def choice(without: frozenset[int]) -> Candidate:
-        inner = sorted(all_folds - without)
-        logits = np.concatenate([held_out(without | {fold})[fold] for fold in inner], axis=1)
-        truth = np.concatenate([labels[chooses & (folds == fold)] for fold in inner])
-        return candidates[int(np.argmin([calibrated_brier(each, truth) for each in logits]))]
-
-    chosen = choice(frozenset())
     predicted, logits = np.empty_like(labels), np.empty((len(labels), labels.max() + 1))
-    for fold in all_folds:
-        test = folds == fold
-        nested, logits[test] = images.logits([choice(frozenset([fold])), chosen], ~test, test)
-        predicted[test] = nested.argmax(1)
+    for fold in np.unique(folds).tolist():
+        nested, test = chooser.choice(fold), folds == fold
+        found = held_out([chosen] if nested == chosen else [nested, chosen], test)
+        predicted[test], logits[test] = found[0].argmax(1), found[-1]
 
     (head,) = images.heads([chosen], np.ones(len(labels), bool))
     factor = calibration_factor(logits, labels)

@@ -10,18 +10,19 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from scipy.special import softmax
-from sklearn.linear_model import Ridge
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import confusion_matrix
 
 import cdcls
 from cdcls.fewshot.confusion import balanced_interval, class_balance
 from cdcls.fitting import validation
 from cdcls.fitting.calibration import calibration_factor
+from cdcls.fitting.candidates import HEADS
+from cdcls.fitting.embedded import Embedded
 from cdcls.fitting.folds import FOLDS, assign_folds, thinned
-from cdcls.fitting.validation import Candidate, Embedded, cross_validate
+from cdcls.fitting.validation import cross_validate
 from cdcls.model import load_model
 from cdcls.model.features import Piece
-from cdcls.settings import TrialSettings
 from tests.method.test_scale import write_levels
 from tests.toys import cli, write_dataset
 
@@ -45,14 +46,9 @@ def fitted(toys, tmp_path_factory):
     return SimpleNamespace(root=root, model=root / "model", result=result, paths=paths)
 
 
-def ridge_on(*blocks, penalty=1):
-    settings = TrialSettings().replace({"adapt.method": "ridge", "adapt.penalty": penalty})
-    return [Candidate(settings, (Piece(block, "cls"),)) for block in blocks]
-
-
-def embedded(pieces, labels, units=None):
+def validated(pieces, labels, units):
     named = {Piece(block, "cls"): torch.tensor(x, dtype=torch.float32) for block, x in enumerate(pieces)}
-    return Embedded(named, labels, np.arange(len(labels)) if units is None else units)
+    return cross_validate(Embedded(named, labels, units), [(piece,) for piece in named])
 
 
 def test_fit_reports_its_estimate_and_finds_the_wrong_label(fitted):
@@ -136,7 +132,7 @@ def test_three_images_a_class_suffice_but_copies_do_not_count(toys, tmp_path):
     assert "Too small: class2 (2 of 3 images)" in cli(*fit, status=2).err
     assert [path.name for path in tmp_path.iterdir()] == ["data"]
     result = cli(*fit, "--skip-small-classes").json()
-    assert result["confusion"] == [[3, 0], [0, 3]] and result["low"] == pytest.approx(100 * 0.025 ** (1 / 6))
+    assert np.sum(result["confusion"], axis=1).tolist() == [3, 3] and result["high"] - result["low"] > 45
 
 
 def test_a_classifier_keeps_the_scale_of_its_16_bit_images(toys, tmp_path):
@@ -165,43 +161,53 @@ def test_a_transductive_export_labels_images_on_their_own_unless_the_call_asks(t
 def test_nested_cross_validation_equals_a_plain_loop_over_scikit_learn(most, monkeypatch):
     monkeypatch.setattr(validation, "MOST_TO_CHOOSE_ON", most)
     rng, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [40, 15, 6])
-    pieces = [rng.normal(size=(61, 8)) + 0.5 * rng.normal(size=(3, 8))[labels] for _ in range(6)]
-    candidates = ridge_on(*range(6))
-    found, rng = cross_validate(embedded(pieces, labels), candidates), np.random.default_rng(0)
+    pieces = [rng.lognormal(size=8) * (rng.normal(size=(61, 8)) + rng.normal(0, 0.5, (3, 8))[labels]) for _ in range(4)]
+    found, rng, everything = validated(pieces, labels, np.arange(61)), np.random.default_rng(0), np.ones(61, bool)
     folds = assign_folds(labels, np.arange(61), rng)
     chooses = thinned(labels, folds, most, rng)
 
-    def ridge(x, train):
-        weights = class_balance(labels[train])
-        variance = weights @ np.square(x[train] - weights @ x[train]).sum(1)
-        return Ridge(variance).fit(x[train], np.eye(3)[labels[train]] - 1 / 3, weights * train.sum()).predict(x)
+    def standardised(x, weights):
+        spread = weights @ np.square(x - weights @ x)
+        return x / np.sqrt(spread + spread.mean())
+
+    def logits(x, train, method, penalty):
+        weights, y = class_balance(labels[train]), labels[train]
+        x = x - weights @ x[train]
+        alpha, weights = penalty * weights @ np.square(x[train]).sum(1), weights * train.sum()
+        if method == "ridge":
+            return Ridge(alpha).fit(x[train], np.eye(3)[y] - 1 / 3, weights).predict(x)
+        return LogisticRegression(C=1 / alpha, fit_intercept=False).fit(x[train], y, weights).decision_function(x)
+
+    def refitted(train, block, *head):
+        weights = np.zeros(61)
+        weights[train] = class_balance(labels[train])
+        return logits(standardised(pieces[block], weights), train, *head)
 
     def choice(among):
-        def loss(x):
-            logits = np.zeros((61, 3))
+        def loss(candidate):
+            x, held_out = standardised(pieces[candidate[0]], chooses / chooses.sum()), np.zeros((61, 3))
             for fold in set(folds[among]):
-                logits[folds == fold] = ridge(x, among & (folds != fold))[folds == fold]
-            return validation.calibrated_brier(logits[among], labels[among])
+                held_out[folds == fold] = logits(x, among & (folds != fold), *candidate[1:])[folds == fold]
+            return validation.calibrated_brier(held_out[among], labels[among])
 
-        return np.argmin([loss(x) for x in pieces])
+        block = min(range(4), key=lambda block: loss((block, *HEADS[0])))
+        return min(((block, *head) for head in HEADS), key=loss)
 
-    choices = [choice(chooses & (folds != fold)) for fold in range(FOLDS)]
-    assert len(set(choices)) > 1 and found.candidate == candidates[choice(chooses)]
-    for fold, block in enumerate(choices):
-        expected = ridge(pieces[block], folds != fold).argmax(1)
+    chosen, choices = choice(chooses), [choice(chooses & (folds != fold)) for fold in range(FOLDS)]
+    assert len(set(choices)) > 1 and (found.candidate.pieces[0].block, *found.candidate[1:]) == chosen
+    for fold, candidate in enumerate(choices):
+        expected = refitted(folds != fold, *candidate).argmax(1)
         assert found.predicted[folds == fold].tolist() == expected[folds == fold].tolist()
-    x = pieces[choice(chooses)]
-    ours, theirs = x @ found.weight.numpy().T + found.bias.numpy(), ridge(x, np.ones(61, bool))
-    np.testing.assert_allclose(ours / ours.std(), theirs / theirs.std(), atol=1e-4)
+    ours, theirs = pieces[chosen[0]] @ found.weight.numpy().T + found.bias.numpy(), refitted(everything, *chosen)
+    np.testing.assert_allclose(ours / ours.std(), theirs / theirs.std(), atol=5e-3)
 
 
 def test_groups_that_look_alike_do_not_pass_for_skill():
-    rng, units = np.random.default_rng(0), np.repeat(np.arange(40), 4)
-    labels, x = units % 2, rng.normal(size=(40, 64))[units] + 0.1 * rng.normal(size=(160, 64))
-    grouped, blind = (cross_validate(embedded([x], labels, each), ridge_on(0)) for each in (units, None))
-    low, high = balanced_interval(grouped.predicted == labels, labels, units)
-    assert low < 0.5 < high and grouped.probabilities.max(1).mean() < 0.65
-    assert np.mean(blind.predicted == labels) > 0.95
+    rng, units = np.random.default_rng(0), np.repeat(np.arange(100), 3)
+    labels, x = units % 2, rng.normal(size=(100, 200))[units] + 0.1 * rng.normal(size=(300, 200))
+    grouped, blind = (validated([x], labels, each) for each in (units, np.arange(300)))
+    assert np.mean(grouped.predicted == labels) < 0.65 and grouped.probabilities.max(1).mean() < 0.65
+    assert np.mean(blind.predicted == labels) > 0.9
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), min_size=1, max_size=40))

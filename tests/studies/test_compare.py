@@ -2,22 +2,33 @@ import pytest
 
 import search
 from cdcls.model import Export
-from search.schedule import ranking
-from tests.toys import cli
+from tests.toys import cli, run_here, write_study
 
 
-def test_a_study_against_its_backbone_gives_the_studys_own_verdict(toys, searched):
+@pytest.fixture(scope="module")
+def study(toys, tmp_path_factory):
+    """Trial 0 is the losing arm, which no seed moves."""
+    root = tmp_path_factory.mktemp("compared")
+    arms = {
+        "early": {"train.epochs": 0, "cls.init": "pretrained", "features.blocks": [1], "features.parts": ["std"]},
+        "trained": {"train.epochs": 1, "features.blocks": "all", "features.parts": ["cls", "mean"]},
+    }
+    return run_here(write_study(root / "study.yaml", toys, arms=arms, seeds=2), root / "out").folder
+
+
+def test_a_study_against_its_loser_gives_the_studys_own_comparison(study, tmp_path):
     """The study reached it from stored outcomes, on the same test images, episodes and seeds."""
-    ours = cli("compare", toys.backbone, searched.folder, "--json").json()
-    theirs = [each for each in search.status(searched.folder)["comparisons"] if each["against"] == "untrained"]
+    ours = cli("compare", search.export(study, tmp_path / "early", trial=0), study, "--json").json()
     assert ours["b"]["seeds"] == 2 and ours["cautions"] == []
-    for one, other in zip(ours["comparisons"], theirs, strict=True):
-        assert one == pytest.approx(other | {"name": str(searched.folder), "against": str(toys.backbone)})
-    assert ours["b"]["accuracy"] - ours["a"]["accuracy"] == pytest.approx(theirs[0]["difference"])
+    for one, other in zip(ours["comparisons"], search.status(study)["comparisons"], strict=True):
+        assert one.keys() == other.keys()
+        for key in ("target", "difference", "images_error", "seeds_error", "episode_ci95"):
+            assert one[key] == pytest.approx(other[key])
+    assert ours["b"]["accuracy"] - ours["a"]["accuracy"] == pytest.approx(ours["comparisons"][0]["difference"])
 
 
-def test_images_that_chose_either_are_left_out_or_named(toys, searched, tmp_path):
-    a, b = search.export(searched.folder, tmp_path / "a"), tmp_path / "b"
+def test_images_that_chose_either_are_left_out_or_named(toys, study, tmp_path):
+    a, b = search.export(study, tmp_path / "a"), tmp_path / "b"
     assert "Give --data" in cli("compare", a, toys.backbone, status=2).err
     same = cli("compare", a, a, "--data", toys.near, "--data", toys.source, "--json").json()
     assert same["images"] == {"near": 35, "source": 48}
@@ -28,4 +39,4 @@ def test_images_that_chose_either_are_left_out_or_named(toys, searched, tmp_path
     swapped.save(b)
     text = cli("compare", a, b, "--data", toys.near).out
     assert all(f"35 images helped to choose {side}," in text for side in (a, b))
-    assert ("has one seed" in text) == bool(ranking.best_trial(searched).settings.train.epochs)
+    assert "has one seed" in text
