@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from scipy.special import softmax
 from torch import Tensor
 
@@ -45,7 +46,7 @@ class Chooser:
         return calibrated_brier(logits, np.concatenate([self.labels[self.folds == fold] for fold in inner]))
 
     def _held_out(self, candidate: Candidate, left_out: frozenset[int]) -> dict[int, np.ndarray]:
-        x, train = self.coordinates[candidate.pieces], ~np.isin(self.folds, list(left_out))
+        x, train = self.coordinates[candidate.pieces], torch.from_numpy(~np.isin(self.folds, list(left_out)))
         head = candidate.fit(Centred(x[:, train], self.targets[train], standardize=False))
         return {fold: head.logits(x[:, self.folds == fold])[0].numpy() for fold in left_out}
 

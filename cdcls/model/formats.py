@@ -10,6 +10,7 @@ import warnings
 from importlib.metadata import version
 from pathlib import Path
 
+import numpy as np
 import torch
 import yaml
 
@@ -103,11 +104,11 @@ def write_onnx(export: Export, folder: Path) -> None:
 def _add_labels(path: Path, classes: list[str]) -> None:
     """PyTorch has no strings, so the names are looked up in the finished graph."""
     import onnx
-    from onnx import TensorProto, helper
+    from onnx import TensorProto, helper, numpy_helper
 
     model = onnx.load(path)
     graph = model.graph
-    graph.initializer.append(helper.make_tensor("classes", TensorProto.STRING, [len(classes)], classes))
+    graph.initializer.append(numpy_helper.from_array(np.array(classes, object), "classes"))
     graph.node.append(helper.make_node("ArgMax", ["probabilities"], ["likeliest"], axis=1, keepdims=0))
     graph.node.append(helper.make_node("Gather", ["classes", "likeliest"], ["labels"]))
     graph.output.insert(0, helper.make_tensor_value_info("labels", TensorProto.STRING, ["batch"]))

@@ -7,18 +7,18 @@ from tests.toys import cli, run_here, write_study
 
 @pytest.fixture(scope="module")
 def study(toys, tmp_path_factory):
-    """Trial 0 is the losing arm, which no seed moves."""
     root = tmp_path_factory.mktemp("compared")
+    wide = {"features.blocks": "all", "features.parts": ["cls", "mean", "std"], "adapt.method": "ridge"}
     arms = {
-        "early": {"train.epochs": 0, "cls.init": "pretrained", "features.blocks": [1], "features.parts": ["std"]},
-        "trained": {"train.epochs": 1, "features.blocks": "all", "features.parts": ["cls", "mean"]},
+        "stock": {"train.epochs": 0, "cls.init": "pretrained"},
+        "trained": {"train.epochs": 1, "train.backbone_lr_scale": 0.01} | wide,
     }
     return run_here(write_study(root / "study.yaml", toys, arms=arms, seeds=2), root / "out").folder
 
 
-def test_a_study_against_its_loser_gives_the_studys_own_comparison(study, tmp_path):
+def test_a_study_against_its_backbone_gives_the_studys_own_comparison(toys, study):
     """The study reached it from stored outcomes, on the same test images, episodes and seeds."""
-    ours = cli("compare", search.export(study, tmp_path / "early", trial=0), study, "--json").json()
+    ours = cli("compare", toys.backbone, study, "--json").json()
     assert ours["b"]["seeds"] == 2 and ours["cautions"] == []
     for one, other in zip(ours["comparisons"], search.status(study)["comparisons"], strict=True):
         assert one.keys() == other.keys()
