@@ -9,22 +9,31 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
+from cdcls.errors import InputError, some
 from cdcls.plugins import use_imports
 from cdcls.settings import HEADS, Precision
 
 if TYPE_CHECKING:
     from cdcls.data import Dataset, DataSpec
-    from cdcls.model import Encoder, Export
+    from cdcls.model import Classifier, Encoder, Export
 
 log = logging.getLogger(__name__)
 
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
-Model = Annotated[str, Argument(help="An export, a checkpoint file, or a backbone's name.")]
+Model = Annotated[str, Argument(help="A classifier, an export, a checkpoint file, or a backbone's name.")]
 BackboneName = Annotated[str | None, Option(help="The architecture of a checkpoint file, if its shapes do not tell.")]
 ImageSize = Annotated[int | None, Option(min=1, max=2048, help="Input size in pixels. Default: the export's, or 224.")]
 PrecisionChoice = Annotated[Precision | None, Option(help="Default: the export's if this device has it, or auto.")]
 Device = Annotated[str | None, Option(help="cuda, cuda:N, mps or cpu. Default: the fastest.")]
+
+Way = Annotated[int | None, Option(help="Classes per episode. Default: the export's, or 5.")]
+Shot = Annotated[list[str] | None, Option(help="Repeat it for several. Default: the export's, or 1 and 5.")]
+Queries = Annotated[int | None, Option(help="Per class. Default: the export's, or 15.")]
+Balance = Annotated[Literal["balanced", "dirichlet"] | None, Option(help="dirichlet: uneven queries.")]
+Episodes = Annotated[int | None, Option(help="Default: the export's, or 2000 (100 if a token is trained).")]
+EpisodeSeed = Annotated[int | None, Option(min=0, help="Of the episodes. Default: the export's, or 0.")]
+DisjointGroups = Annotated[bool | None, Option(help="Keep a group out of both support and queries.")]
 
 MethodChoice = Annotated[
     str | None, Option(help=f"{', '.join(HEADS)} or module:Class. Default: the export's, or prototypes.")
@@ -51,7 +60,7 @@ GroupColumn = Annotated[str | None, Option(help="A table's column of groups, or 
 Sheet = Annotated[str | None, Option(help="A workbook's sheet.")]
 Encoding = Annotated[str | None, Option(help="A table's encoding, if not Unicode or Windows-1252.")]
 SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Leave out missing and damaged images.")]
-SkipSmall = Annotated[bool, Option("--skip-small-classes", help="Leave out classes too small for the episodes.")]
+SkipSmall = Annotated[bool, Option("--skip-small-classes", help="Leave out classes that are too small.")]
 
 
 def _data_options(
@@ -93,6 +102,16 @@ def given(context: Context, names: Any) -> dict[str, Any]:
     return {name: value for name, value in context.params.items() if name in names and value is not None}
 
 
+def episode_changes(context: Context) -> dict[str, Any]:
+    """What a command's options change of `evaluation.*`."""
+    changes = given(context, ("way", "queries", "balance", "episodes", "seed", "disjoint_groups"))
+    if shots := context.params["shot"]:
+        changes["shots"] = [value for values in shots for value in values.split(",")]
+    if "episodes" in changes:
+        changes["finetune_episodes"] = changes["episodes"]
+    return changes
+
+
 def data_spec(context: Context, path: str) -> "DataSpec":
     from cdcls.data import DataSpec
 
@@ -117,17 +136,41 @@ def for_model(target: "Dataset", encoder: "Encoder") -> "Dataset":
     return target.for_model(encoder.scale)
 
 
+def as_classifier(context: Context, encoder: "Encoder") -> "Classifier":
+    """For a command without --support."""
+    from cdcls.model import Classifier
+    from cdcls.settings import AdaptSettings
+
+    model = context.params["model"]
+    if not isinstance(encoder, Classifier):
+        raise InputError(
+            f"{model} has no classes. Give examples with --support, or make a classifier with `cdcls fit`."
+        )
+    if unused := [
+        f"--{name.replace('_', '-')}" for name in given(context, [*AdaptSettings.model_fields, "grey_range"])
+    ]:
+        raise InputError(f"{model} is fitted already. Leave out {some(unused)}, or give examples with --support.")
+    return encoder
+
+
 def load_encoder(context: Context, model: str) -> tuple["Export", "Encoder"]:
-    from cdcls import hardware
-    from cdcls.model import Encoder, load_model
-    from cdcls.settings import AdaptSettings, FeatureSettings
+    from cdcls.model import load_model
 
     options = context.params
     use_imports([os.getcwd()])  # for a head of the user's own
     export = load_model(model, architecture=options.get("backbone"), seed=options.get("seed") or 0)
+    return export, encoder_of(context, export)
+
+
+def encoder_of(context: Context, export: "Export") -> "Encoder":
+    from cdcls import hardware
+    from cdcls.model import Encoder
+    from cdcls.settings import AdaptSettings, FeatureSettings
+
+    options = context.params
     precision = options.get("precision") or export.settings.train.precision
     if not options.get("precision") and not hardware.has_bf16(hardware.pick_device(options.get("device"))):
         precision = "fp32"
     encoder = Encoder.of(export, options.get("image_size"), options.get("device"), precision)
     encoder.adapt = encoder.adapt.replace(given(context, AdaptSettings.model_fields))
-    return export, encoder.reading(encoder.module.features.replace(given(context, FeatureSettings.model_fields)))
+    return encoder.reading(encoder.module.features.replace(given(context, FeatureSettings.model_fields)))

@@ -1,0 +1,72 @@
+"""Choosing a classifier by cross-validation, and estimating the accuracy of that whole procedure."""
+
+from collections.abc import Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from scipy.special import softmax
+from torch import Tensor
+
+from cdcls.adapt.linear import Centred
+from cdcls.fitting.calibration import calibrated_brier, calibration_factor
+from cdcls.fitting.candidates import HEADS, Candidate, Pieces
+from cdcls.fitting.embedded import Embedded
+from cdcls.fitting.folds import assign_folds, thinned
+
+MOST_TO_CHOOSE_ON = 600  # images: the cost of comparing candidates stops growing there
+
+
+class Fitted(NamedTuple):
+    candidate: Candidate
+    weight: Tensor  # (W, P · D), calibrated
+    bias: Tensor  # (W,)
+    predicted: np.ndarray  # (N,) by classifiers that were chosen and fitted without the image's fold
+    probabilities: np.ndarray  # (N, W) by the chosen candidate, fitted without the image's fold
+
+
+class Chooser:
+    """Cross-validation among some images. A fit without folds i and j serves the choices without either."""
+
+    def __init__(self, images: Embedded, features: Sequence[Pieces], folds: np.ndarray, among: np.ndarray) -> None:
+        self.labels, self.targets, self.folds = images.labels[among], images.targets(among), folds[among]
+        self.coordinates = {pieces: images.coordinates(pieces, among) for pieces in features}
+        self.held_out = cache(self._held_out)
+
+    def choice(self, *without: int) -> Candidate:
+        """First the features, with the first head. Then the head and its penalty, with those features."""
+        loss = cache(partial(self._loss, frozenset(without)))
+        probed = min((Candidate(pieces, *HEADS[0]) for pieces in self.coordinates), key=loss)
+        return min((Candidate(probed.pieces, *head) for head in HEADS), key=loss)
+
+    def _loss(self, without: frozenset[int], candidate: Candidate) -> float:
+        inner = sorted(set(self.folds.tolist()) - without)
+        logits = np.concatenate([self.held_out(candidate, without | {fold})[fold] for fold in inner])
+        return calibrated_brier(logits, np.concatenate([self.labels[self.folds == fold] for fold in inner]))
+
+    def _held_out(self, candidate: Candidate, left_out: frozenset[int]) -> dict[int, np.ndarray]:
+        x, train = self.coordinates[candidate.pieces], torch.from_numpy(~np.isin(self.folds, list(left_out)))
+        head = candidate.fit(Centred(x[:, train], self.targets[train], standardize=False))
+        return {fold: head.logits(x[:, self.folds == fold])[0].numpy() for fold in left_out}
+
+
+def cross_validate(images: Embedded, features: Sequence[Pieces], seed: int = 0) -> Fitted:
+    labels, rng = images.labels, np.random.default_rng(seed)
+    folds = assign_folds(labels, images.units, rng)
+    chooser = Chooser(images, features, folds, thinned(labels, folds, MOST_TO_CHOOSE_ON, rng))
+    chosen = chooser.choice()
+
+    def held_out(candidates: list[Candidate], test: np.ndarray) -> list[np.ndarray]:
+        pairs = zip(candidates, images.heads(candidates, ~test), strict=True)
+        return [head.logits(images.features(each.pieces, test))[0].cpu().numpy() for each, head in pairs]
+
+    predicted, logits = np.empty_like(labels), np.empty((len(labels), labels.max() + 1))
+    for fold in np.unique(folds).tolist():
+        nested, test = chooser.choice(fold), folds == fold
+        found = held_out([chosen] if nested == chosen else [nested, chosen], test)
+        predicted[test], logits[test] = found[0].argmax(1), found[-1]
+
+    (head,) = images.heads([chosen], np.ones(len(labels), bool))
+    factor = calibration_factor(logits, labels)
+    return Fitted(chosen, factor * head.weights[0], factor * head.bias[0, :, 0], predicted, softmax(factor * logits, 1))

@@ -1,0 +1,42 @@
+import pytest
+
+import search
+from cdcls.model import Export
+from tests.toys import cli, run_here, write_study
+
+
+@pytest.fixture(scope="module")
+def study(toys, tmp_path_factory):
+    root = tmp_path_factory.mktemp("compared")
+    wide = {"features.blocks": "all", "features.parts": ["cls", "mean", "std"], "adapt.method": "ridge"}
+    arms = {
+        "stock": {"train.epochs": 0, "cls.init": "pretrained"},
+        "trained": {"train.epochs": 1, "train.backbone_lr_scale": 0.01} | wide,
+    }
+    return run_here(write_study(root / "study.yaml", toys, arms=arms, seeds=2), root / "out").folder
+
+
+def test_a_study_against_its_backbone_gives_the_studys_own_comparison(toys, study):
+    """The study reached it from stored outcomes, on the same test images, episodes and seeds."""
+    ours = cli("compare", toys.backbone, study, "--json").json()
+    assert ours["b"]["seeds"] == 2 and ours["cautions"] == []
+    for one, other in zip(ours["comparisons"], search.status(study)["comparisons"], strict=True):
+        assert one.keys() == other.keys()
+        for key in ("target", "difference", "images_error", "seeds_error", "episode_ci95"):
+            assert one[key] == pytest.approx(other[key])
+    assert ours["b"]["accuracy"] - ours["a"]["accuracy"] == pytest.approx(ours["comparisons"][0]["difference"])
+
+
+def test_images_that_chose_either_are_left_out_or_named(toys, study, tmp_path):
+    a, b = search.export(study, tmp_path / "a"), tmp_path / "b"
+    assert "Give --data" in cli("compare", a, toys.backbone, status=2).err
+    same = cli("compare", a, a, "--data", toys.near, "--data", toys.source, "--json").json()
+    assert same["images"] == {"near": 35, "source": 48}
+    assert {(each["difference"], each["low"], each["high"]) for each in same["comparisons"]} == {(0, 0, 0)}
+
+    swapped = Export.open(a)
+    swapped.splits["near"]["select"] = swapped.splits["near"]["test"]
+    swapped.save(b)
+    text = cli("compare", a, b, "--data", toys.near).out
+    assert all(f"35 images helped to choose {side}," in text for side in (a, b))
+    assert "has one seed" in text
