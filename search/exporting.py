@@ -3,6 +3,7 @@
 import os
 import shlex
 import sys
+import zipfile
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -103,11 +104,14 @@ def write_export(export: Export, folder: Path) -> None:
 
 
 def write_best(record: Record, trial: Trial, folder: Path) -> None:
-    """The trial's export, and a study file that trains it again."""
+    """The trial's export, as a folder and as one file, and a study file that trains it again."""
     keys = {"source", "model", "targets", "trial", "evaluation", "imports", "clusters"}
     study = study_of_trial(record, trial).model_dump(mode="json", include=keys, exclude_none=True)
     write_text(folder / "best.yaml", yaml.safe_dump(study, sort_keys=False, allow_unicode=True))
     write_export(export_of(record, trial), folder / "export")
+    with zipfile.ZipFile(folder / "model.zip", "w") as archive:
+        for path in sorted((folder / "export").iterdir()):
+            archive.write(path, path.name)
 
 
 def study_of_trial(record: Record, trial: Trial) -> Study:

@@ -1,10 +1,15 @@
 """A folder that stands alone: weights, preprocessing, settings, scores and origin."""
 
 import json
+import tempfile
+import zipfile
+import zlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from cdcls.data.images import RESIZE_RATIO
@@ -20,10 +25,26 @@ from cdcls.settings import EvaluationSettings, TrialSettings
 from cdcls.storage import write_text
 
 FORMAT = 2
+_FILES = ("cdcls.json", "splits.json", "model.safetensors")
 
 
 def is_export(folder: Path) -> bool:
-    return (folder / "cdcls.json").is_file()
+    """Also one that is zipped, and one that lacks its description, whose weights would pass for a plain backbone."""
+    zipped = folder.suffix == ".zip" and folder.is_file() and not _is_torch_archive(folder)
+    undescribed = all((folder / name).is_file() for name in ("splits.json", "MLmodel"))
+    return zipped or undescribed or (folder / "cdcls.json").is_file()
+
+
+def is_part_of_export(path: Path) -> bool:
+    """Whether a weights file needs an export's other files to be read right."""
+    with suppress(SafetensorError), safe_open(path, "np") as weights:
+        return weights.metadata() == {"cdcls": "export"}
+    return False
+
+
+def _is_torch_archive(path: Path) -> bool:
+    with path.open("rb") as file:
+        return b"/data.pkl" in file.read(300)
 
 
 @dataclass(eq=False)
@@ -68,13 +89,17 @@ class Export:
 
     def save(self, folder: Path) -> None:
         encoder = {f"vit.{key}": tensor for key, tensor in self.backbone.tensors.items()}
-        write_tensors(folder / "model.safetensors", encoder | self.extras)
+        write_tensors(folder / "model.safetensors", encoder | self.extras, {"cdcls": "export"})
         write_text(folder / "splits.json", json.dumps(self.splits))
         write_text(folder / "README.md", model_card(self.description(), "cdcls"))
         write_text(folder / "cdcls.json", json.dumps(self.description(), indent=2) + "\n")
 
     @classmethod
     def open(cls, folder: Path) -> Self:
+        if folder.is_file():
+            return cls._unzip(folder)
+        if lacking := [name for name in _FILES if not (folder / name).is_file()]:
+            raise InputError(f"{folder} is not a whole export: it lacks {lacking[0]}. Copy or export it again.")
         origin = str(folder / "cdcls.json")
         try:
             described, splits = (json.loads((folder / name).read_bytes()) for name in ("cdcls.json", "splits.json"))
@@ -94,5 +119,22 @@ class Export:
                 splits,
                 Scale.parse(described["preprocessing"].get("scale", IMAGE_BY_IMAGE), origin),
             )
-        except (json.JSONDecodeError, UnicodeError, FileNotFoundError, KeyError, TypeError) as error:
+        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
             raise InputError(f"{folder} is not a whole export ({error!r}). Copy or export it again.") from None
+
+    @classmethod
+    def _unzip(cls, path: Path) -> Self:
+        """The files may lie in a folder of the archive, as when someone zips an export."""
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                with zipfile.ZipFile(path) as archive:
+                    members = [name for name in archive.namelist() if Path(name).name in _FILES]
+                    if len({Path(name).parent for name in members}) > 1:
+                        raise InputError(f"{path} holds several models. Unzip it, and give the folder of one.")
+                    for name in members:
+                        Path(scratch, Path(name).name).write_bytes(archive.read(name))
+                return cls.open(Path(scratch))
+            except (zipfile.BadZipFile, zlib.error) as error:
+                raise InputError(f"{path} is not a whole zip file ({error}). Copy or download it again.") from None
+            except InputError as error:
+                raise InputError(str(error).replace(scratch, str(path))) from None

@@ -16,7 +16,7 @@ from cdcls.errors import InputError, suggest
 from cdcls.model.architecture import Architecture
 from cdcls.model.backbone import Backbone
 from cdcls.model.checkpoints import find_encoder
-from cdcls.model.export import Export, is_export
+from cdcls.model.export import Export, is_export, is_part_of_export
 from cdcls.model.tensors import read_checkpoint
 from cdcls.model.transformers_format import read_architecture
 from cdcls.seeded import random_tokens
@@ -39,6 +39,9 @@ def load_model(model: str | os.PathLike[str], *, architecture: str | None = None
     model = os.path.expanduser(model)
     if is_export(Path(model)):
         return Export.open(Path(model))
+    for weights in (Path(model), Path(model, "model.safetensors")):
+        if weights.is_file() and is_part_of_export(weights):
+            return Export.open(weights.parent)
     backbone = (
         _load(architecture, model, seed) if architecture else load_backbone(BackboneSettings(name=model), seed=seed)
     )

@@ -1,4 +1,5 @@
 import json
+import os
 import shutil
 
 import numpy as np
@@ -100,6 +101,24 @@ def test_what_cannot_be_exported_says_why_and_leaves_nothing(searched, tmp_path)
     assert "has no trial 99" in cli(*export, "--trial", 99, status=2).err
     assert not list(tmp_path.iterdir())
     assert "not an empty folder" in cli("export", searched.folder, "--out", searched.folder, status=2).err
+
+
+def test_a_zipped_export_is_the_same_model_and_an_incomplete_one_names_what_it_lacks(toys, searched, tmp_path):
+    def zipped():
+        return shutil.make_archive(tmp_path / "model (1)", "zip", tmp_path, "model")
+
+    folder, paths = search.export(searched.folder, tmp_path / "model"), sorted(toys.near.glob("*/*"))[:3]
+    np.testing.assert_array_equal(cdcls.load(zipped()).embed(paths), cdcls.load(folder).embed(paths))
+    for name in ("cdcls.json", "splits.json", "model.safetensors"):
+        (folder / name).rename(tmp_path / name)
+        for model in (folder, zipped()):
+            refused = cli("evaluate", model, "--data", toys.near, status=2).err
+            assert f"{model} is not a whole export: it lacks {name}" in refused
+        shutil.copy(tmp_path / name, folder)
+    (tmp_path / "cdcls.json").unlink()
+    assert "lacks cdcls.json" in cli("evaluate", tmp_path / "model.safetensors", "--data", toys.near, status=2).err
+    os.truncate(cut := zipped(), 1000)
+    assert "not a whole zip file" in cli("evaluate", cut, "--data", toys.near, status=2).err
 
 
 def test_a_trial_without_weights_can_be_trained_again_as_the_message_says(searched, tmp_path):
