@@ -48,11 +48,6 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 }
 
 
-def latex_table(header: Sequence[str], rows: Rows) -> str:
-    """A booktabs `tabular`. Names in other scripts stay as they are, and need XeLaTeX or LuaLaTeX."""
-    top, *body = (
-        " & ".join(" ".join(str(cell).split()).translate(str.maketrans(_LATEX)) for cell in row) + r" \\"
-        for row in (header, *rows)
-    )
-    opening = rf"\begin{{tabular}}{{l{'r' * (len(header) - 1)}}}"
-    return "\n".join([opening, r"\toprule", top, r"\midrule", *body, r"\bottomrule", r"\end{tabular}", ""])
+def latex_text(value: object) -> str:
+    """Names in other scripts stay as they are, and need XeLaTeX or LuaLaTeX."""
+    return " ".join(str(value).split()).translate(str.maketrans(_LATEX))

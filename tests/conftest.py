@@ -18,7 +18,7 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
-from tests.toys import run_here, write_backbone, write_dataset, write_study  # noqa: E402
+from tests.toys import FOUR_AXES, run_here, write_backbone, write_dataset, write_study  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
@@ -56,3 +56,14 @@ def searched(toys, tmp_path_factory):
     root = tmp_path_factory.mktemp("searched")
     study = write_study(root / "study.yaml", toys, {"search.trials": 14, "confirm.finalists": 2, "confirm.seeds": 2})
     return run_here(study, root / "out")
+
+
+@pytest.fixture(scope="session")
+def won(toys, tmp_path_factory):
+    """A search that a searched trial wins, by features that its controls lack. Tests must not change it."""
+    root = tmp_path_factory.mktemp("won")
+    changes = {"search.trials": 3, "confirm.finalists": 1, "confirm.seeds": 2, "trial.train.epochs": 1}
+    space = {"features.parts": [["std"]], "domains.orth_weight": FOUR_AXES["domains.orth_weight"]}
+    record = run_here(write_study(root / "study.yaml", toys, changes, space=space), root / "won")
+    assert record.head.verdicts[0].winner.startswith("trial-")
+    return record

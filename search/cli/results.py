@@ -2,12 +2,12 @@
 
 import logging
 import os
-import re
 import socket
 import sys
+import tempfile
 import webbrowser
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
@@ -37,26 +37,26 @@ def status(
 
 
 def ui(
-    folder: Folder,
+    folders: Annotated[list[Path], Argument(metavar="DIR...", help="The folders of one or more studies.")],
     port: Annotated[int | None, Option(min=1, max=65535, help="Default: 5000. If busy, the next free one.")] = None,
     browser: Annotated[bool, Option(help="Open a browser, when run from a terminal on a desktop.")] = True,
 ) -> None:
-    """Open the study's trials in MLflow's UI."""
-    from search.exporting import write_best
-    from search.record import has_driver
+    """Open the trials of one study, or of several together, in MLflow's UI."""
     from search.runner.stopping import Stop
-    from search.tracking.store import Store
-    from search.tracking.ui import caught_up, free_port, runs_page, serving
+    from search.tracking.server import listening, serve
+    from search.tracking.ui import viewing
 
-    if not has_driver(folder):
-        with caught_up(folder, write_best):
-            pass
-    page, store = runs_page(folder), Store(folder)
-    if store.is_server:
-        return print(re.sub(r"//[^/]*@", "//", store.uri).rstrip("/") + page)
-    port = free_port(port)
-    with Stop(None).on_signals(at_once=True), serving(store, port) as server:
-        print(address := f"http://127.0.0.1:{port}{page}", flush=True)
+    with Stop(None).on_signals(at_once=True), viewing(folders, _write_best) as view:
+        if view.store.is_server:
+            print(view.shared_link())
+            log.info(
+                'To keep its columns after Back or a reload, click "Override saved view". '
+                'Without this link, the runs are under "Model training", at the top left.'
+            )
+            return
+        listener = listening(port)
+        port = listener.getsockname()[1]
+        print(address := f"http://127.0.0.1:{port}{view.page}", flush=True)
         log.info(
             "Ctrl-C stops it. From another machine, first run: ssh -N -L %d:127.0.0.1:%d %s",
             port,
@@ -66,17 +66,29 @@ def ui(
         on_desktop = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
         if browser and on_desktop and sys.stdout.isatty():
             webbrowser.open(address)
-        if server.wait():
-            raise OSError("MLflow's server has stopped. Run the command again.")
+        serve(view, listener)
 
 
-def report(folder: Folder) -> None:
+def _write_best(*arguments: Any) -> None:
+    from search.exporting import write_best  # PyTorch takes seconds to import, and mostly the model is there already
+
+    write_best(*arguments)
+
+
+def report(
+    folder: Folder,
+    out: Annotated[Path | None, Option(help="Write into this folder instead, or to this .html file.")] = None,
+) -> None:
     """Write DIR/report.html, and in DIR/report/ its tables (CSV, Markdown, LaTeX) and figures (PDF)."""
-    from search.record import Record
-    from search.report.page import write_report
+    from search.record import Record, is_writable
+    from search.report.page import page_path, write_report
 
-    print(write_report(Record.open(folder), with_files=True))
-    log.info("Its tables and figures are in %s.", folder / "report")
+    record = Record.open(folder)
+    if out is None and not is_writable(folder, "report"):
+        out = Path(tempfile.mkdtemp(prefix="cdcls-report-"))
+        log.warning("%s is read-only, so the report goes to a temporary folder. --out chooses another.", folder)
+    print(page := write_report(record, page_path(out) if out else None))
+    log.info("Its tables and figures are in %s.", page.with_suffix(""))
 
 
 def export(

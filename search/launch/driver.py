@@ -19,8 +19,8 @@ from search.launch.plan import Plan, make_plan
 from search.record import Record, driver_lock, is_study
 from search.record.entries import StudyKind
 from search.record.upkeep import sweep
-from search.report.page import write_report
 from search.report.progress import Progress
+from search.report.refresher import Refresher
 from search.runner.cluster import Cluster, joined
 from search.runner.gpus import gpu_problem
 from search.runner.inline import run_inline
@@ -162,16 +162,16 @@ def _resolve_precision(plan: Plan, previous: Record | None, cluster: Cluster | N
 @contextmanager
 def _shown(record: Record, stop: Stop) -> Iterator[None]:
     """However the body ends, the report and MLflow are left telling the truth."""
-    tracker = Tracker(record.folder, write_best)
+    tracker, page = Tracker(record.folder, write_best), Refresher(record.folder)
     try:
         with Progress(record) as progress:
-            record.listeners = [tracker.trial_changed, progress.trial_changed]
-            tracker.start(len(record.trials))
+            record.listeners = [tracker.trial_changed, page.trial_changed, progress.trial_changed]
+            tracker.start()
+            page.start()
             yield
     finally:
         hurried = _hurried(stop)
-        if not hurried:
-            write_report(record)
+        page.finish(record, hurried=hurried)
         tracker.finish(hurried=hurried)
 
 

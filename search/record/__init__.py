@@ -1,7 +1,7 @@
 """A study's folder. It is the truth: the sampler, the rungs, MLflow and the report are rebuilt from it."""
 
 from search.record.entries import Comparison, DataFacts, Head, Launch, Point, Result, Training, Trial, Verdict
-from search.record.folder import Record, is_study, read_head
+from search.record.folder import Record, is_study, is_writable, read_head
 from search.record.lock import driver_lock, has_driver
 
 __all__ = [
@@ -18,5 +18,6 @@ __all__ = [
     "driver_lock",
     "has_driver",
     "is_study",
+    "is_writable",
     "read_head",
 ]

@@ -1,6 +1,7 @@
 """Reading and writing a study's folder. Only the driver writes, and each file appears by an atomic rename."""
 
 import json
+import os
 import time
 import uuid
 from collections.abc import Callable
@@ -21,6 +22,11 @@ MENDS = "Restore it from a copy, or run the study's command again, which compute
 
 def is_study(folder: Path) -> bool:
     return (folder / "study.json").is_file()
+
+
+def is_writable(folder: Path, *inside: str) -> bool:
+    """Whether this user may change the folder, and those of the named paths in it that exist."""
+    return all(os.access(path, os.W_OK) for path in (folder, *map(folder.joinpath, inside)) if path.exists())
 
 
 def read_head(folder: Path) -> Head:

@@ -2,48 +2,81 @@
 
 import base64
 import io
+import time
 from datetime import UTC, datetime
 from pathlib import Path
+from typing import NamedTuple
 
 import jinja2
 import yaml
 from matplotlib.figure import Figure
 
-from cdcls.markup import csv_table, latex_table, markdown_table
 from cdcls.plotting import figure_style
-from cdcls.storage import staged, write_text
+from cdcls.storage import remove, require_vacant, staged, write_text
 from search.record import Record
-from search.report.figures import PLOTS
+from search.report import sheets
+from search.report.figures import all_plots
 from search.results.answer import answer
 from search.results.cautions import cautions
 from search.results.labels import duration_text
-from search.results.tables import Table, all_tables
-from search.schedule import ranking
+from search.results.tables import Table, all_tables, varied_settings
+
+HEARTBEAT = 15.0  # seconds from one writing of the page to the next, while a study runs
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
 )
 
 
-def write_report(record: Record, *, with_files: bool = False) -> Path:
-    """Write report.html, and `with_files` also the folder report/."""
-    head, tables, best = record.head, all_tables(record), ranking.best_trial(record)
+def page_path(out: Path) -> Path:
+    """Where `--out` puts the page. The page and the folder of its name are replaced, so both must be a report's."""
+    page = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
+    if not (page.is_file() and " · cdcls</title>".encode() in page.read_bytes()):
+        for path in (page, page.with_suffix("")):
+            require_vacant(path)
+    return page
+
+
+class Pictures(NamedTuple):
+    """A plot as it is saved. Drawing is most of a report's cost, so a running study's pages share these."""
+
+    title: str
+    note: str
+    addresses: list[str]
+    pdfs: list[bytes]
+
+
+def draw(record: Record) -> dict[str, Pictures]:
     with figure_style():
-        plots = {draw.__name__: plot for draw in PLOTS if (plot := draw(record))}
-        pictures = {name: [_data_address(panel) for panel in plot.panels] for name, plot in plots.items()}
-        if with_files:
-            _write_files(record.folder / "report", tables, {name: plot.panels for name, plot in plots.items()})
+        return {
+            name: Pictures(plot.title, plot.note, [*map(_data_address, plot.panels)], [*map(_pdf, plot.panels)])
+            for name, plot in all_plots(record).items()
+        }
+
+
+def write_report(record: Record, path: Path | None = None, plots: dict[str, Pictures] | None = None) -> Path:
+    """Write the page, and replace the folder of its name."""
+    head, path = record.head, path or record.folder / "report.html"
+    undrawn, plots = plots == {}, draw(record) if plots is None else plots
+    tables = {name: _lasting(table) for name, table in all_tables(record).items()}
+    _write_files(path.with_suffix(""), tables, plots)
+    if "contrasts" in tables and len(tables["contrasts"].rows) == len(tables["comparisons"].rows):
+        del tables["comparisons"]
     page = _TEMPLATES.get_template("report.html").render(
         head=head,
         written=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
+        fresh_until=time.time() + 3 * HEARTBEAT,
+        heartbeat=HEARTBEAT,
         trials=len(record.trials),
         compute=duration_text(sum(trial.seconds for trial in record.trials)),
         answer=answer(record),
         cautions=cautions(record),
-        best=str(best.number if best.of is None else best.of) if best else None,
         tables=tables,
+        sheets=sheets,
         plots=plots,
-        pictures=pictures,
+        undrawn=undrawn,
+        files=path.stem,
+        varied=varied_settings(record),
         data=_data_table(record),
         hardware=sorted({name for launch in head.launches for name in launch.hardware}),
         study=yaml.safe_dump(
@@ -52,27 +85,44 @@ def write_report(record: Record, *, with_files: bool = False) -> Path:
             allow_unicode=True,
         ),
     )
-    write_text(path := record.folder / "report.html", page)
+    write_text(path, page)
     return path
+
+
+def _lasting(table: Table) -> Table:
+    """A file outlives a driver that is killed, so it must not say of a trial that it is running."""
+    states = {column for column, title in enumerate(table.header) if title.startswith(("state", "seed "))}
+    rows = [
+        ["unfinished" if cell == "running" and i in states else cell for i, cell in enumerate(row)]
+        for row in table.rows
+    ]
+    return table._replace(rows=rows)
 
 
 def _data_address(figure: Figure) -> str:
     """As an image, an SVG keeps its ids and styles to itself, and can run nothing."""
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
+    figure.set_layout_engine("none")  # the PDF takes the same layout, and finding it is half the work
     return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
 
 
-def _write_files(folder: Path, tables: dict[str, Table], figures: dict[str, list[Figure]]) -> None:
-    for name, table in tables.items():
-        # With a byte-order mark, Excel reads it as UTF-8.
-        write_text(folder / f"{name}.csv", "\ufeff" + csv_table(table.header, table.rows))
-        write_text(folder / f"{name}.md", markdown_table(table.header, table.rows))
-        write_text(folder / f"{name}.tex", latex_table(table.header, table.rows))
-    for name, panels in figures.items():
-        for number, panel in enumerate(panels, start=1):
-            with staged(folder / f"{name}{f'-{number}' * (len(panels) > 1)}.pdf") as draft:
-                panel.savefig(draft, format="pdf")
+def _pdf(figure: Figure) -> bytes:
+    pdf = io.BytesIO()
+    figure.savefig(pdf, format="pdf")
+    return pdf.getvalue()
+
+
+def _write_files(folder: Path, tables: dict[str, Table], plots: dict[str, Pictures]) -> None:
+    with staged(folder) as draft:
+        draft.mkdir()
+        for name, table in tables.items():
+            for suffix, text_of in sheets.FORMATS.items():
+                (draft / f"{name}.{suffix}").write_text(text_of(table), encoding="utf-8", errors="backslashreplace")
+        for name, plot in plots.items():
+            for number, pdf in enumerate(plot.pdfs, start=1):
+                (draft / (f"{name}-{number}.pdf" if len(plot.pdfs) > 1 else f"{name}.pdf")).write_bytes(pdf)
+        remove(folder)
 
 
 def _data_table(record: Record) -> Table:

@@ -1,26 +1,37 @@
 """The tables of a study, as text cells. The terminal, the page, CSV, Markdown and LaTeX all show these."""
 
+from itertools import product
 from statistics import fmean
 from typing import NamedTuple
 
+from cdcls.errors import some
+from cdcls.schema import Settings
 from cdcls.score import mean_accuracy
-from search.record import Record, Trial
-from search.results.answer import coverage_text, current_comparisons, distinct_comparisons, test_score
+from search.record import Comparison, Record, Trial
+from search.results.answer import coverage_text, distinct_comparisons, test_score
 from search.results.labels import score_text, setting_text, value_text
 from search.schedule import ranking
+from search.study import Range
 
 
 class Table(NamedTuple):
+    """A cell holds one number or one text, so that a spreadsheet can take it."""
+
     title: str
     header: list[str]
     rows: list[list[str]]
     note: str = ""
+    best: frozenset[tuple[int, int]] = frozenset()  # (row, column) of the cells to set in bold
+    over: dict[int, str] = {}  # column → the start of its header, which neighbours may share as a line above
 
 
 def all_tables(record: Record) -> dict[str, Table]:
     """The most telling first. Those without rows are left out."""
-    tables = {
-        "arms": arms(record),
+    ablation = record.head.kind == "ablation"
+    tables = (
+        {"arms": accuracies(record), "contrasts": contrasts(record)} if ablation else {"accuracy": accuracies(record)}
+    )
+    tables |= {
         "published": published(record),
         "comparisons": comparisons(record),
         "confirmation": confirmation(record),
@@ -34,23 +45,27 @@ def leaderboard(record: Record) -> Table:
     def order(trial: Trial) -> tuple[object, ...]:
         return (
             trial.state != "complete",
-            trial.state == "failed",
+            trial.score is None,
             -len(trial.curve) * (trial.state == "pruned"),
             -(trial.score or 0),
         )
 
     def values(trial: Trial) -> list[str]:
-        own = trial.settings.dotted()
-        return ["" if name in trial.untuned else value_text(own.get(name, "")) for name in shown]
+        own = {name: value for name, value in trial.settings.dotted().items() if name not in trial.untuned}
+        in_effect = {name: own[name] for name in own if name in trial.params or name not in (*study.space, *trial.tune)}
+        return [value_text(in_effect.get(name, "")) for name in shown]
 
-    study = record.head.study
+    study, best = record.head.study, ranking.best_trial(record)
     shown = [*(study.space if record.head.kind == "search" else ["train.seed"]), *study.tune]
+    trials = sorted((trial for trial in record.trials if trial.kind not in ("confirm", "lost")), key=order)
     rows = [
         [str(trial.number), trial.name, trial.state, str(len(trial.curve)), score_text(trial.score), *values(trial)]
-        for trial in sorted((trial for trial in record.trials if trial.kind != "confirm"), key=order)
+        for trial in trials
     ]
     header = ["trial", "name", "state", "epochs", "score", *map(setting_text, shown)]
-    return Table("Leaderboard", header, rows, "Scores are on selection images. Only complete trials rank.")
+    winner = [row for row, trial in enumerate(trials) if best and trial.name == best.name and trial.state == "complete"]
+    note = "Scores are on selection images, after so many epochs. Only complete trials rank."
+    return Table("Leaderboard", header, rows, note, _whole_rows(winner, header))
 
 
 def uneven(record: Record) -> Table:
@@ -66,68 +81,86 @@ def uneven(record: Record) -> Table:
 
 def confirmation(record: Record) -> Table:
     verdict, rows = ranking.current_verdict(record), []
-    for trial in ranking.finalists(record):
-        if seeds := ranking.seeds_of(record, trial):
-            each = " ".join(score_text(seed.score) if seed.state == "complete" else seed.state for seed in seeds)
-            tested = test_score(record, verdict.groups.get(trial.name, [])) if verdict else None
-            rows.append(
-                [trial.name, score_text(trial.score), score_text(ranking.mean_score(seeds)), each, score_text(tested)]
-            )
+    groups = {trial.number: seeds for trial in ranking.finalists(record) if (seeds := ranking.seeds_of(record, trial))}
+    most = max(map(len, groups.values()), default=0)
+    for number, seeds in groups.items():
+        trial = record.trials[number]
+        each = [score_text(seed.score) if seed.state == "complete" else seed.state for seed in seeds]
+        tested = test_score(record, verdict.groups.get(trial.name, [])) if verdict else None
+        scores = map(score_text, (trial.score, ranking.mean_score(seeds)))
+        rows.append([trial.name, *scores, *each, *[""] * (most - len(each)), score_text(tested)])
+    header = ["name", "in the search", "confirmed", *(f"seed {index + 1}" for index in range(most)), "test"]
+    winner = [place for place, row in enumerate(rows) if verdict and row[0] == verdict.winner]
     note = "The winner is picked by its confirmed score. Only then are it and the controls tested."
-    return Table("Confirmation", ["name", "in the search", "confirmed", "per seed", "test"], rows, note)
+    return Table("Confirmation", header, rows, note, _whole_rows(winner, header))
 
 
 def comparisons(record: Record) -> Table:
     rows = [
-        [
-            each.name,
-            each.against,
-            each.target or "overall",
-            f"{each.difference:+.2f}",
-            f"{each.low:+.2f} to {each.high:+.2f}",
-            each.verdict,
-            f"{each.episode_ci95:.2f}",
-        ]
+        [each.name, each.against, _target_text(each.target), *_interval(each), f"{each.episode_ci95:.2f}"]
         for each in distinct_comparisons(record)
     ]
-    note = f"The interval covers {coverage_text(record)}"
-    note += ", and is corrected for the number of comparisons (Bonferroni)" * (record.head.kind == "ablation")
-    note += '. "episodes ±" is the customary 95% interval, which covers only the sampling of episodes.'
-    header = ["name", "against", "target", "difference", "95% interval", "verdict", "episodes ±"]
+    note = _on_intervals(record)
+    note += ' "episodes ±" is the customary 95% interval, which covers only the sampling of episodes.'
+    header = ["name", "against", "target", *_INTERVAL, "episodes ±"]
     return Table("Paired differences on the test images", header, rows, note)
 
 
-def arms(record: Record) -> Table:
+def contrasts(record: Record) -> Table:
+    rows = [[each.name, each.against, *_interval(each)] for each in distinct_comparisons(record) if each.target is None]
+    return Table(
+        "Arm against arm, over all targets and shots", ["arm", "against", *_INTERVAL], rows, _on_intervals(record)
+    )
+
+
+_INTERVAL = ("difference", "95% low", "95% high", "verdict")
+
+
+def _interval(each: Comparison) -> list[str]:
+    return [*(f"{value:+z.2f}" for value in (each.difference, each.low, each.high)), each.verdict]
+
+
+def _on_intervals(record: Record) -> str:
+    corrected = (
+        ", and is corrected for the number of comparisons (Bonferroni)" if record.head.kind == "ablation" else ""
+    )
+    return f"The interval covers {coverage_text(record)}{corrected}."
+
+
+def _target_text(target: str | None) -> str:
+    """A target that is called like one of our summaries is put in quotes."""
+    return f"“{target}”" if target in ("overall", "average") else target or "overall"
+
+
+def accuracies(record: Record) -> Table:
     targets = [name for name, facts in record.head.targets.items() if "test" in facts.parts]
-    differences = {(each.name, each.target): each for each in current_comparisons(record)}
+    shots = record.head.study.evaluation.shots
+    averaged = {_target_text(name): [name] for name in targets} | ({"average": targets} if len(targets) > 1 else {})
+    columns = [(label, shot) for label in averaged for shot in shots]
     rows = []
-    for name, trials in _tested_arms(record).items():
-        means = [
-            fmean(mean_accuracy({target: trial.results["test"].accuracies[target]}) for trial in trials)
-            for target in targets
-        ]
-        cells = []
-        for target, mean in zip([*targets, None], [*means, fmean(means)], strict=True):
-            found = differences.get((name, target))
-            detected = found and not found.low <= 0 <= found.high
-            cells.append(
-                f"{mean:.2f}"
-                + (
-                    f" ({found.difference:+.2f} ± {found.high - found.difference:.2f}){'*' * bool(detected)}"
-                    if found
-                    else ""
-                )
-            )
-        rows.append(
-            [name, str(len(trials)), *cells, differences[name, None].against if (name, None) in differences else ""]
-        )
-    note = "In brackets: the paired difference and its corrected 95% interval. A star marks one that excludes zero."
-    return Table("Accuracy on the test images", ["arm", "seeds", *targets, "average", "against"], rows, note)
+    for name, trials in tested_groups(record).items():
+        results = [trial.results["test"].accuracies for trial in trials]
+        means = [fmean(each[target][shot] for each in results for target in averaged[label]) for label, shot in columns]
+        rows.append([name, str(len(trials)), *map(score_text, means)])
+    header = [
+        "arm" if record.head.kind == "ablation" else "name",
+        "seeds",
+        *(f"{label} {shot}-shot" for label, shot in columns),
+    ]
+    best = frozenset(
+        (place, column)
+        for column in range(2, len(header))
+        for place, row in enumerate(rows)
+        if float(row[column]) == max(float(other[column]) for other in rows)
+    )
+    over = {column: label for column, (label, _) in enumerate(columns, start=2)}
+    note = "Means over seeds. The highest in a column need not be detectably better: the paired differences tell."
+    return Table("Accuracy on the test images", header, rows, note, best, over)
 
 
 def published(record: Record) -> Table:
     study, rows = record.head.study, []
-    for name, trials in _tested_arms(record).items():
+    for name, trials in tested_groups(record).items():
         by_shot = [shots for trial in trials for shots in trial.results["test"].accuracies.values()]
         for shot, figure in study.published.get(name, {}).items():
             if shot in study.evaluation.shots:
@@ -136,7 +169,31 @@ def published(record: Record) -> Table:
     return Table("Beside the paper", ["arm", "shots", "ours", "paper"], rows, note)
 
 
-def _tested_arms(record: Record) -> dict[str, list[Trial]]:
-    groups = ranking.arms(record) if record.head.kind == "ablation" else {}
-    tested = {name: [trial for trial in trials if "test" in trial.results] for name, trials in groups.items()}
-    return {name: trials for name, trials in tested.items() if trials}
+def varied_settings(record: Record) -> Table:
+    """What the short names in tables and figures stand for."""
+    study, rows = record.head.study, []
+    of_arms = {name: [] for arm in study.arms for name in study.arm_values(arm)}  # type: ignore[var-annotated]
+    for name, axis in (study.space | study.tune | of_arms).items():
+        group, _, key = name.partition(".")
+        owner = getattr(study.trial, group)
+        field = type(owner).model_fields.get(key) if isinstance(owner, Settings) else None
+        if isinstance(axis, Range):
+            values = f"{value_text(axis.low)} to {value_text(axis.high)}{', logarithmic' if axis.log else ''}"
+        else:
+            values = some(map(value_text, axis), 12) or "by arm"
+        meaning = " ".join(((field and field.description) or "").replace("`", "").split())
+        rows.append([setting_text(name), name, f"tuned: {values}" if name in study.tune else values, meaning])
+    return Table("What is varied", ["name", "setting", "values", "meaning"], rows)
+
+
+def tested_groups(record: Record) -> dict[str, list[Trial]]:
+    """Each arm's seeds, or those of a search's winner and controls, as far as they have been tested."""
+    if record.head.kind == "ablation":
+        groups = {name: [trial.number for trial in trials] for name, trials in ranking.arms(record).items()}
+    else:
+        groups = verdict.groups if (verdict := ranking.current_verdict(record)) else {}
+    return {name: trials for name, numbers in groups.items() if (trials := ranking.tested_trials(record, numbers))}
+
+
+def _whole_rows(rows: list[int], header: list[str]) -> frozenset[tuple[int, int]]:
+    return frozenset(product(rows, range(len(header))))

@@ -2,19 +2,21 @@
 
 import json
 import re
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cdcls.markup import markdown_table, markdown_text
 from cdcls.score import mean_accuracy
 from search.record import Head, Record, Trial
 from search.results import tables
-from search.results.answer import answer
+from search.results.answer import answer, test_score
 from search.results.labels import params_text
 from search.schedule import ranking
 
-STUDY_TAG, TRIAL_TAG = "cdcls.study", "trial"
+STUDY_TAG, TRIAL_TAG, ORDER_TAG, PARENT_TAG = "cdcls.study", "trial", "standing", "mlflow.parentRunId"
+NOTE_TAG = "mlflow.note.content"
 
-# MLflow has no word for pruned or interrupted; the `state` tag tells them apart.
+# MLflow has no word for pruned, dropped or interrupted; the `state` tag tells them apart.
 STATUS = {
     "waiting": "SCHEDULED",
     "running": "RUNNING",
@@ -35,16 +37,17 @@ class RunContent(NamedTuple):
     params: dict[str, str]
     metrics: list[tuple[str, float, int, int]]  # key, value, milliseconds, step
     started: float
-    ended: float | None
+    seconds: float  # in workers
 
 
-def trial_content(trial: Trial, head: Head) -> RunContent:
+def trial_content(trial: Trial, head: Head, verdict: str | None) -> RunContent:
+    """Only the best trial comes with the study's `verdict`, in Markdown."""
     # Every point has the time that the record gives it, so sending it again adds nothing.
     metrics = []
     for epoch, point in enumerate(trial.curve, start=1):
-        values = {f"loss/{_metric_name(name)}": value for name, value in point.losses.items()}
-        values |= {} if point.score is None else {"score": point.score}
-        metrics += [(key, value, _milliseconds(point.time), epoch) for key, value in values.items()]
+        at = _milliseconds(point.time)
+        metrics += [(f"loss/{_metric_name(name)}", value, at, epoch) for name, value in point.losses.items()]
+        metrics += _scores({"score": point.score}, point.time, epoch)
     names = target_names(head)
     for part, result in trial.results.items():
         values = {_SCORES[part]: result.score}
@@ -52,49 +55,71 @@ def trial_content(trial: Trial, head: Head) -> RunContent:
             values[f"{_SCORES[part]}_uneven"] = mean_accuracy(result.uneven)
         for target, shots in result.accuracies.items():
             values |= {f"{part}/{names[target]}/{shot}-shot": value for shot, value in shots.items()}
-        metrics += [(key, value, _milliseconds(result.time), len(trial.curve)) for key, value in values.items()]
+        metrics += _scores(values, result.time, len(trial.curve))
 
     rates = {f"lr.{group}": float(f"{rate:.6g}") for group, rate in trial.settings.learning_rates().items()}
     tags = {"kind": trial.kind, "state": trial.state, "epochs": str(len(trial.curve))}
+    tags[ORDER_TAG] = _standing(trial, best=verdict is not None)
     tags |= {"error": trial.error} if trial.error else {}
     tags |= {} if trial.of is None else {"of": str(trial.of)}
     name = f"{trial.number} {params_text(trial.params) or trial.name if trial.kind == 'search' else trial.name}"
     name += f" seed {trial.settings.train.seed}" if trial.kind in ("confirm", "arm") else ""
+    if verdict is not None:
+        name, tags = f"★ {name}", tags | {"best": "true", NOTE_TAG: verdict}
     # A parameter cannot be changed, so a tuned one waits until it is chosen.
     settled = {key: value for key, value in trial.settings.dotted().items() if key not in trial.untuned}
     params = {_metric_name(key): _text(value) for key, value in (settled | rates).items()}
-    return RunContent(name, trial.state, tags, params, metrics, trial.created, trial.ended)
+    return RunContent(name, trial.state, tags, params, metrics, trial.created, trial.seconds)
 
 
-def study_content(record: Record) -> RunContent:
+def _standing(trial: Trial, *, best: bool) -> str:
+    """Sorted as text, from the top: the best trial, the study, complete trials, and the others epoch by epoch."""
+    if best or trial.state == "complete":
+        return f"{4 if best else 2} {trial.score or 0:06.2f}"
+    return "0" if trial.score is None else f"1 {max(trial.scores):06} {trial.score:06.2f}"
+
+
+def study_content(record: Record, name: str) -> RunContent:
     """What may change when a study is extended is in tags, because parameters cannot."""
     head, best = record.head, ranking.best_trial(record)
-    parts = [head.study.description, *answer(record)]
+    parts = [*answer(record), head.study.description]
     description = [markdown_text(text) for text in parts if text]
     if (comparisons := tables.comparisons(record)).rows:
         description.append(markdown_table(comparisons.header, comparisons.rows))
-    tags = {"kind": "study", "state": head.state, "mlflow.note.content": "\n\n".join(description)[:4900]}
+    tags = {"kind": "study", "state": head.state, ORDER_TAG: "3"}
+    tags[NOTE_TAG] = "\n\n".join(description)[:4900]
     metrics = []
     if best:
         values = best.settings.dotted()
         tags |= {"best.trial": str(best.number), "best.name": best.name}
         tags |= {
-            f"best.{_metric_name(name)}": _text(values[name])
-            for name in best.params | head.study.space
-            if name in values
+            f"best.{_metric_name(key)}": _text(values[key]) for key in best.params | head.study.space if key in values
         }
-        for part, result in best.results.items():
-            metrics.append((f"best_{_SCORES[part]}", result.score, _milliseconds(result.time), len(record.trials)))
+        seeds = _seeds_of_best(record, best)
+        tested = test_score(record, [trial.number for trial in seeds])
+        latest = max(result.time for trial in record.trials for result in trial.results.values())
+        scores = {"best_score": ranking.mean_score(seeds), "best_test_score": tested}
+        metrics = _scores(scores, max([latest, *(verdict.time for verdict in head.verdicts)]), len(record.trials))
+        if tested is not None:
+            name += f": {tested:.2f} on test" + (f", {len(seeds)} seeds" if len(seeds) > 1 else "")
     params = {f"evaluation.{key}": _text(value) for key, value in head.study.evaluation.dotted().items()}
+    seconds = sum(trial.seconds for trial in record.trials)
     return RunContent(
-        head.name,
-        head.state,
-        tags,
-        params if record.trials else {},
-        metrics,
-        head.launches[0].started,
-        head.launches[-1].ended,
+        name, head.state, tags, params if record.trials else {}, metrics, head.launches[0].started, seconds
     )
+
+
+def _seeds_of_best(record: Record, best: Trial) -> list[Trial]:
+    """The trials whose mean is the best score."""
+    verdict = ranking.current_verdict(record)
+    if verdict and verdict.winner:
+        return [record.trials[number] for number in verdict.groups[verdict.winner]]
+    return [best] if record.head.kind == "search" else ranking.ranked(ranking.arms(record)[best.name])
+
+
+def _scores(values: Mapping[str, float | None], time: float, step: int) -> list[tuple[str, float, int, int]]:
+    """MLflow's table shows every digit. A millisecond later, a point replaces the first release's unrounded one."""
+    return [(key, round(value, 2), _milliseconds(time) + 1, step) for key, value in values.items() if value is not None]
 
 
 def target_names(head: Head) -> dict[str, str]:

@@ -1,6 +1,8 @@
 """Making MLflow's runs match the record. Any call may be cut short and made again: no run is doubled."""
 
 import json
+import logging
+import math
 import os
 import tempfile
 from collections.abc import Callable
@@ -11,10 +13,22 @@ from cdcls.digests import digest
 from cdcls.errors import InputError
 from search.record import Head, Record, Trial
 from search.schedule import ranking
-from search.tracking.content import STATUS, STUDY_TAG, TRIAL_TAG, RunContent, study_content, trial_content
+from search.tracking.content import (
+    NOTE_TAG,
+    PARENT_TAG,
+    STATUS,
+    STUDY_TAG,
+    TRIAL_TAG,
+    RunContent,
+    study_content,
+    trial_content,
+)
 from search.tracking.store import Store
 
+log = logging.getLogger(__name__)
+
 _REVISION, _EXPORTED = "cdcls.revision", "cdcls.exported"
+_PASSING_TAGS = ("error", "best")  # that a run can lose again
 
 WriteBest = Callable[[Record, Trial, Path], None]  # fills a folder with the files of the best trial
 
@@ -24,11 +38,15 @@ def experiment_name(head: Head) -> str:
 
 
 class Mirror:
-    def __init__(self, store: Store, record: Record) -> None:
+    def __init__(self, store: Store, record: Record, name: str | None = None) -> None:
+        """With a `name`, the study goes by that, in an experiment of its own."""
+        store.prepare()
         self.store, self.head, self.client = store, record.head, store.client()
-        self.experiment = self._experiment()
+        self.name = name or self.head.name
+        self.experiment = self._experiment(f"cdcls {name}" if name else experiment_name(self.head))
         self._runs: dict[str, tuple[str, dict[str, str]]] = {}  # trial number or "study" → run id, tags
         self._sent: dict[str, set[Any]] = {}
+        self._verdicts: dict[int, str] = {}  # on the best trial alone
         self._find_runs()
         self.write_study(record)
 
@@ -37,33 +55,50 @@ class Mirror:
         return self._runs["study"][0]
 
     def write_study(self, record: Record) -> None:
-        self.head = record.head
-        self._write("study", study_content(record), {})
+        """The parent run, and the mark on the best trial."""
+        self.head, content, best = record.head, study_content(record, self.name), ranking.best_trial(record)
+        self._write("study", self._retracting_scores(content), {})
         if self._runs["study"][1].get("cdcls.inputs") is None:
             self._log_datasets(self.parent)
-            self._tag_parent("cdcls.inputs", "logged")
+            self._tag("study", "cdcls.inputs", "logged")
+        before, self._verdicts = self._verdicts, {best.number: content.tags[NOTE_TAG]} if best else {}
+        for number in before | self._verdicts:
+            self.write_trial(record.trials[number])
 
     def write_trial(self, trial: Trial) -> None:
-        identity = {TRIAL_TAG: str(trial.number), "mlflow.parentRunId": self.parent}
-        self._write(str(trial.number), trial_content(trial, self.head), identity)
+        content = trial_content(trial, self.head, self._verdicts.get(trial.number))
+        content.tags[PARENT_TAG] = self.parent  # which is made anew if someone deletes it
+        self._write(str(trial.number), content, {TRIAL_TAG: str(trial.number)})
 
     def write_artifacts(self, record: Record, write_best: WriteBest) -> None:
         """The report, and the best trial's settings and export. The weights are sent once per winner."""
         if (report := record.folder / "report.html").exists():
             self.client.log_artifact(self.parent, str(report))
-        best = ranking.best_trial(record)
-        for key, (run, tags) in self._runs.items():
-            if best and key == str(best.number):
-                self.client.set_tag(run, "best", tags.setdefault("best", "true"))
-            elif tags.pop("best", None):
-                self.client.delete_tag(run, "best")
-        revision = digest([best and best.number, best and sorted(best.results), len(record.head.verdicts)])
-        if best is None or self._runs["study"][1].get(_EXPORTED) == revision:
+        if (best := ranking.best_trial(record)) is None:
             return
-        with tempfile.TemporaryDirectory(prefix=".export-", suffix=".partial", dir=record.folder) as scratch:
+        revision, owners = (
+            digest([best.number, sorted(best.results), len(record.head.verdicts)]),
+            ("study", str(best.number)),
+        )
+        if all(self._runs[key][1].get(_EXPORTED) == revision for key in owners):
+            return
+        with tempfile.TemporaryDirectory(prefix=".export-", suffix=".partial", dir=self.store.home.parent) as scratch:
             write_best(record, best, Path(scratch))
+            self.client.log_artifact(self._runs[str(best.number)][0], str(archive := Path(scratch, "model.zip")))
+            archive.unlink()
             self.client.log_artifacts(self.parent, scratch)
-        self._tag_parent(_EXPORTED, revision)
+        for key in owners:
+            self._tag(key, _EXPORTED, revision)
+
+    def catch_up(self, record: Record, write_best: WriteBest) -> None:
+        self.write_study(record)
+        for trial in record.trials:
+            self.write_trial(trial)
+        if record.head.state != "running":
+            try:
+                self.write_artifacts(record, write_best)
+            except InputError as error:
+                log.warning("MLflow goes without the best trial's model: %s", error)
 
     def register(self, name: str, export: Path, number: int) -> str:
         """Add an export to the model registry, from a copy of its own that no later winner overwrites."""
@@ -80,8 +115,7 @@ class Mirror:
         except MlflowException as error:
             raise InputError(f"The model cannot be registered as {name!r}: {self.store.redacted(error)}") from None
 
-    def _experiment(self) -> str:
-        name = experiment_name(self.head)
+    def _experiment(self, name: str) -> str:
         found = self.client.get_experiment_by_name(name)
         if found and found.lifecycle_stage != "active":
             self.client.restore_experiment(found.experiment_id)
@@ -105,6 +139,7 @@ class Mirror:
     def _write(self, key: str, content: RunContent, identity: dict[str, str]) -> None:
         from mlflow.entities import Metric, Param, RunTag
 
+        content.tags["study"] = self.name
         revision = digest(content)
         if key not in self._runs:
             tags = identity | {STUDY_TAG: self.head.id}
@@ -121,22 +156,36 @@ class Mirror:
             [RunTag(*tag) for tag in content.tags.items() if tags.get(tag[0]) != tag[1]],
         )
         sent.update(content.metrics, content.params.items())
-        if "error" in tags and "error" not in content.tags:
-            self.client.delete_tag(run_id, "error")
-            del tags["error"]
+        lost = [tag for tag in _PASSING_TAGS if tag in tags and tag not in content.tags]
+        for tag in [NOTE_TAG, *lost] if "best" in lost and NOTE_TAG in tags else lost:
+            self.client.delete_tag(run_id, tag)
+            del tags[tag]
+        if tags.get("mlflow.runName", content.name) != content.name:
+            self.client.update_run(run_id, name=content.name)
         status = STATUS[content.state]
         if status not in ("RUNNING", "SCHEDULED"):
-            self.client.set_terminated(run_id, status, int(1000 * content.ended) if content.ended else None)
+            # The time that a trial spent waiting, or between launches, is left out of its duration.
+            self.client.set_terminated(run_id, status, int(1000 * content.started) + round(1000 * content.seconds))
             self.client.set_tag(run_id, _REVISION, revision)  # last, so that it vouches for the rest
         elif tags.get("state") != content.state:
             self.client.update_run(run_id, status)
             if _REVISION in tags:
                 self.client.set_tag(run_id, _REVISION, "")
-        tags.update(content.tags | {_REVISION: revision})
+        tags.update(content.tags | {_REVISION: revision, "mlflow.runName": content.name})
 
-    def _tag_parent(self, key: str, value: str) -> None:
-        self.client.set_tag(self.parent, key, value)
-        self._runs["study"][1][key] = value
+    def _retracting_scores(self, content: RunContent) -> RunContent:
+        """A metric cannot be deleted, so the test score of a winner that was overtaken gives way to NaN."""
+        if "study" not in self._runs or len(content.metrics) != 1:
+            return content
+        if "best_test_score" not in self.client.get_run(self.parent).data.metrics:
+            return content
+        _, _, milliseconds, step = content.metrics[0]
+        return content._replace(metrics=[*content.metrics, ("best_test_score", math.nan, milliseconds, step)])
+
+    def _tag(self, key: str, name: str, value: str) -> None:
+        run, tags = self._runs[key]
+        self.client.set_tag(run, name, value)
+        tags[name] = value
 
     def _log_datasets(self, run: str) -> None:
         """Names, counts and fingerprints. No image goes to MLflow."""

@@ -12,7 +12,7 @@ from search.tracking.store import Store
 
 log = logging.getLogger(__name__)
 
-_ROUND, _RETRY = 1.0, 5.0  # seconds
+_ROUND, _RETRY, _DESCRIBE = 1.0, 5.0, 20.0  # seconds
 _PATIENCE, _HURRIED_PATIENCE = 60.0, 8.0  # with a server, once the study has ended
 _UPLOAD_PATIENCE = 600.0
 
@@ -30,8 +30,7 @@ class Tracker:
         with self._lock:
             self._behind.add(number)
 
-    def start(self, trials: int) -> None:
-        self._behind.update(range(trials))
+    def start(self) -> None:
         self._thread.start()
 
     def finish(self, *, hurried: bool) -> None:
@@ -51,9 +50,9 @@ class Tracker:
         while True:
             last = self._ending.is_set()
             try:
-                mirror = mirror or Mirror(self.store, Record.open(self.folder))
+                mirror = mirror or self._connect()
                 self._send_trials(mirror)
-                if last or time.monotonic() > described + 60:
+                if last or time.monotonic() > described + _DESCRIBE:
                     mirror.write_study(record := Record.open(self.folder))
                     described = time.monotonic()
                 if last and self._with_artifacts:
@@ -68,6 +67,13 @@ class Tracker:
             if last:
                 return
             self._ending.wait(_ROUND if mirror else _RETRY)
+
+    def _connect(self) -> Mirror:
+        """Every trial is looked at again: its run, its parent or the whole database may be gone."""
+        record = Record.open(self.folder)
+        with self._lock:
+            self._behind.update(trial.number for trial in record.trials)
+        return Mirror(self.store, record)
 
     def _send_trials(self, mirror: Mirror) -> None:
         with self._lock:

@@ -1,28 +1,49 @@
-"""MLflow's own UI on a study, on loopback."""
+"""What MLflow's UI is to show: a store that is up to date, and a table of runs with the winner on top."""
 
 import json
 import logging
 import os
-import socket
-import subprocess
-import sys
+import re
 import tempfile
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
 
-import psutil
-
+from cdcls.digests import digest
 from cdcls.errors import InputError
-from search.record import Record, driver_lock, read_head
-from search.tracking.content import STUDY_TAG
+from search.record import Head, Record, driver_lock, has_driver, is_writable, read_head
+from search.schedule import ranking
+from search.tracking.content import ORDER_TAG, STUDY_TAG
 from search.tracking.mirror import Mirror, WriteBest, experiment_name
 from search.tracking.store import Store
 
 log = logging.getLogger(__name__)
 
-DEFAULT_PORT = 5000
+_POLL = 5.0  # seconds
+
+
+class View(NamedTuple):
+    store: Store
+    experiments: list[str]
+    table: dict[str, Any]  # as MLflow's page keeps it: the order, the columns and their widths
+
+    @property
+    def page(self) -> str:
+        """The part of the address after the host."""
+        if len(self.experiments) == 1:
+            return f"/#/experiments/{self.experiments[0]}/runs?workflowType=machine_learning"
+        return f"/#/compare-experiments/s?experiments={quote(json.dumps(self.experiments))}"
+
+    def shared_link(self) -> str:
+        """For a server that is not ours. Columns cannot be chosen in an address, but a view that it stores can be."""
+        key = f"cdcls-{digest(self.table['searchFilter'])[:8]}"
+        tag = f"mlflow.sharedViewState.{key}"
+        self.store.client().set_experiment_tag(self.experiments[0], tag, json.dumps(self.table))
+        return f"{re.sub(r'//[^/]*@', '//', self.store.uri).rstrip('/')}{self.page}&viewStateShareKey={key}"
 
 
 @contextmanager
@@ -33,9 +54,7 @@ def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
         record, store = Record.open(folder, driving=True), Store(folder)
         try:
             mirror = Mirror(store, record)
-            for trial in record.trials:
-                mirror.write_trial(trial)
-            mirror.write_artifacts(record, write_best)
+            mirror.catch_up(record, write_best)
             yield mirror
         except InputError:
             raise
@@ -43,91 +62,74 @@ def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
             raise OSError(store.redacted(f"MLflow at {store.uri} cannot be written to: {error}")) from None
 
 
-def runs_page(folder: Path) -> str:
-    """The part of the address that opens the study's trials, best first, with its axes as columns."""
-    head, store = read_head(folder), Store(folder)
+@contextmanager
+def viewing(folders: list[Path], write_best: WriteBest) -> Iterator[View]:
+    """One study is shown from its own store. Several, or one that is read-only, are copied to a temporary one."""
+    folders = list({folder.resolve(): folder for folder in folders}.values())
+    records = [Record.open(folder) for folder in folders]
+    if len(folders) == 1 and is_writable(folders[0], "driver.lock", "mlflow", "mlflow/mlflow.db"):
+        if not has_driver(folders[0]):
+            with caught_up(folders[0], write_best):
+                pass
+        store, head = Store(folders[0]), records[0].head
+        only_ours = f"tags.`{STUDY_TAG}` = '{head.id}'" if store.external else ""
+        yield View(store, [_experiment_of(store, head)], _table(records) | {"searchFilter": only_ours})
+        return
+    log.info("Copying the runs to a temporary store. What you change in the UI is not kept.")
+    with tempfile.TemporaryDirectory(prefix="cdcls-ui-", ignore_cleanup_errors=True) as scratch:
+        store, mirrors = Store(Path(scratch), local=True), {}
+        for folder, record, name in zip(folders, records, _names(folders), strict=True):
+            mirrors[folder] = Mirror(store, record, name)
+            mirrors[folder].catch_up(record, write_best)
+        running = {record.folder for record in records if record.head.state == "running"}
+        threading.Thread(target=_follow, args=(mirrors, running, write_best), daemon=True).start()
+        yield View(store, [mirror.experiment for mirror in mirrors.values()], _table(records))
+
+
+def _names(folders: list[Path]) -> list[str]:
+    """The part of each path that tells it from the others."""
+    shared = os.path.commonpath([folder.resolve().parent for folder in folders])
+    return [str(folder.resolve().relative_to(shared)) for folder in folders]
+
+
+def _follow(mirrors: dict[Path, Mirror], running: set[Path], write_best: WriteBest) -> None:
+    while True:
+        time.sleep(_POLL)
+        for folder, mirror in mirrors.items():
+            with suppress(Exception):  # the next round tries again
+                if folder in running or has_driver(folder):
+                    running.add(folder)
+                    mirror.catch_up(record := Record.open(folder), write_best)
+                    if record.head.state != "running":
+                        running.remove(folder)
+
+
+def _experiment_of(store: Store, head: Head) -> str:
     for _ in range(120):  # a driver that has just started is still creating it
-        ready = store.external or (store.home / "location").exists()
+        ready = store.external or store.database.exists()
         with suppress(Exception):
             if ready and (experiment := store.client().get_experiment_by_name(experiment_name(head))):
-                break
+                return experiment.experiment_id
         time.sleep(0.5)
-    else:
-        raise OSError(store.redacted(f"MLflow at {store.uri} does not have this study yet. Try again later."))
-    varied = dict.fromkeys(
-        [*head.study.space, *head.study.tune, *(key for name in head.study.arms for key in head.study.arm_values(name))]
-    )
-    columns = ["metrics.`score`", "metrics.`test_score`", *(f"params.`{name}`" for name in varied)]
-    view = {
-        "searchFilter": f"tags.`{STUDY_TAG}` = '{head.id}'" if store.external else "",
-        "orderByKey": "metrics.`score`",
+    raise OSError(store.redacted(f"MLflow at {store.uri} does not have this study yet. Try again later."))
+
+
+def _table(records: list[Record]) -> dict[str, Any]:
+    """Few settings fit on a screen, so those in which the winner departs from the fixed ones come first."""
+    varied: dict[str, bool] = {}
+    for record in records:
+        study, best = record.head.study, ranking.best_trial(record)
+        fixed, won = study.trial.dotted(), (best.settings if best else study.trial).dotted()
+        for name in [*study.space, *study.tune, *(key for arm in study.arms for key in study.arm_values(arm))]:
+            varied[name] = varied.get(name, False) or won.get(name) != fixed.get(name)
+    settings = {f"params.`{name}`": 20 + 7 * len(name) for name in sorted(varied, key=lambda name: not varied[name])}
+    widths = {"tags.`study`": 90} if len(records) > 1 else {}
+    widths |= {"metrics.`score`": 66, "metrics.`test_score`": 90, **settings, "tags.`state`": 90, "tags.`epochs`": 70}
+    fixed_columns = {"runDateAndNestInfo": 40, "attributes.`Run Name`": 230}
+    return {
+        "orderByKey": f"tags.`{ORDER_TAG}`",
         "orderByAsc": False,
-        "selectedColumns": [*columns, "tags.`state`", "tags.`best`"],
+        "selectedColumns": list(widths),
+        "columnOrder": [*fixed_columns, *widths, "duration"],
+        "columnWidths": fixed_columns | widths,
     }
-    # Columns cannot be chosen in the address, but a shared view can be, and that is a tag of the experiment.
-    key = f"cdcls-{head.id[:8]}"
-    store.client().set_experiment_tag(experiment.experiment_id, f"mlflow.sharedViewState.{key}", json.dumps(view))
-    return f"/#/experiments/{experiment.experiment_id}/runs?workflowType=machine_learning&viewStateShareKey={key}"
-
-
-def free_port(wanted: int | None) -> int:
-    """The wanted port, or the next free one."""
-    first = wanted or DEFAULT_PORT
-    for port in range(first, min(first + 100, 65536)):
-        with socket.socket() as probe, suppress(OSError):
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(("127.0.0.1", port))
-            if port != first:
-                log.warning("Port %d is busy, so the UI uses %d.", first, port)
-            return port
-    raise InputError(f"Port {first} and those after it are busy. Choose another with --port.")
-
-
-@contextmanager
-def serving(store: Store, port: int) -> Iterator[subprocess.Popen[bytes]]:
-    """MLflow's server, with one worker and no job runner: it then needs a seventh of the memory."""
-    environment = os.environ | {
-        "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
-        "MLFLOW_ENABLE_AI_GATEWAY": "false",
-        "MLFLOW_BACKEND_STORE_URI": store.uri,
-    }
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "mlflow",
-        "server",
-        "--host",
-        "127.0.0.1",
-        "--port",
-        str(port),
-        "--workers",
-        "1",
-    ]
-    command += ["--no-serve-artifacts", "--default-artifact-root", str(store.artifact_location)]
-    with (
-        tempfile.TemporaryFile() as output,
-        subprocess.Popen(command, env=environment, stdout=output, stderr=output) as server,
-    ):
-        try:
-            while not _answers(port):
-                if server.poll() is not None:
-                    output.seek(0)
-                    raise OSError(
-                        store.redacted(
-                            f"MLflow's server did not start:\n{output.read().decode(errors='replace')[-2000:]}"
-                        )
-                    )
-                time.sleep(0.2)
-            yield server
-        finally:
-            with suppress(psutil.Error):
-                family = [psutil.Process(server.pid), *psutil.Process(server.pid).children(recursive=True)]
-                for process in family:
-                    with suppress(psutil.Error):
-                        process.kill()  # it only reads, and would wait for the browser's open connections
-
-
-def _answers(port: int) -> bool:
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0

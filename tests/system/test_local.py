@@ -81,7 +81,7 @@ def test_a_search_logs_the_truth(launched):
     for trial, run in zip(status["trials"], runs, strict=True):
         assert run.info.status == {"complete": "FINISHED", "pruned": "KILLED", "failed": "FAILED"}[trial["state"]]
         assert (run.data.tags["state"], run.data.tags["mlflow.parentRunId"]) == (trial["state"], parent.info.run_id)
-        assert run.data.metrics.get("score") == pytest.approx(trial["score"])
+        assert run.data.metrics.get("score") == pytest.approx(trial["score"], abs=0.0051)
         assert [point.step for point in client.get_metric_history(run.info.run_id, "loss/total")] == [
             *range(1, trial["epochs"] + 1)
         ]

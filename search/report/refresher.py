@@ -1,0 +1,54 @@
+"""Keeping the report fresh while a study runs, from a thread that reads the record on disk."""
+
+import logging
+import threading
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from search.record import Record
+from search.report import page
+
+log = logging.getLogger(__name__)
+
+_REST = 20  # times as long as drawing took, so that it stays a twentieth of one core
+
+
+class Refresher:
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        self._plots: dict[str, page.Pictures] = {}
+        self._changed, self._ending, self._writing = True, threading.Event(), threading.Lock()
+        self._thread = threading.Thread(target=self._follow, name="report", daemon=True)
+
+    def trial_changed(self, number: int) -> None:
+        self._changed = True
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def finish(self, record: Record, *, hurried: bool) -> None:
+        """In a hurry, the text and the tables are brought up to date, beside the figures last drawn."""
+        with self._writing:
+            self._ending.set()
+        if hurried:
+            with suppress(OSError):
+                page.write_report(record, plots=self._plots)
+            return
+        if self._thread.is_alive():
+            self._thread.join()  # Matplotlib's style is global, so only one thread may draw
+        page.write_report(record)
+
+    def _follow(self) -> None:
+        rested = time.monotonic() + 3 * page.HEARTBEAT  # a short launch draws only at its end
+        while not self._ending.wait(page.HEARTBEAT):
+            try:
+                if self._changed and time.monotonic() > rested:
+                    self._changed, started = False, time.thread_time()
+                    self._plots = page.draw(Record.open(self.folder))
+                    rested = time.monotonic() + _REST * (time.thread_time() - started)
+                with self._writing:
+                    if not self._ending.is_set():
+                        page.write_report(Record.open(self.folder), plots=self._plots)
+            except Exception as error:  # whatever it is, the study goes on
+                log.debug("The report could not be refreshed: %r", error)

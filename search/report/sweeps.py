@@ -1,0 +1,91 @@
+"""Arms that differ in one number, and their accuracy drawn against it."""
+
+from collections import defaultdict
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from cdcls.score import mean_accuracy
+from search.record import Record
+from search.report.drawing import Plot, clipped, label_ticks, legend, panel
+from search.results.answer import current_comparisons
+from search.results.labels import setting_text, value_text
+from search.results.tables import tested_groups
+
+
+class Sweep(NamedTuple):
+    setting: str
+    series: dict[str, dict[str, float]]  # its label → arm → the number, rising
+
+
+def sweeps_of(record: Record) -> list[Sweep]:
+    """A series is of arms with equal settings but one. It takes three arms, or all that there are."""
+    study, found = record.head.study, []
+    settings = {arm: study.arm_settings(arm).dotted() for arm in study.arms}
+    for name in dict.fromkeys(key for arm in study.arms for key in study.arm_values(arm)):
+        alike: dict[str, dict[str, float]] = defaultdict(dict)
+        for arm, values in settings.items():
+            number = record.head.classes if values.get(name) == "classes" else values.get(name)
+            if type(number) in (int, float):
+                alike[repr(values | {name: None})][arm] = number  # type: ignore[assignment]
+        series = [dict(sorted(arms.items(), key=lambda item: item[1])) for arms in alike.values()]
+        series = [arms for arms in series if len(set(arms.values())) > 1]
+        if any(len(arms) >= min(3, len(settings)) for arms in series):
+            labels = [_shared_words(list(arms)) for arms in series]
+            if not all(labels) or len(set(labels)) < len(labels):
+                labels = [f"{next(iter(arms))}, …" for arms in series]
+            found.append(Sweep(name, dict(zip(labels, series, strict=True))))
+    return found
+
+
+def _shared_words(names: list[str]) -> str:
+    return " ".join(word for word in names[0].split() if all(word in name.split() for name in names))
+
+
+def sweep_plot(record: Record) -> Plot:
+    targets: list[Any] = [name for name, facts in record.head.targets.items() if "test" in facts.parts]
+    shown = [None, *targets] if len(targets) > 1 else [None]
+    compared = current_comparisons(record)
+    panels = [_panel(record, sweep, target) for sweep in sweeps_of(record) for target in shown if compared]
+    note = (
+        "Means over shots and seeds. A bar is the 95% interval of an arm's paired difference: it differs detectably "
+        "from the arm it is compared with if the bar does not reach that one's accuracy. Hollow arms have no such arm."
+    )
+    return Plot("Accuracy against the setting", note, panels)
+
+
+def _panel(record: Record, sweep: Sweep, target: str | None) -> Figure:
+    tested = tested_groups(record)
+    compared = {each.name: each for each in current_comparisons(record) if each.target == target}
+    numbers = sorted({number for arms in sweep.series.values() for number in arms.values()})
+    places = dict(zip(numbers, _places(numbers), strict=True))
+    figure, axes = panel(4.4, 3.0)
+    for index, (label, arms) in enumerate(sweep.series.items()):
+        shift = (index - (len(sweep.series) - 1) / 2) * 0.012  # so that bars do not hide each other
+        colour, points = f"C{index}", []
+        for arm in filter(tested.__contains__, arms):
+            results = [trial.results["test"].accuracies for trial in tested[arm]]
+            x = places[arms[arm]] + shift
+            y = fmean(mean_accuracy({target: each[target]} if target else each) for each in results)
+            if found := compared.get(arm):
+                axes.vlines(x, y + found.low - found.difference, y + found.high - found.difference, colour, linewidth=1)
+            axes.plot(x, y, "o", color=colour, markersize=4.5, markerfacecolor=colour if found else "white", zorder=3)
+            points.append((x, y))
+        if points:
+            axes.plot(*np.transpose(points), color=colour, label=label if len(sweep.series) > 1 else None)
+    label_ticks(axes, list(places.values()), [value_text(number) for number in numbers], 3.6)
+    axes.set(xlabel=setting_text(sweep.setting), ylabel="test accuracy (%)", title=clipped(target or "", 44))
+    axes.set_ylim(*np.clip(axes.get_ylim(), 0, 100))
+    legend(figure)
+    return figure
+
+
+def _places(numbers: list[float]) -> list[float]:
+    """From 0 to 1, on the scale that spreads them more evenly. On a logarithmic one, zero is a step to the left."""
+    scales = [np.array(numbers, float)]
+    if numbers[0] >= 0 and len(logs := np.log([number for number in numbers if number])) > 1:
+        scales.append(logs if numbers[0] else np.array([logs[0] - np.diff(logs).mean(), *logs]))
+    best = max(scales, key=lambda scale: np.diff(scale).min() / np.ptp(scale))
+    return list((best - best[0]) / np.ptp(best))
