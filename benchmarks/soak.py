@@ -25,7 +25,7 @@ from tests.toys import COMMAND, ROOT, mlflow_runs, wait_for, write_backbone, wri
 IN_A_TRIAL = ["ecc", "memory", "no file", "exit", "hang"]
 SIGNALS = ["SIGKILL", "SIGKILL", "SIGTERM", "SIGINT", "SIGUSR1"]
 FILES = ["attempts/*/weights-*", "attempts/*/optimizer-*", "attempts/*/*.npz", "trainings/*.json", "backbones/*"]
-FILES += ["targets/*", "mlflow/mlflow.db", "mlflow/location"]
+FILES += ["targets/*", "mlflow/mlflow.db"]
 
 
 def title(process):

@@ -39,13 +39,13 @@ def scoring(score_of):
     return patch.object(Worker, "run", lambda worker, job: work(job, worker.head, score_of(job)))
 
 
-def favouring(number):
-    """Within it, the real worker runs, but every other trial is reported with half its accuracy."""
+def favouring(count):
+    """Within it, the real worker runs, but trials with another domains.count get half their accuracy."""
     run = Worker.run
 
     def biased(worker, job):
         for report in run(worker, job):
-            if isinstance(report, Evaluated) and job.trial != number:
+            if isinstance(report, Evaluated) and job.settings.domains.count != count:
                 for shots in report.result.accuracies.values():
                     shots.update({shot: accuracy / 2 for shot, accuracy in shots.items()})
             yield report

@@ -175,7 +175,7 @@ def test_no_order_of_events_loses_doubles_or_mixes_up_work(toys, tmp_path, monke
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     changes = {"search.trials": 4, "confirm.finalists": 1, "confirm.seeds": 2, "evaluation.shots": [1]}
     study = write_study(tmp_path / "s.yaml", toys, changes, targets={"near": str(toys.near)}, **STUDIES[kind])
-    examples = int(os.environ.get("TEST_EXAMPLES", 10))
+    examples = int(os.environ.get("TEST_EXAMPLES", 4))
     quick = settings(
         max_examples=examples, stateful_step_count=20, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
     )

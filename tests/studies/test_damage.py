@@ -47,7 +47,7 @@ FILES = {
 
 @pytest.fixture(scope="module", autouse=True)
 def winner():
-    with favouring(3):
+    with favouring(count=2):
         yield
 
 

@@ -37,7 +37,7 @@ def test_an_ablation_takes_its_searchs_trainings_and_stands_alone(searched, tmp_
 @pytest.mark.parametrize("schedule", ["constant", "cosine"])
 def test_a_winner_trains_on_where_that_gives_the_same_weights(toys, tmp_path, schedule):
     changes = {"search.trials": 1, "trial.train.epochs": 2, "trial.train.schedule": schedule}
-    with favouring(3):
+    with favouring(count=2):
         found = run_here(
             write_study(tmp_path / "s.yaml", toys, changes, space={"domains.count": [2]}), tmp_path / "search"
         )
