@@ -127,7 +127,7 @@ _INTERVAL = ("difference", "95% low", "95% high", "verdict")
 
 
 def _interval(each: Comparison) -> list[str]:
-    return [*(f"{value:+z.2f}" for value in (each.difference, each.low, each.high)), each.verdict]
+    return [*(f"{value:+.2f}" for value in (each.difference, each.low, each.high)), each.verdict]
 
 
 def _on_intervals(record: Record) -> str:
