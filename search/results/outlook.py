@@ -13,7 +13,8 @@ def outlook(comparison: Comparison, verdict: Verdict) -> str:
     if low == high:
         return "The two label every query alike."
     seeds = max(len(verdict.groups[side]) for side in (comparison.name, comparison.against))
-    return f"That rules out a gain above {high:.2f} and a loss above {-low:.2f}. {_what_settles(comparison, seeds)}"
+    gain, loss = (math.ceil(100 * bound) / 100 for bound in (high, -low))
+    return f"That rules out a gain above {gain:.2f} and a loss above {loss:.2f}. {_what_settles(comparison, seeds)}"
 
 
 def _what_settles(comparison: Comparison, seeds: int) -> str:
