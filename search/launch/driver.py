@@ -14,7 +14,7 @@ from cdcls.errors import InputError
 from search.errors import StudyFailed
 from search.exporting import write_best
 from search.launch.cost import describe_plan
-from search.launch.opening import check_out_folder, open_record, refuse_incomparable, with_recorded_values
+from search.launch.opening import check_out_folder, open_record, refuse_incomparable
 from search.launch.plan import Plan, make_plan
 from search.record import Record, driver_lock, is_study
 from search.record.entries import StudyKind
@@ -117,8 +117,6 @@ def _prepare(
     kind: StudyKind = "train" if single else "ablation" if study.arms else "search"
     if single:
         study = study.without_variation()
-    if previous and previous.trials:
-        study = with_recorded_values(study, previous.head.study)
     address = None if single else address or os.environ.get("RAY_ADDRESS") or _callers_ray()
     if address and address != "local":
         plan = make_plan(study, kind, folder, previous)

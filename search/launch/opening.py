@@ -21,8 +21,6 @@ from search.record.lock import LEASE_NAME, LOCK_NAME
 from search.record.upkeep import is_whole, mend, sweep
 from search.schedule import ranking
 from search.schedule.design import first_trials
-from search.study import Study
-from search.study.layers import is_declared
 from search.study.space import contains
 
 log = logging.getLogger(__name__)
@@ -40,13 +38,6 @@ def check_out_folder(folder: Path) -> None:
         raise InputError(
             f"--out {folder} exists and is not a study: it has no study.json. Choose a new or an empty folder."
         )
-
-
-def with_recorded_values(study: Study, recorded: Study) -> Study:
-    """A fixed setting that becomes an axis keeps its value for the controls, and for the day it is fixed again."""
-    before = recorded.trial.dotted()
-    kept = {name: before[name] for name in study.space if name in before and not is_declared(name)}
-    return study.updated(trial=study.trial.replace(kept)) if kept else study
 
 
 def refuse_incomparable(plan: Plan, previous: Record | None, *, accept_code: bool) -> None:

@@ -28,6 +28,7 @@ from search.record.folder import backbone_path
 from search.record.upkeep import is_whole
 from search.schedule.design import controls, grid_of
 from search.study import Range, Study
+from search.study.layers import is_declared
 from search.study.space import extremes
 
 log = logging.getLogger(__name__)
@@ -57,6 +58,8 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
         backbones[backbone_key(study.trial.backbone)] = backbone
     elif source:
         study = _fit_cluster_counts(study, len(source.classes))
+    if previous and previous.trials:
+        study = _with_recorded_values(study, previous.head.study)
     if kind == "search":
         study = _share_episodes(study)
 
@@ -134,6 +137,13 @@ def _adopt_model(study: Study, previous: Record | None) -> tuple[Study, Backbone
                 f"trial.{key} is {value!r}, but a study with `model` keeps that model as it is. Remove it."
             )
     return study.updated(trial=nest(given | own)), backbone
+
+
+def _with_recorded_values(study: Study, recorded: Study) -> Study:
+    """A fixed setting that becomes an axis keeps its value for the controls, and for the day it is fixed again."""
+    before = recorded.trial.dotted()
+    kept = {name: before[name] for name in study.space if name in before and not is_declared(name)}
+    return study.updated(trial=study.trial.replace(kept))
 
 
 def _stored(previous: Record | None, settings: BackboneSettings) -> Backbone | None:

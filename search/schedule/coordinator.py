@@ -10,7 +10,7 @@ from safetensors import safe_open
 
 from cdcls.canonical import inert_settings
 from cdcls.errors import is_full_disk
-from cdcls.settings import Part
+from cdcls.settings import Part, TrialSettings
 from cdcls.training import cluster_classes
 from search.errors import StudyFailed
 from search.record import Record, Training, Trial
@@ -155,7 +155,7 @@ class Coordinator:
 
     def _add(self, wanted: Wanted) -> Trial:
         unclustered = wanted.settings.clusters_needed(self.head.classes) and wanted.clusters is None
-        baseline = self._baseline_for(wanted) if unclustered else None
+        baseline = self._baseline_for(wanted.settings) if unclustered else None
         trial = wanted.as_trial(self.head, len(self.record.trials), baseline)
         if trial.kind == "search":
             trial.name = f"trial-{trial.number}"
@@ -167,8 +167,8 @@ class Coordinator:
         self.record.save_trial(trial)
         return trial
 
-    def _baseline_for(self, wanted: Wanted) -> int:
-        settings = design.clustering_baseline(self.head, wanted.settings)
+    def _baseline_for(self, clustered: TrialSettings) -> int:
+        settings = design.clustering_baseline(self.head, clustered)
         key = design.training_key(self.head, settings)
         kept = (trial for trial in self.record.trials if trial.training == key and trial.kind != "search")
         return (next(kept, None) or self._add(Wanted(CLUSTERING_BASELINE, "control", settings))).number
@@ -186,6 +186,10 @@ class Coordinator:
 
     def _cluster(self, trial: Trial) -> None:
         assert trial.clusters_from is not None
+        if self.record.trials[trial.clusters_from].kind == "lost":
+            trial.clusters_from = self._baseline_for(trial.settings)
+            self.record.save_trial(trial)
+            return
         count = trial.settings.clusters_needed(self.head.classes)
         alike = (
             other

@@ -130,7 +130,7 @@ def _advance(record: Record, trial: Trial, busy: Set[int]) -> Step | None:
     if trial.training is None:
         assert trial.clusters_from is not None
         baseline = record.trials[trial.clusters_from]
-        if record.weights_of(baseline):
+        if record.weights_of(baseline) or baseline.kind == "lost":
             return Cluster(trial)
         if baseline.error:
             return Fail(trial, f"it needs the clusters of trial {baseline.number}: {baseline.error}")

@@ -138,6 +138,8 @@ class Study(Settings):
         if not isinstance(given, dict) or not isinstance(given.get("space"), dict):
             return given
         space, when = {}, given.get("when", {})
+        if not isinstance(when, dict):
+            raise ValueError(f"when is {when!r}. Write it inside an axis of `space`.")
         for name, axis in given["space"].items():
             if isinstance(axis, dict) and "when" in axis:
                 when = when | {name: axis["when"]}

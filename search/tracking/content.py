@@ -6,7 +6,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cdcls.markup import markdown_table, markdown_text
-from cdcls.score import mean_accuracy
 from search.record import Head, Record, Trial
 from search.results import tables
 from search.results.answer import answer, test_score
@@ -50,9 +49,7 @@ def trial_content(trial: Trial, head: Head, verdict: str | None) -> RunContent:
         metrics += _scores({"score": point.score}, point.time, epoch)
     names = target_names(head)
     for part, result in trial.results.items():
-        values = {_SCORES[part]: result.score}
-        if result.uneven:
-            values[f"{_SCORES[part]}_uneven"] = mean_accuracy(result.uneven)
+        values = {_SCORES[part]: result.score, f"{_SCORES[part]}_uneven": result.uneven_score}
         for target, shots in result.accuracies.items():
             values |= {f"{part}/{names[target]}/{shot}-shot": value for shot, value in shots.items()}
         metrics += _scores(values, result.time, len(trial.curve))
@@ -66,9 +63,10 @@ def trial_content(trial: Trial, head: Head, verdict: str | None) -> RunContent:
     name += f" seed {trial.settings.train.seed}" if trial.kind in ("confirm", "arm") else ""
     if verdict is not None:
         name, tags = f"★ {name}", tags | {"best": "true", NOTE_TAG: verdict}
-    # A parameter cannot be changed, so a tuned one waits until it is chosen.
-    settled = {key: value for key, value in trial.settings.dotted().items() if key not in trial.untuned}
-    params = {_metric_name(key): _text(value) for key, value in (settled | rates).items()}
+    # What varies is shown where it has an effect. A parameter cannot be changed, so a tuned one waits for its choice.
+    hidden = (head.study.space | trial.tune).keys() - trial.params.keys()
+    settled = {key: value for key, value in trial.settings.dotted().items() if key not in hidden}
+    params = {_metric_name(key): _text(value) for key, value in (settled | rates).items() if trial.kind != "lost"}
     return RunContent(name, trial.state, tags, params, metrics, trial.created, trial.seconds)
 
 
@@ -90,11 +88,8 @@ def study_content(record: Record, name: str) -> RunContent:
     tags[NOTE_TAG] = "\n\n".join(description)[:4900]
     metrics = []
     if best:
-        values = best.settings.dotted()
         tags |= {"best.trial": str(best.number), "best.name": best.name}
-        tags |= {
-            f"best.{_metric_name(key)}": _text(values[key]) for key in best.params | head.study.space if key in values
-        }
+        tags |= {f"best.{_metric_name(key)}": _text(value) for key, value in best.params.items()}
         seeds = _seeds_of_best(record, best)
         tested = test_score(record, [trial.number for trial in seeds])
         latest = max(result.time for trial in record.trials for result in trial.results.values())

@@ -221,3 +221,19 @@ def test_huge_values_are_handled_or_refused(toys, tmp_path):
     large = requested_study(str(study), tmp_path / "new", ["trial.backbone.image_size=2048"])
     assert driver.dry_run(large, tmp_path / "new")["speed"]["embedded"] < 1
     assert not is_study(tmp_path / "new")
+
+
+@scoring(lambda job: 50)
+def test_a_trial_that_waits_for_a_lost_baseline_gets_the_new_one(toys, tmp_path):
+    study, out = write_study(tmp_path / "s.yaml", toys, space={"domains.count": [2]}), tmp_path / "out"
+    list(iter(launch_here(study, out)[0].next_job, None))
+    (out / "trials/0000.json").unlink()
+    record = run_here(study, out)
+    assert (record.trials[3].state, record.trials[record.trials[3].clusters_from].name) == ("complete", "baseline")
+
+
+@scoring(lambda job: 50)
+def test_a_model_study_resumes_at_the_models_own_size(toys, tmp_path):
+    ready = {"source": None, "model": str(toys.backbone), "trial": None}
+    study = write_study(tmp_path / "s.yaml", toys, space={"adapt.normalize": ["center"]}, **ready)
+    assert [run_here(study, tmp_path / "out").head.study.trial.backbone.image_size for _ in range(2)] == [16, 16]

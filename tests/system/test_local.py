@@ -86,6 +86,7 @@ def test_a_search_logs_the_truth(launched):
             *range(1, trial["epochs"] + 1)
         ]
     assert runs[1].data.params["lr.domains"] == "1e-05" and "select/near/2-shot" in runs[1].data.metrics
+    assert ("adapt.penalty" in runs[1].data.params) == (runs[1].data.params["adapt.method"] == "ridge")
     assert parent.data.tags["best.trial"] == str(status["best"]) and len(parent.inputs.dataset_inputs) == 3
     assert {file.path for file in client.list_artifacts(parent.info.run_id)} == {"best.yaml", "export", "report.html"}
     assert not list(out.rglob("*.pkl"))
