@@ -27,6 +27,7 @@ def ablate(searched, tmp_path):
     def run(name, *overrides):
         toy = [
             "seeds=1",
+            "max_seeds=null",
             "trial.train.epochs=1",
             "trial.adapt.steps=2",
             "trial.adapt.cls_lr=0.1",
@@ -225,7 +226,16 @@ def test_the_example_loss_term_is_searched_and_left_out_of_the_controls(toys, tm
 
 def test_the_command_runs_an_ablation_on_a_searchs_data(searched, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "drive", partial(driver.drive, ray=False))
-    toy = ["--set", "evaluation.queries=1", "--set", "seeds=2", "--set", "trial.train.epochs=1"]
+    toy = [
+        "--set",
+        "evaluation.queries=1",
+        "--set",
+        "seeds=2",
+        "--set",
+        "max_seeds=null",
+        "--set",
+        "trial.train.epochs=1",
+    ]
     ended = cli("ablate", "redraw", "--from", searched.folder, "--out", tmp_path / "out", *toy)
     assert "Beside the paper" in ended.out and "redrawn against frozen" in ended.out
     assert [run.data.tags["kind"] for run in mlflow_runs(tmp_path / "out")[2]] == ["arm"] * 4
