@@ -5,7 +5,7 @@ through partly different noise, each training seed scales that noise by its own 
 label the queries. A seed has the same luck on the selection images, which decide on more seeds, and on the test images.
 The true difference is the mean over all runs, each with new pools, episodes and seeds, of that between the first seeds.
 
-python benchmarks/coverage.py [--runs 400] [--max-seeds 9]
+python benchmarks/coverage.py [--runs 600] [--max-seeds 9]
 """
 
 import argparse
@@ -39,10 +39,11 @@ class Figures(NamedTuple):
     seeds: np.ndarray  # the mean number that equal arms get
 
 
-def outcomes(features, episodes, labels):
-    prototypes, queries = features[episodes.support].mean(2), features[episodes.query]
-    closeness = queries @ prototypes[:, None].mT - (prototypes**2).sum(-1)[:, None, None] / 2
-    return closeness.argmax(-1) == episodes.answers(labels)
+def outcomes(features, episodes, answers):
+    prototypes = features.take(episodes.support, axis=0).mean(2)
+    queries = features.take(episodes.query.reshape(EPISODES, -1), axis=0)
+    closeness = queries @ prototypes.mT - (prototypes**2).sum(-1)[:, None] / 2
+    return closeness.argmax(-1).reshape(answers.shape) == answers
 
 
 def target_images(rng, target, scales, per_class, group=1, shots=(5,), uneven=False):
@@ -57,11 +58,12 @@ def target_images(rng, target, scales, per_class, group=1, shots=(5,), uneven=Fa
     drawn = [sample_episodes(labels, 5, shot, 15, EPISODES, int(rng.integers(2**31))) for shot in shots]
     if uneven:
         drawn = [unbalanced(each, labels, int(rng.integers(2**31))) for each in drawn]
+    answers = [each.answers(labels) for each in drawn]
 
     @cache
     def trained(arm, seed):
         features = centres + scales[arm, seed] * (views[arm] + 0.05 * noise())
-        return [outcomes(features, each, labels) for each in drawn]
+        return [outcomes(features, *each) for each in zip(drawn, answers, strict=True)]
 
     def cells(counts):
         reference, arm = (np.array([trained(arm, seed) for seed in range(count)]) for arm, count in enumerate(counts))
@@ -94,7 +96,7 @@ def simulate(scenario, runs, max_seeds=9):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--runs", type=int, default=400)
+    parser.add_argument("--runs", type=int, default=600)
     parser.add_argument("--max-seeds", type=int, default=9)
     arguments = parser.parse_args()
     print("| Scenario | Covered | Equal arms called different | Advantage found | Seeds of equal arms |")

@@ -16,9 +16,11 @@ from scipy import sparse, stats
 from cdcls.data.episodes import Episodes
 
 Term = tuple[float, float]  # a variance, and its degrees of freedom
+Way = tuple[list[Term], float]  # to account for seeds: its terms, and its share of the error rate
 
 _PAIRED_SHARE = 0.1  # of the error rate
 _SETTLED_SHARE = 0.02  # of the error rate
+_UNDERESTIMATED = 0.1  # the chance that seeds vary more than is assumed in deciding on further seeds
 _WORTH_NARROWING = 1.2  # times the width that the images alone leave
 _NEGLIGIBLE = 0.001  # a half-width of 0.1 points
 _LUCKY_SHARE = 0.1  # of the luckier side's variance
@@ -54,7 +56,7 @@ def paired_interval(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> I
     difference = _difference(cells)
     sampler = sum(_sampler_variance(cell.arm.mean(0) - cell.reference.mean(0)) for cell in cells) / len(cells) ** 2
     of_images = [_image_term(target, 1 / len(cells)) for target in targets]
-    half, of_seeds = _narrowest(of_images, cells, 1 - level)
+    half, of_seeds = _narrowest(of_images, _seed_terms(cells), 1 - level)
     errors = (math.sqrt(sum(part for part, _ in terms)) for terms in (of_images, of_seeds))
     values = (difference, difference - half, difference + half, 1.96 * math.sqrt(sampler), *errors)
     return Interval(*(100 * float(value) for value in values))
@@ -63,19 +65,22 @@ def paired_interval(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> I
 def wants_seeds(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> tuple[bool, bool]:
     """Whether the reference, and whether the arm, should get another seed. Ask it of selection images only.
 
-    A seed has the same luck on the test images. Stopping at the first interval without zero would therefore call too
-    many equal arms different, so a comparison is settled only at a much smaller error rate.
+    A seed has the same luck on the test images. Stopping where the interval first excludes zero, or where a few seeds
+    happen to agree, would therefore leave it too narrow. So a comparison is settled only at a much smaller error rate,
+    and the seeds' variances are taken at their upper confidence bounds.
     """
     cells = [cell for target in targets for cell in target]
     of_images = [_image_term(target, 1 / len(cells)) for target in targets]
-    half, _ = _narrowest(of_images, cells, 1 - level)
-    settled = abs(_difference(cells)) > _narrowest(of_images, cells, (1 - level) * _SETTLED_SHARE)[0]
+    ways = [([_at_most(term) for term in terms], share) for terms, share in _seed_terms(cells)]
+    half, _ = _narrowest(of_images, ways, 1 - level)
+    settled = abs(_difference(cells)) > _narrowest(of_images, ways, (1 - level) * _SETTLED_SHARE)[0]
     if settled or half < max(_WORTH_NARROWING * _half_width(of_images, 1 - level), _NEGLIGIBLE):
         return False, False
 
     sides = _accuracies(cells)
-    luck = [side.var(ddof=1) / len(side) if len(side) > 1 else 0 for side in sides]
-    lucky = [each > 0 and each >= _LUCKY_SHARE * max(luck) for each in luck]
+    luck = [_seed_term(side) if len(side) > 1 else (0, 1) for side in sides]
+    notable = _LUCKY_SHARE * max(variance for variance, _ in luck)
+    lucky = [bool(_at_most(term)[0] > notable) for term in luck]
     if all(lucky):  # with equally many seeds, the luck that they share cancels
         return len(sides[0]) <= len(sides[1]), len(sides[1]) <= len(sides[0])
     return lucky[0], lucky[1]
@@ -92,9 +97,9 @@ def _accuracies(cells: Sequence[Cell]) -> tuple[np.ndarray, np.ndarray]:
     return reference, np.mean([cell.arm.mean((1, 2, 3)) for cell in cells], axis=0)
 
 
-def _narrowest(of_images: list[Term], cells: Sequence[Cell], error_rate: float) -> tuple[float, list[Term]]:
+def _narrowest(of_images: list[Term], ways: list[Way], error_rate: float) -> tuple[float, list[Term]]:
     """The half-width, and the seeds' terms that gave it."""
-    return min((_half_width(of_images + terms, share * error_rate), terms) for terms, share in _seed_terms(cells))
+    return min((_half_width(of_images + terms, share * error_rate), terms) for terms, share in ways)
 
 
 def _half_width(terms: list[Term], error_rate: float) -> float:
@@ -102,21 +107,26 @@ def _half_width(terms: list[Term], error_rate: float) -> float:
     return stats.t.ppf(1 - error_rate / 2, variance**2 / spread) * math.sqrt(variance) if spread else 0.0
 
 
-def _seed_terms(cells: Sequence[Cell]) -> list[tuple[list[Term], float]]:
+def _seed_terms(cells: Sequence[Cell]) -> list[Way]:
     """The ways to account for seeds, each with a share of the error rate, so that the narrowest may be taken.
 
     Arm by arm (Welch) has more degrees of freedom. Seed by seed cancels luck that both arms have from one seed,
     such as its random CLS token.
     """
-
-    def term(values: np.ndarray) -> Term:
-        return values.var(ddof=1) / len(values), len(values) - 1
-
     reference, arm = _accuracies(cells)
-    apart = [term(side) for side in (reference, arm) if len(side) > 1]
+    apart = [_seed_term(side) for side in (reference, arm) if len(side) > 1]
     if len(arm) == len(reference) > 1:
-        return [(apart, 1 - _PAIRED_SHARE), ([term(arm - reference)], _PAIRED_SHARE)]
+        return [(apart, 1 - _PAIRED_SHARE), ([_seed_term(arm - reference)], _PAIRED_SHARE)]
     return [(apart, 1)]
+
+
+def _seed_term(values: np.ndarray) -> Term:
+    return values.var(ddof=1) / len(values), len(values) - 1
+
+
+def _at_most(term: Term) -> Term:
+    variance, freedom = term
+    return variance * freedom / stats.chi2.ppf(_UNDERESTIMATED, freedom), freedom
 
 
 def _sampler_variance(x: np.ndarray) -> float:
