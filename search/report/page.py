@@ -3,6 +3,7 @@
 import base64
 import io
 import time
+from collections.abc import Generator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -46,18 +47,16 @@ class Pictures(NamedTuple):
     pdfs: list[bytes]
 
 
-def draw(record: Record) -> dict[str, Pictures]:
+def draw(record: Record) -> Generator[tuple[str, Pictures], None, None]:
     with figure_style():
-        return {
-            name: Pictures(plot.title, plot.note, [*map(_data_address, plot.panels)], [*map(_pdf, plot.panels)])
-            for name, plot in all_plots(record).items()
-        }
+        for name, plot in all_plots(record).items():
+            yield name, Pictures(plot.title, plot.note, [*map(_data_address, plot.panels)], [*map(_pdf, plot.panels)])
 
 
 def write_report(record: Record, path: Path | None = None, plots: dict[str, Pictures] | None = None) -> Path:
     """Write the page, and replace the folder of its name."""
     head, path = record.head, path or record.folder / "report.html"
-    undrawn, plots = plots == {}, draw(record) if plots is None else plots
+    undrawn, plots = plots == {}, dict(draw(record)) if plots is None else plots
     tables = {name: _lasting(table) for name, table in all_tables(record).items()}
     _write_files(path.with_suffix(""), tables, plots)
     if "contrasts" in tables and len(tables["contrasts"].rows) == len(tables["comparisons"].rows):

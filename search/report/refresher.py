@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 
 from search.record import Record
@@ -18,7 +18,7 @@ class Refresher:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._plots: dict[str, page.Pictures] = {}
-        self._changed, self._ending, self._writing = True, threading.Event(), threading.Lock()
+        self._changed, self._ending = True, threading.Event()
         self._thread = threading.Thread(target=self._follow, name="report", daemon=True)
 
     def trial_changed(self, number: int) -> None:
@@ -29,15 +29,14 @@ class Refresher:
 
     def finish(self, record: Record, *, hurried: bool) -> None:
         """In a hurry, the text and the tables are brought up to date, beside the figures last drawn."""
-        with self._writing:
-            self._ending.set()
+        self._ending.set()
+        if self._thread.is_alive():
+            self._thread.join()  # Matplotlib's style is global, and a process that ends while a thread draws can abort
         if hurried:
             with suppress(OSError):
                 page.write_report(record, plots=self._plots)
-            return
-        if self._thread.is_alive():
-            self._thread.join()  # Matplotlib's style is global, so only one thread may draw
-        page.write_report(record)
+        else:
+            page.write_report(record)
 
     def _follow(self) -> None:
         rested = time.monotonic() + 3 * page.HEARTBEAT  # a short launch draws only at its end
@@ -45,10 +44,17 @@ class Refresher:
             try:
                 if self._changed and time.monotonic() > rested:
                     self._changed, started = False, time.thread_time()
-                    self._plots = page.draw(Record.open(self.folder))
+                    self._redraw()
                     rested = time.monotonic() + _REST * (time.thread_time() - started)
-                with self._writing:
-                    if not self._ending.is_set():
-                        page.write_report(Record.open(self.folder), plots=self._plots)
+                page.write_report(Record.open(self.folder), plots=self._plots)
             except Exception as error:  # whatever it is, the study goes on
                 log.debug("The report could not be refreshed: %r", error)
+
+    def _redraw(self) -> None:
+        plots = {}
+        with closing(page.draw(Record.open(self.folder))) as drawing:
+            for name, pictures in drawing:
+                if self._ending.is_set():
+                    return
+                plots[name] = pictures
+        self._plots = plots

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
 from contextlib import contextmanager
 from pathlib import Path
@@ -70,9 +71,17 @@ def test_the_report_gives_the_answer_and_links_to_its_files(browser, searched, t
         assert shown == sorted(shown, reverse=True) and len(shown) > 3 and "-" not in "".join(cells)
 
 
+def drawing_for_ever_once_told(told):
+    def draw(record):
+        while told.is_set():
+            yield "plot", time.sleep(0.01)
+
+    return draw
+
+
 def test_the_page_follows_a_running_study_and_does_not_outlive_it(browser, searched, tmp_path, monkeypatch):
     monkeypatch.setattr(search.report.page, "HEARTBEAT", 0.2)
-    monkeypatch.setattr(search.report.page, "draw", lambda record: {})
+    monkeypatch.setattr(search.report.page, "draw", drawing_for_ever_once_told(told := threading.Event()))
     record, path = run_here(searched.head.study, tmp_path / "out", reports=0), tmp_path / "out/report.html"
     (tmp_path / "out/report").mkdir()
     (tmp_path / "out/report/old.csv").touch()
@@ -86,7 +95,11 @@ def test_the_page_follows_a_running_study_and_does_not_outlive_it(browser, searc
         record.save_trial(record.trials[0])
         expect(page.locator("#leaderboard")).to_contain_text("unfinished")  # by reloading itself
         page.close()
+        told.set()
+        refresher.trial_changed(0)
+        time.sleep(1)
         refresher.finish(Record.open(record.folder), hurried=True)  # what a kill leaves, too
+    assert "report" not in [thread.name for thread in threading.enumerate()]
     expect(open_report(browser, path, now=time.time() + 10).locator("#state")).to_contain_text("silent since")
     assert not any("running" in file.read_text() for file in [path, *(tmp_path / "out/report").iterdir()])
     assert not (tmp_path / "out/report/old.csv").exists()
