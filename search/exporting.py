@@ -48,9 +48,7 @@ def export_of(record: Record, trial: Trial) -> Export:
     if trial.state == "complete" and settings.train.epochs and weights is None:
         _name_lost_file(record, trial)
     if trial.state != "complete" or (settings.train.epochs and weights is None):
-        reason = (
-            "has no weights: only the best trials keep theirs" if trial.state == "complete" else f"is {trial.state}"
-        )
+        reason = "has no weights: only the best keep theirs" if trial.state == "complete" else f"is {trial.state}"
         raise InputError(
             f"Trial {trial.number} {reason}. To train it again, run:\n"
             f"  cdcls train {shlex.quote(str(record.folder))} --trial {trial.number} --out NEW_FOLDER"

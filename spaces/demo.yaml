@@ -25,3 +25,4 @@ tune:
   adapt.penalty: [0.1, 1]
 search: {trials: 8}
 confirm: {finalists: 1, seeds: 2, max_seeds: 4}
+keep: best

@@ -2,6 +2,7 @@
 
 import math
 import random
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -33,6 +34,7 @@ class Trainer:
         halvings: int = 0,
     ) -> None:
         self.settings, self.device, self.epoch = settings, device, 0
+        self.epoch_losses: dict[str, float] = {}
         train, width = settings.train, backbone.architecture.width
         classes, styles = len(source.dataset.classes), 1 + len(source.styles)
         self.batches = Batches(source, train, settings.backbone.image_size, device)
@@ -72,6 +74,12 @@ class Trainer:
 
     def run_epoch(self) -> dict[str, float]:
         """Train for one more epoch, and return the mean of each loss term."""
+        for _ in self.epoch_steps():
+            pass
+        return self.epoch_losses
+
+    def epoch_steps(self) -> Iterator[None]:
+        """The same, with a pause after each step."""
         self.epoch += 1
         self._seed()
         self.model.train()
@@ -85,10 +93,10 @@ class Trainer:
             for name, value in self.step(batch).items():
                 totals[name] = totals.get(name, 0) + value * len(batch.labels)
             images += len(batch.labels)
-        means = {name: total.item() / images for name, total in totals.items()}  # the epoch's only wait
-        if not all(map(math.isfinite, means.values())):
+            yield
+        self.epoch_losses = {name: total.item() / images for name, total in totals.items()}  # the epoch's only wait
+        if not all(map(math.isfinite, self.epoch_losses.values())):
             raise FloatingPointError(f"the loss became NaN or infinite in epoch {self.epoch}")
-        return means
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         batch = self.methods.batch(batch)
@@ -155,12 +163,15 @@ class Trainer:
     def state(self) -> dict[str, Tensor]:
         return dict(self.model.named_parameters()) | {"classifier": self.classifier} | self.methods.state()
 
+    def optimizer_state(self) -> dict[str, Tensor]:
+        states = {name: self.optimizer.state.get(tensor, {}) for name, tensor in self.state().items()}
+        return {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()}
+
     def save_weights(self, path: Path) -> None:
         write_tensors(path, self.state())
 
     def save_optimizer(self, path: Path) -> None:
-        states = {name: self.optimizer.state.get(tensor, {}) for name, tensor in self.state().items()}
-        write_tensors(path, {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()})
+        write_tensors(path, self.optimizer_state())
 
     def resume(self, epoch: int, weights: Path, optimizer: Path) -> None:
         self.epoch = epoch

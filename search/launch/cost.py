@@ -34,10 +34,10 @@ class Speed(NamedTuple):
     checkpoint: float  # seconds
 
     def seconds(self, work: Work, share: Size, at_a_time: int) -> float:
-        """Trials that share a GPU share its speed too, but one computes while another writes its checkpoint."""
+        """Trials that share a GPU share its speed too. Checkpoints are written meanwhile, unless they take longer."""
         devices = math.ceil(at_a_time / gpu_slots(Size(0, 1), share.gpus)) if share.gpus else at_a_time
         computing = work.trained / self.trained + work.embedded / self.embedded
-        return max(computing / devices, (computing + work.epochs * self.checkpoint) / at_a_time)
+        return max(computing / devices, work.epochs * self.checkpoint / at_a_time)
 
 
 def describe_plan(

@@ -3,7 +3,7 @@
 import gc
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from pathlib import Path
 
 import psutil
@@ -21,11 +21,12 @@ from cdcls.plugins import code_digests, import_named, use_imports
 from cdcls.score import mean_accuracy
 from cdcls.settings import Part, TrialSettings
 from cdcls.training import Source, Trainer, restore_model
-from search.record import DataFacts, Point, Result, read_head
+from search.record import DataFacts, Result, read_head
 from search.record.arrays import outcome_key, write_arrays
 from search.record.folder import backbone_path
 from search.runner.blame import blame, gpu_fault
-from search.schedule.jobs import AnyReport, Evaluated, Job, Scored, Trained
+from search.runner.checkpoints import Checkpoints
+from search.schedule.jobs import AnyReport, Evaluated, Job, Scored
 
 
 class Worker:
@@ -104,13 +105,7 @@ class Worker:
             trainer = Trainer(self.backbone(settings), settings, source, device, job.clusters, job.halvings)
             if weights and training.optimizer:
                 trainer.resume(training.epoch, weights, self.folder / training.optimizer)
-            while trainer.epoch < epochs:
-                if job.scores(trainer.epoch) and self.rung_pools:
-                    self._in_training = False
-                    yield self._score(trainer.model, job)
-                self._in_training = True
-                yield (trained := self._train_epoch(trainer, job))
-            weights = self.folder / trained.weights
+            weights = yield from self._train(trainer, job)
             del trainer  # and the optimiser's memory with it
 
         self._in_training = False
@@ -136,18 +131,26 @@ class Worker:
         size = settings.backbone.image_size
         return Source(self.source, [(evaluation_pixels(pool.dataset, size), pool.rows) for pool in lenders])
 
-    def _train_epoch(self, trainer: Trainer, job: Job) -> Trained:
-        losses = trainer.run_epoch()
-        weights = f"{job.attempt}/weights-{trainer.epoch}.safetensors"
-        trainer.save_weights(self.folder / weights)
-        optimizer = None
-        if trainer.epoch < job.settings.train.epochs or job.extensible:
-            optimizer = f"{job.attempt}/optimizer-{trainer.epoch}.safetensors"
-            trainer.save_optimizer(self.folder / optimizer)
-        point = Point(losses=losses, time=time.time())
-        return Trained(
-            epoch=trainer.epoch, point=point, weights=weights, optimizer=optimizer, images=trainer.epoch_images
-        )
+    def _train(self, trainer: Trainer, job: Job) -> Generator[AnyReport, None, Path]:
+        """Returns the file of the last weights."""
+        epochs, checkpoints = job.settings.train.epochs, Checkpoints(self.folder, job.attempt)
+        try:
+            while trainer.epoch < epochs:
+                if job.scores(trainer.epoch) and self.rung_pools:
+                    yield from checkpoints.finish()
+                    self._in_training = False
+                    yield self._score(trainer.model, job)
+                    self._in_training = True
+                yield from checkpoints.finished()
+                for _ in trainer.epoch_steps():
+                    yield from checkpoints.finished()
+                yield from checkpoints.finish()
+                weights = checkpoints.start(trainer, with_optimizer=trainer.epoch < epochs or job.extensible)
+        except (Exception, SystemExit):
+            yield from checkpoints.finish()  # the epoch before the fault is whole
+            raise
+        yield from checkpoints.finish()
+        return weights
 
     def _score(self, model: ClsViT, job: Job) -> Scored:
         evaluator = _evaluator(model, job.settings)

@@ -14,6 +14,9 @@ def drop_unneeded_files(record: Record, *, done: bool) -> None:
     with_optimizer |= {
         trial.training for trial in keepers if record.training_of(trial).epoch < trial.settings.train.epochs
     }
+    if done and record.head.study.keep == "best":
+        best = ranking.best_trial(record)
+        with_weights, with_optimizer = {best.training} if best else set(), set()
     for training in map(record.training_of, record.trials):
         if training.weights and training.key not in with_weights:
             record.save_training(training.model_copy(update={"epoch": 0, "weights": None, "optimizer": None}))

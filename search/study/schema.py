@@ -127,6 +127,9 @@ class Study(Settings):
     """For `cdcls train`: each source class's domain, in place of k-means. `--trial` sets it."""
     published: dict[str, dict[int, float]] = {}
     """Arm → shot → the paper's mean accuracy, to be shown beside ours."""
+    keep: Literal["all", "best"] = "all"
+    """Whose weights stay when the study has finished: those of the controls, arms, confirmations and leading trials, or
+    the winner's alone."""
     resources: Resources = Resources()
     imports: tuple[str, ...] = ()
     """Folders with the modules of your own methods, loss terms and heads. The default is the study file's."""

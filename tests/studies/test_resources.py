@@ -33,5 +33,5 @@ def test_slurms_allocation_limits_the_cores(monkeypatch):
     ("gpus", "at_a_time", "seconds"), [(0, 2, 80), (1, 1, 160), (1, 8, 20), (0.5, 1, 160), (0.5, 2, 120), (0.3, 6, 60)]
 )
 def test_trials_that_share_a_gpu_share_its_speed(gpus, at_a_time, seconds):
-    work, speed = Work(trained=1000, embedded=600, epochs=20), Speed(trained=10, embedded=30, checkpoint=2)
+    work, speed = Work(trained=1000, embedded=600, epochs=20), Speed(trained=10, embedded=30, checkpoint=8)
     assert speed.seconds(work, Size(1, gpus), at_a_time) == seconds

@@ -1,0 +1,60 @@
+"""Writing an epoch's checkpoint while the next epoch runs."""
+
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from torch import Tensor
+
+from cdcls.model import write_tensors
+from cdcls.training import Trainer
+from search.record import Point
+from search.schedule.jobs import Trained
+
+LARGE = 2**24  # bytes; a smaller checkpoint is written too soon to be worth a late report
+
+
+class Checkpoints:
+    """An epoch is reported only once its files are whole, so the record never names one that is not."""
+
+    def __init__(self, folder: Path, attempt: str) -> None:
+        self.folder, self.attempt = folder, attempt
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[Trained] | None = None
+
+    def start(self, trainer: Trainer, *, with_optimizer: bool) -> Path:
+        """The trainer waits only for a copy of its tensors. Returns where the weights will be."""
+        weights = f"{self.attempt}/weights-{trainer.epoch}.safetensors"
+        files, optimizer = {weights: _copied(trainer.state())}, None
+        if with_optimizer:
+            optimizer = f"{self.attempt}/optimizer-{trainer.epoch}.safetensors"
+            files[optimizer] = _copied(trainer.optimizer_state())
+        point = Point(losses=trainer.epoch_losses, time=time.time())
+        report = Trained(
+            epoch=trainer.epoch, point=point, weights=weights, optimizer=optimizer, images=trainer.epoch_images
+        )
+        self._writing = self._thread.submit(self._write, files, report)
+        if sum(tensor.nbytes for tensor in trainer.state().values()) < LARGE:
+            wait([self._writing])
+        return self.folder / weights
+
+    def finished(self) -> Iterator[Trained]:
+        """The last epoch's report, if it is still owed and its files are written by now."""
+        if self._writing and self._writing.done():
+            yield from self.finish()
+
+    def finish(self) -> Iterator[Trained]:
+        """The same, after waiting for the files."""
+        writing, self._writing = self._writing, None
+        if writing:
+            yield writing.result()
+
+    def _write(self, files: dict[str, dict[str, Tensor]], report: Trained) -> Trained:
+        for name, tensors in files.items():
+            write_tensors(self.folder / name, tensors)
+        return report
+
+
+def _copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
