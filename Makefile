@@ -1,14 +1,19 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-clusters lint bench docs wheel
+.PHONY: demo test test-clusters gpu-check lint bench docs wheel
+
+.venv/demo-installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	touch $@
+	touch $@ .venv/demo-installed
 
-demo: .venv/installed
+demo: .venv/demo-installed
 	$(BIN)/cdcls search demo --out runs/demo
 
 test: .venv/installed
@@ -21,6 +26,9 @@ test: .venv/installed
 test-clusters: .venv/clusters-installed
 	@test "$$(id -u)" = 0 || { echo "This needs root, for the test hosts: see docs/clusters.md." >&2; exit 2; }
 	TEST_CLUSTERS=1 OMP_NUM_THREADS=1 unshare --net sh -c 'ip link set lo up && $(BIN)/pytest tests/clusters'
+
+gpu-check: .venv/installed
+	$(BIN)/python -m benchmarks.gpu_check
 
 lint: .venv/installed
 	$(BIN)/ruff check

@@ -1,43 +1,60 @@
-"""Image passes of the `paper` search as `--dry-run` counts them, against 50 plain runs.
+"""The work of the `paper` search as `--dry-run` counts it, against one plain run of the recipe.
 
-The count depends on the datasets' sizes alone, so blank images and a tiny ViT stand in for the real ones.
+The count depends on the datasets' sizes alone. With rates in images a second, it is also given in hours.
 
-python -m benchmarks.paper_cost
+python -m benchmarks.paper_cost [--ours TRAINED EMBEDDED --plain TRAINED EMBEDDED] [--checkpoint SECONDS]
 """
 
-import json
-import os
-import subprocess
-import tempfile
-from pathlib import Path
+import argparse
 
-import numpy as np
-from PIL import Image
+from search.record import DataFacts, Head
+from search.record.entries import backbone_key
+from search.schedule.forecast import Work, forecast
+from search.study import load_study
 
-from tests.toys import COMMAND, write_backbone
-
-CLASS_SIZES = {
-    "miniImagenet": [600] * 64,
-    "CropDiseases": [len(part) for part in np.array_split(range(43_456), 38)],
-    "EuroSAT": [2700] * 10,
-    "ISIC": [1113, 6705, 514, 327, 1099, 115, 142],
-    "ChestX": [4215, 1093, 3955, 9547, 2139, 2705, 2194],
+SIZES = {  # classes and images
+    "miniImagenet": (64, 38_400),
+    "CropDiseases": (38, 43_456),
+    "EuroSAT": (10, 27_000),
+    "ISIC": (7, 10_015),
+    "ChestX": (7, 25_848),
 }
 
-with tempfile.TemporaryDirectory() as scratch:
-    root, colour = Path(scratch), 0
-    for name, sizes in CLASS_SIZES.items():
-        for label, size in enumerate(sizes):
-            (folder := root / name / str(label)).mkdir(parents=True)
-            for _ in range(size):
-                Image.new("RGB", (4, 4), colour := colour + 1).save(folder / f"{colour}.bmp")  # no two alike
-    backbone = f"trial.backbone={{name: {write_backbone(root / 'vit', depth=12)}, image_size: 16}}"
-    plan = subprocess.check_output(
-        [*COMMAND, "search", "paper", "--out", root / "out", "--set", backbone, "--dry-run", "--json"],
-        env=os.environ | {"CDCLS_DATA": scratch, "CDCLS_CACHE": str(root / "cache")},
-    )
-passes = {name: stage["image_passes"] for name, stage in json.loads(plan)["stages"].items()}
-run = 100 * sum(map(sum, CLASS_SIZES.values()))  # each epoch trains on the source and embeds every target
-print(f"{passes}; one plain run {run:,}")
-for name, total in [("without", sum(passes.values()) - passes["confirmation"]), ("with", sum(passes.values()))]:
-    print(f"{name} confirmation: {total:,}, or {total / run:.1f} plain runs: {50 * run / total:.1f}× fewer than 50")
+
+def facts(name):
+    classes, images = SIZES[name]
+    parts = {"select": images // 2, "test": images - images // 2}
+    unread = {"fingerprint": name, "layout": "", "groups": None, "skipped_images": 0, "notes": []}
+    return DataFacts(images=images, classes=list(map(str, range(classes))), parts=parts, **unread)
+
+
+def searches():
+    """The search's work without confirmation and with its least number of seeds, and that of a plain run."""
+    study = load_study("paper")
+    data = {"source": facts("miniImagenet"), "targets": {name: facts(name) for name in study.targets}}
+    head = Head(id="", name="", kind="search", study=study, backbones={backbone_key(study.trial.backbone): ""}, **data)
+    stages = forecast(head)
+    confirmation = stages.pop("confirmation")
+    unconfirmed = sum(stages.values(), Work())
+    # Each plain epoch trains on the source and embeds every target.
+    plain_epoch = Work(trained=head.source.images, embedded=sum(each.images for each in head.targets.values()))
+    return unconfirmed, unconfirmed + confirmation, plain_epoch * study.trial.train.epochs
+
+
+def hours(work, trained, embedded, checkpoint=0):
+    return (work.trained / trained + work.embedded / embedded + work.epochs * checkpoint) / 3600
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ours", nargs=2, type=float)
+    parser.add_argument("--plain", nargs=2, type=float)
+    parser.add_argument("--checkpoint", type=float, default=0, help="our wait for one")
+    arguments = parser.parse_args()
+    *ours, plain = searches()
+    for name, work in zip(["without confirmation", "with confirmation"], ours, strict=True):
+        print(f"{name}: {work.trained:,.0f} trained and {work.embedded:,.0f} embedded images")
+        print(f"  {work.images / plain.images:.1f} times the {plain.images:,.0f} of a plain run")
+        if arguments.ours and arguments.plain:
+            took, plain_took = hours(work, *arguments.ours, arguments.checkpoint), hours(plain, *arguments.plain)
+            print(f"  {took:.1f} hours, {took / plain_took:.1f} times the {plain_took:.1f} of a plain run")

@@ -1,4 +1,4 @@
-"""CD-CLS as a competent user writes it: stock timm in fp32, and torchvision's transforms in a DataLoader."""
+"""CD-CLS as a competent user writes it: stock timm, and torchvision's transforms in a DataLoader."""
 
 import numpy as np
 import torch

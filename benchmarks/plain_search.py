@@ -1,6 +1,6 @@
 """The plain search: Ray Tune with OptunaSearch, every trial to its end, and a full evaluation after each epoch.
 
-It takes its study, splits, episodes and clusters from the folder of a finished cdcls search, at no cost.
+It takes its study, precision, splits, episodes and clusters from the folder of a finished cdcls search, at no cost.
 
 python -m benchmarks.plain_search FOLDER RESULT.json
 """
@@ -23,7 +23,7 @@ from cdcls.training import cluster_classes
 from search.record import Record
 from search.record.folder import backbone_path
 from search.runner.local import local_ray, local_size
-from search.runner.resources import choose_share
+from search.runner.resources import choose_share, slots
 from search.study import Range
 
 
@@ -43,8 +43,10 @@ def objective(params, record, source, pools, classifier):
         for pool in pools
     }
     for _ in range(settings.train.epochs):
-        plain.train_epoch(model, optimizer, batches, device)
-        features = {pool: plain.embed(model, loader, device) for pool, loader in loaders.items()}
+        plain.train_epoch(model, optimizer, batches, device, settings.train.precision)
+        features = {
+            pool: plain.embed(model, loader, device, settings.train.precision) for pool, loader in loaders.items()
+        }
         cells = [(pool, shot) for pool in pools for shot in study.evaluation.shots]
         scores = [plain.accuracy(features[pool], pool.episodes(study.evaluation, shot)) for pool, shot in cells]
         tune.report({"score": fmean(scores)})
@@ -75,7 +77,7 @@ def search(record):
                 mode="max",
                 search_alg=OptunaSearch(seed=study.search.seed),
                 num_samples=study.search.trials,
-                max_concurrent_trials=int(local_size().cpus // share.cpus),
+                max_concurrent_trials=study.resources.max_concurrent or slots(local_size(), share),
                 reuse_actors=True,
             ),
             run_config=tune.RunConfig(storage_path=scratch, verbose=0),

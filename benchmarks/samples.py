@@ -19,8 +19,8 @@ def thinned(dataset, per_class, folder, prefix=""):
     return folder
 
 
-def write_study(samples, folder, per_class, **keys):
-    """The `paper` study on parts of two samples, for nine epochs at 42 px.
+def write_study(samples, folder, per_class, model="facebook/dinov2-small", image_size=42, **keys):
+    """The `paper` study on parts of two samples, for nine epochs.
 
     As in the paper, there are about 2.7 images to evaluate for each one to train on.
     """
@@ -28,7 +28,7 @@ def write_study(samples, folder, per_class, **keys):
         "extends": "paper",
         "source": str(thinned(samples / "caltech/train", per_class, folder / "source")),
         "targets": {"EuroSAT": str(thinned(samples / "EuroSAT/2750", 35 * per_class, folder / "target"))},
-        "trial": {"backbone": {"name": "facebook/dinov2-small", "image_size": 42}, "train": {"epochs": 9}},
+        "trial": {"backbone": {"name": str(model), "image_size": image_size}, "train": {"epochs": 9}},
         "confirm": {"finalists": 0},
     }
     (path := folder / "study.yaml").write_text(yaml.safe_dump(study | keys, sort_keys=False))

@@ -88,7 +88,7 @@ def write_backbone(folder, name="vit_tiny_patch16_224", **changes):
     return folder
 
 
-def write_dataset(folder, classes=5, per_class=12, seed=0, side=20):
+def write_dataset(folder, classes=5, per_class=12, seed=0, side=20, suffix="png"):
     """Each class is a blocky pattern under enough noise that episodes are neither trivial nor hopeless."""
     rng = np.random.default_rng(seed)
     for label in range(classes):
@@ -97,7 +97,7 @@ def write_dataset(folder, classes=5, per_class=12, seed=0, side=20):
         for index in range(per_class):
             pixels = pattern + rng.normal(0, 12, 3) + rng.normal(0, 25, pattern.shape)
             Image.fromarray(pixels.clip(0, 255).astype(np.uint8)).save(
-                folder / f"class{label}" / f"c{label}_{index:03}.png"
+                folder / f"class{label}" / f"c{label}_{index:03}.{suffix}"
             )
     return folder
 

@@ -13,7 +13,7 @@ from cdcls.fewshot import Evaluator, Pool
 from cdcls.model import load_model
 from cdcls.settings import AdaptSettings, EvaluationSettings
 from cdcls.training import Source, Trainer, replay
-from tests.toys import PROTONET, TRAINING, cli, needs_cuda, write_backbone
+from tests.toys import PROBE, PROTONET, TRAINING, cli, needs_cuda, write_backbone
 
 RANDOM = {"domains.assign": "random", "cls.redraw": True}
 GATES = {"attention.drop": 0.5, "attention.redraw": "step"}
@@ -99,6 +99,18 @@ def test_a_long_training_is_compiled_if_it_can_be(trainer, monkeypatch, caplog, 
     torch.testing.assert_close(gradients_of_two_epochs(ours), gradients_of_two_epochs(plain), rtol=1e-3, atol=1e-3)
     assert ours.replayer.graph and not plain.replayer.compiles
     assert ours.replayer.compiles != broken and ("goes on without it" in caplog.text) == broken
+
+
+@needs_cuda
+@pytest.mark.parametrize(
+    "change", [{"domains.count": 0}, {"cls.block": 2}, GATES, {"registers.count": 2}, PROBE], ids=str
+)
+def test_each_method_has_its_eager_gradients_in_a_long_training(trainer, monkeypatch, change):
+    """There it is replayed and compiled, as far as it allows."""
+    change = change | {"train.epochs": 1000}
+    ours = gradients_of_two_epochs(trainer(change, device="cuda"))
+    monkeypatch.setenv("CDCLS_CUDA_GRAPHS", "0")
+    torch.testing.assert_close(ours, gradients_of_two_epochs(trainer(change, device="cuda")), rtol=1e-3, atol=1e-3)
 
 
 @needs_cuda

@@ -11,7 +11,6 @@ from types import SimpleNamespace
 import numpy as np
 import psutil
 import pytest
-import torch
 from safetensors.numpy import load_file
 
 import search
@@ -24,7 +23,6 @@ from tests.toys import (
     command,
     faulty,
     mlflow_runs,
-    needs_cuda,
     python_without,
     run_here,
     wait_for,
@@ -90,22 +88,6 @@ def test_a_search_logs_the_truth(launched):
     assert parent.data.tags["best.trial"] == str(status["best"]) and len(parent.inputs.dataset_inputs) == 3
     assert {file.path for file in client.list_artifacts(parent.info.run_id)} == {"best.yaml", "export", "report.html"}
     assert not list(out.rglob("*.pkl"))
-
-
-@needs_cuda
-def test_trials_share_a_real_gpu_and_the_winner_leaves_it(toys, tmp_path):
-    changes = {"resources.gpus": 0.5, "trial.train.precision": "auto", "confirm.finalists": 1, "confirm.seeds": 2}
-    study, out, model = write_study(tmp_path / "study.yaml", toys, changes), tmp_path / "out", tmp_path / "model"
-    status = json.loads(command("search", study, "--out", out, "--json").stdout)
-    assert status["state"] == "finished" and {trial["state"] for trial in status["trials"]} <= {"complete", "pruned"}
-    assert Record.open(out).head.launches[-1].hardware == [torch.cuda.get_device_name()]
-
-    cli("export", out, "--out", model)
-    evaluate = ["evaluate", model, "--data", toys.near, "--data", toys.far, "--part", "select", "--json"]
-    recorded = status["trials"][status["best"]]["score"]
-    assert json.loads(command(*evaluate).stdout)["accuracy"] == pytest.approx(recorded)
-    on_a_laptop = command(*evaluate, "--precision", "fp32", CUDA_VISIBLE_DEVICES="")
-    assert json.loads(on_a_laptop.stdout)["accuracy"] == pytest.approx(recorded, abs=2)
 
 
 def test_short_trials_do_not_keep_a_new_worker_from_starting_and_ctrl_c_ends_them(toys, tmp_path):
