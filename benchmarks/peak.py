@@ -1,25 +1,30 @@
 """How fast this device multiplies matrices, and how much of that a ViT needs."""
 
 import time
+from functools import partial
 
 import torch
 from torch.nn import functional as F
 
-from cdcls.model.linear import linear
+from cdcls import hardware
+from cdcls.model.linear import Linear, packed_weights
 
 
+@torch.no_grad()
 def matrix_peak(device, precision):
     """Operations a second: the best of several square products, by PyTorch's way and by ours."""
     dtype, best = torch.bfloat16 if precision == "bf16" else torch.float32, 0
-    sides, repeats = ([512, 1024], 3) if device.type == "cpu" else ([4096, 8192], 10)
+    sides, repeats = ([512, 1024], 5) if device.type == "cpu" else ([4096, 8192], 10)
     for side in sides:
-        matrix = torch.randn(side, side, device=device, dtype=dtype)
-        for multiply in [F.linear, linear] * 5:
-            started = time.perf_counter()
-            for _ in range(repeats):
-                result = multiply(matrix, matrix)
-            result[0, 0].item()  # waits for a GPU
-            best = max(best, 2 * side**3 * repeats / (time.perf_counter() - started))
+        layer = Linear(side, side, bias=False, device=device, dtype=dtype)
+        matrix = torch.randn_like(layer.weight)
+        with hardware.autocast(device, precision), packed_weights(layer, side):
+            for multiply in [partial(F.linear, weight=layer.weight), layer] * 10:
+                started = time.perf_counter()
+                for _ in range(repeats):
+                    result = multiply(matrix)
+                result[0, 0].item()  # waits for a GPU
+                best = max(best, 2 * side**3 * repeats / (time.perf_counter() - started))
     return best
 
 

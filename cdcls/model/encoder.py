@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any
@@ -18,6 +19,7 @@ from cdcls.data.images import CROPS, several
 from cdcls.errors import InputError
 from cdcls.model.export import Export
 from cdcls.model.features import Piece
+from cdcls.model.linear import packed_weights
 from cdcls.model.loading import load_model
 from cdcls.model.vit import ClsViT
 from cdcls.settings import VIEWS, AdaptSettings, FeatureSettings, Precision
@@ -53,7 +55,7 @@ class Encoder:
         """Paths, PIL images or uint8 arrays → float32 features, one row per image."""
         views = self.views(images)
         features = [np.zeros((0, self.width), np.float32)]
-        while batch := list(islice(views, self.batch_size)):
+        while batch := list(islice(views, 8 * self.batch_size)):
             features.append(self.features(np.stack(batch)).cpu().numpy())
         return np.concatenate(features)
 
@@ -81,7 +83,8 @@ class Encoder:
         """(P, N, D)"""
         rows, size = np.arange(len(pixels)) if rows is None else rows, max(1, self.batch_size // VIEWS[views])
         found = torch.empty(len(pieces), len(rows), self.module.architecture.width, device=self.module.device)
-        with self.autocast():
+        packing = packed_weights(self.module, self.module.tokens_per_pass) if len(rows) > size else nullcontext()
+        with self.autocast(), packing:
             for start in range(0, len(rows), size):
                 batch = slice(start, start + size)
                 images = self.module.prepare(pixels, rows[batch])

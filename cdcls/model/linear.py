@@ -1,5 +1,7 @@
 """Linear layers through oneDNN on AMD processors, where PyTorch's default fp32 product can be half as fast."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -11,8 +13,32 @@ from cdcls import hardware
 
 
 class Linear(nn.Linear):
+    packed: tuple[Tensor, Tensor | None] | None = None  # weight and bias
+
     def forward(self, x: Tensor) -> Tensor:
+        if packed := self.packed:
+            return torch.ops.mkldnn._linear_pointwise(x.to(packed[0].dtype), *packed, "none", [], "")
         return linear(x, self.weight, self.bias)
+
+
+@contextmanager
+def packed_weights(model: nn.Module, tokens: int) -> Iterator[None]:
+    """For passes of so many tokens without gradients, in the autocast's precision.
+
+    Each weight is cast and laid out for oneDNN once, and not in every product.
+    """
+    layers = [layer for layer in model.modules() if isinstance(layer, Linear) and layer.weight.is_cpu]
+    bf16 = torch.is_autocast_enabled("cpu")
+    dtype = torch.bfloat16 if bf16 else torch.float32
+    try:
+        if prefers_onednn() and (not bf16 or hardware.has_bf16(torch.device("cpu"))):
+            for layer in layers:
+                weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.to(dtype), tokens)
+                layer.packed = weight, None if layer.bias is None else layer.bias.to(dtype)
+        yield
+    finally:
+        for layer in layers:
+            layer.packed = None
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

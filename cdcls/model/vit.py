@@ -48,10 +48,14 @@ class ClsViT(nn.Module):
         return self.token.device
 
     @property
+    def tokens_per_pass(self) -> int:
+        """Enough to fill a GPU; on a CPU, few enough that the activations stay in its cache."""
+        return (2_200 if self.device.type == "cpu" else 25_000) // 2**self.halvings
+
+    @property
     def images_per_pass(self) -> int:
-        """Enough tokens to fill a GPU; on a CPU, few enough that the activations stay in its cache."""
         tokens = (self.image_size // self.architecture.patch_size) ** 2 + 1
-        return max(1, (2_200 if self.device.type == "cpu" else 25_000) // tokens // 2**self.halvings)
+        return max(1, self.tokens_per_pass // tokens)
 
     def normalize(self, images: Tensor) -> Tensor:
         """(B, 3, H, W) in [0, 1] → the backbone's input."""

@@ -1,7 +1,9 @@
+import numpy as np
 import pytest
 import torch
 from torch.nn import functional as F
 
+import cdcls
 from cdcls.model import blocks, linear
 from tests.toys import timm_vit
 
@@ -45,3 +47,16 @@ def test_blocks_give_timms_values_and_gradients(products, bf16, tolerance):
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             given = with_gradients(lambda x, ours=ours: ours(block, x), x)
         torch.testing.assert_close(given, with_gradients(theirs, x), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
+def test_packed_weights_give_the_same_features_and_do_not_go_stale(products, toys, precision, tolerance):
+    encoder = cdcls.load(toys.backbone, device="cpu", precision=precision)
+    size = encoder.image_size
+    pixels = np.random.default_rng(0).integers(256, size=(2 * encoder.batch_size, size, size, 3), dtype=np.uint8)
+    for _ in range(2):
+        packed = encoder.features(pixels)
+        single_passes = torch.cat([encoder.features(half) for half in np.split(pixels, 2)])
+        torch.testing.assert_close(packed, single_passes, rtol=0, atol=tolerance)
+        encoder.module.vit.blocks[0].mlp.fc1.weight.neg_()
+        assert not torch.allclose(packed, encoder.features(pixels), atol=2 * tolerance)
