@@ -1,7 +1,8 @@
 """What a release wrote opens in every later one.
 
 Each archive in tests/fixtures was written by the release of its format, and is never made again. It has a finished
-study and its export, their toy data and backbone, and the status and the features that they gave then.
+study and its export, their toy data and backbone, and the status and the features that they gave then. From
+format 2 on it also has a classifier and its probabilities.
 """
 
 import json
@@ -14,8 +15,10 @@ import cdcls
 import search
 from tests.toys import ROOT, cli, mlflow_runs, run_here
 
+ARCHIVES = sorted(ROOT.glob("tests/fixtures/format-*.zip"))
 
-@pytest.fixture(params=sorted(ROOT.glob("tests/fixtures/format-*.zip")), ids=lambda path: path.stem)
+
+@pytest.fixture(params=ARCHIVES, ids=lambda path: path.stem)
 def old(request, tmp_path, monkeypatch):
     shutil.unpack_archive(request.param, tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -37,7 +40,7 @@ def assert_still_has(now, then):
 def test_a_study_shows_what_it_showed(old, tmp_path):
     assert_still_has(search.status("study"), {key: old[key] for key in ("state", "best", "trials", "comparisons")})
     cli("report", "study")
-    assert "paper control" in (tmp_path / "study" / "report.html").read_text()
+    assert "Against untrained" in (tmp_path / "study" / "report.html").read_text()
 
 
 def test_a_studys_weights_and_its_export_give_the_same_features(old, tmp_path):
@@ -47,6 +50,12 @@ def test_a_studys_weights_and_its_export_give_the_same_features(old, tmp_path):
     evaluated = cli("evaluate", "export", "--data", "near", "--json").json()
     assert evaluated["part"] == "test"
     assert evaluated["accuracy"] == pytest.approx(old["trials"][old["best"]]["test_score"], abs=0.2)
+
+
+@pytest.mark.parametrize("old", ARCHIVES[1:], indirect=True, ids=lambda path: path.stem)
+def test_a_classifier_gives_the_same_probabilities(old, tmp_path):
+    probabilities = cdcls.load("classifier", device="cpu").predict_proba(sorted((tmp_path / "near").glob("*/*")))
+    np.testing.assert_allclose(probabilities, np.load("probabilities.npy"), atol=1e-3)
 
 
 def test_a_finished_study_has_nothing_to_do_and_keeps_its_mlflow_runs(old, tmp_path):
