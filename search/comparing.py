@@ -74,8 +74,8 @@ def compare(
     lead = (b if a.is_stock else a).seeds[0]
     evaluation, cautions = lead.evaluation.replace(changes), []
     for side in (a, b):
-        if side.is_stock and lead.image_size % side.seeds[0].backbone.architecture.patch_size == 0:
-            side.seeds[0].image_size = lead.image_size
+        if side.is_stock:
+            _match(side.seeds[0], lead)
         if side.seeds[0].settings.train.epochs and not side.is_stock and len(side.seeds) == 1:
             cautions.append(f"{side.name} has one seed, so the interval leaves out the luck of its training.")
         if uneven_twin(evaluation, side.seeds[0].settings.adapt):
@@ -110,6 +110,13 @@ def compare(
         "evaluation": evaluation.dotted() | {"episodes": every[0].arm.shape[1]},
         "cautions": cautions,
     }
+
+
+def _match(stock: Export, other: Export) -> None:
+    """A plain backbone runs as the other model does, so that neither size nor rounding passes for a difference."""
+    stock.settings = stock.settings.replace({"train.precision": other.settings.train.precision})
+    if other.image_size % stock.backbone.architecture.patch_size == 0:
+        stock.image_size = other.image_size
 
 
 def _pool(dataset: Dataset, seen: set[str], evaluation: EvaluationSettings) -> Pool:

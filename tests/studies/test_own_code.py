@@ -122,7 +122,7 @@ def test_the_examples_run(toys, tmp_path, name):
     if name == "neighbours":
         toy += [f"model={toys.backbone}"]
     else:
-        toy += [f"source={toys.source}", f"trial.backbone.name={toys.backbone}", "trial.train.epochs=1"]
+        toy += [f"source={toys.source}", f"trial.backbone.name={toys.backbone}", "trial.train.epochs=1", "keep=all"]
     record = run_here(tmp_path / "examples" / f"{name}.yaml", tmp_path / "out", *toy)
     trials = ranking.of_kind(record, "search")
     assert [trial.state for trial in trials] == ["complete"] * 2 and list(record.head.code.popitem()[1]) == [name]

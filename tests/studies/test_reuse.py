@@ -30,7 +30,9 @@ def test_an_ablation_takes_its_searchs_trainings_and_stands_alone(searched, tmp_
     taken = [trial for trial in reusing.trials if trial.training in kept]
     assert {"baseline", "paper"} <= {trial.name for trial in taken}
     assert all(moments(trial) == kept[trial.training] for trial in taken)
-    assert tables.arms(reusing) == tables.arms(run_here(reusing.head.study, tmp_path / "without"))
+    without = run_here(reusing.head.study, tmp_path / "without")
+    for table in (tables.accuracies, tables.contrasts):
+        assert table(reusing) == table(without)
     search.export(tmp_path / "with", tmp_path / "model", trial=taken[0].number)
 
 

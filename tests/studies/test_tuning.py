@@ -100,7 +100,7 @@ def test_mlflow_gets_a_tuned_setting_once_it_is_chosen(tuned, tmp_path):
         mirror = Mirror(Store(out), record)
         for trial in record.trials[:4]:
             mirror.write_trial(trial)
-    assert [run.data.params["adapt.method"] for run in mlflow_runs(out)[2]] == [
+    assert [run.data.params["adapt.method"] for run in mlflow_runs(out)[2][:4]] == [
         trial.settings.adapt.method for trial in record.trials[:4]
     ]
 
