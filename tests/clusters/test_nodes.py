@@ -40,7 +40,7 @@ def test_a_node_is_checked_for_the_code_the_folder_the_weights_and_the_data(toys
         Worker(out, "another launch")
     shutil.rmtree(out / "backbones")
     with pytest.raises(InputError, match="safetensors is missing"):
-        Worker(out, worker.launch)
+        worker.backbone(worker.head.study.trial)
 
 
 def test_a_nodes_own_variables_stand(monkeypatch):
