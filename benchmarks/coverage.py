@@ -80,7 +80,7 @@ def one_run(rng, advantage, max_seeds, luck, shared_luck=0, targets=1, **pool):
     while (room := counts < max_seeds).any() and (more := room & wants_seeds([each(counts) for each in select])).any():
         counts += more
     first = [cell.arm.mean() - cell.reference.mean() for each in test for cell in each([SEEDS, SEEDS])]
-    interval = paired_interval([each(counts) for each in test])
+    interval = paired_interval([each(counts) for each in test], max_seeds=max_seeds)
     return 100 * np.mean(first), interval.low, interval.high, *counts
 
 

@@ -50,13 +50,17 @@ class Interval(NamedTuple):
         return "better" if self.low > 0 else "worse" if self.high < 0 else "no detectable difference"
 
 
-def paired_interval(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> Interval:
-    """The mean difference over `targets`, each of which has a cell per shot."""
+def paired_interval(targets: Sequence[Sequence[Cell]], level: float = 0.95, max_seeds: int = 0) -> Interval:
+    """The mean difference over `targets`, each of which has a cell per shot.
+
+    Where `wants_seeds` could have gone on to `max_seeds`, fewer seeds may have been stopped because they happened to
+    agree. Their variance is then taken at its upper confidence bound, as it was in stopping.
+    """
     cells = [cell for target in targets for cell in target]
     difference = _difference(cells)
     sampler = sum(_sampler_variance(cell.arm.mean(0) - cell.reference.mean(0)) for cell in cells) / len(cells) ** 2
     of_images = [_image_term(target, 1 / len(cells)) for target in targets]
-    half, of_seeds = _narrowest(of_images, _seed_terms(cells), 1 - level)
+    half, of_seeds = _narrowest(of_images, _seed_terms(cells, max_seeds), 1 - level)
     errors = (math.sqrt(sum(part for part, _ in terms)) for terms in (of_images, of_seeds))
     values = (difference, difference - half, difference + half, 1.96 * math.sqrt(sampler), *errors)
     return Interval(*(100 * float(value) for value in values))
@@ -71,7 +75,7 @@ def wants_seeds(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> tuple
     """
     cells = [cell for target in targets for cell in target]
     of_images = [_image_term(target, 1 / len(cells)) for target in targets]
-    ways = [([_at_most(term) for term in terms], share) for terms, share in _seed_terms(cells)]
+    ways = _seed_terms(cells, trusted=math.inf)
     half, _ = _narrowest(of_images, ways, 1 - level)
     settled = abs(_difference(cells)) > _narrowest(of_images, ways, (1 - level) * _SETTLED_SHARE)[0]
     if settled or half < max(_WORTH_NARROWING * _half_width(of_images, 1 - level), _NEGLIGIBLE):
@@ -107,16 +111,20 @@ def _half_width(terms: list[Term], error_rate: float) -> float:
     return stats.t.ppf(1 - error_rate / 2, variance**2 / spread) * math.sqrt(variance) if spread else 0.0
 
 
-def _seed_terms(cells: Sequence[Cell]) -> list[Way]:
+def _seed_terms(cells: Sequence[Cell], trusted: float) -> list[Way]:
     """The ways to account for seeds, each with a share of the error rate, so that the narrowest may be taken.
 
     Arm by arm (Welch) has more degrees of freedom. Seed by seed cancels luck that both arms have from one seed,
-    such as its random CLS token.
+    such as its random CLS token. Fewer than `trusted` seeds get their variance's upper bound.
     """
+
+    def term(values: np.ndarray) -> Term:
+        return _at_most(_seed_term(values)) if len(values) < trusted else _seed_term(values)
+
     reference, arm = _accuracies(cells)
-    apart = [_seed_term(side) for side in (reference, arm) if len(side) > 1]
+    apart = [term(side) for side in (reference, arm) if len(side) > 1]
     if len(arm) == len(reference) > 1:
-        return [(apart, 1 - _PAIRED_SHARE), ([_seed_term(arm - reference)], _PAIRED_SHARE)]
+        return [(apart, 1 - _PAIRED_SHARE), ([term(arm - reference)], _PAIRED_SHARE)]
     return [(apart, 1)]
 
 

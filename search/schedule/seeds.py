@@ -8,11 +8,6 @@ from search.schedule.design import Wanted
 from search.schedule.pairing import Pairing
 
 
-def adds_seeds(record: Record) -> bool:
-    head = record.head
-    return head.kind != "train" and head.has("select") and head.study.most_seeds > head.study.least_seeds
-
-
 def next_seeds(record: Record) -> list[Wanted]:
     """One more for each contestant whose luck keeps a comparison open. All their seeds have to have ended."""
     groups, planned, pairing = ranking.contestants(record), verdict.decide(record), Pairing(record, "select")

@@ -9,7 +9,8 @@ from cdcls.settings import Part
 from search.record import Record, Trial, Verdict
 from search.schedule import ranking
 from search.schedule.design import Wanted, confirmations, missing
-from search.schedule.seeds import adds_seeds, next_seeds
+from search.schedule.seeds import next_seeds
+from search.schedule.verdict import adds_seeds
 
 FAILURES_TO_GIVE_UP = 5  # in a row
 MOST_WAITING = 16  # suggestions that may wait for clusters; the sampler learns nothing from them meanwhile

@@ -68,6 +68,15 @@ def test_added_seeds_keep_the_coverage_and_find_a_difference():
     assert figures.covered > 0.8 and figures.alarms < 0.2 and figures.found > 0.75 and figures.seeds.min() > 6
 
 
+def test_seeds_that_stopped_short_of_the_cap_get_the_upper_bound_of_their_variance():
+    cell = random_cell()
+    cell.reference[:] = cell.reference[0]
+    seeds = len(cell.arm)
+    fixed, capped, stopped = (paired_interval([[cell]], max_seeds=most) for most in (0, seeds, seeds + 1))
+    assert capped == fixed and stopped.low < fixed.low and stopped.high > fixed.high
+    assert (stopped.seeds_error / fixed.seeds_error) ** 2 == pytest.approx((seeds - 1) / stats.chi2.ppf(0.1, seeds - 1))
+
+
 def test_only_an_arm_whose_luck_keeps_the_comparison_open_wants_seeds():
     cell = random_cell()
     cell.reference[:] = cell.arm[:] = cell.reference[0]
