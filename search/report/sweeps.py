@@ -76,7 +76,8 @@ def _panel(record: Record, sweep: Sweep, target: str | None) -> Figure:
         if points:
             axes.plot(*np.transpose(points), color=colour, label=label if len(sweep.series) > 1 else None)
     label_ticks(axes, list(places.values()), [value_text(number) for number in numbers], 3.6)
-    axes.set(xlabel=setting_text(sweep.setting), ylabel="test accuracy (%)", title=clipped(target or "", 44))
+    title = target or ("average" if len(record.head.targets) > 1 else "")
+    axes.set(xlabel=setting_text(sweep.setting), ylabel="test accuracy (%)", title=clipped(title, 44))
     axes.set_ylim(*np.clip(axes.get_ylim(), 0, 100))
     legend(figure)
     return figure
