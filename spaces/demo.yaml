@@ -1,7 +1,6 @@
 # cdcls search demo --out runs/demo
 #
-# Six or seven minutes on two cores without bf16. It downloads only the backbone: the images come from installed
-# packages.
+# Four to seven minutes on two cores. It downloads only the backbone: the images come from installed packages.
 description: Printed letters to handwritten digits. It shows the workflow, not the method's merit.
 
 source: builtin:letters
