@@ -18,6 +18,7 @@ from cdcls.settings import EvaluationSettings
 from search.exporting import export_of
 from search.record import Comparison, Record, Trial, is_study
 from search.schedule import ranking
+from search.schedule.verdict import seed_cap
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +30,7 @@ class Side:
     name: str
     seeds: list[Export]
     targets: Mapping[str, DataSpec] = field(default_factory=dict)  # of a study
+    seed_cap: int = 0
 
     @classmethod
     def open(cls, name: str) -> "Side":
@@ -42,7 +44,7 @@ class Side:
         numbers = verdict.groups[verdict.winner] if verdict and verdict.winner else [best.number]
         use_imports(record.head.study.imports)
         kept = [trial for number in numbers if (trial := record.trials[number]) is best or _has_weights(record, trial)]
-        return cls(name, [export_of(record, trial) for trial in kept], record.head.study.targets)
+        return cls(name, [export_of(record, trial) for trial in kept], record.head.study.targets, seed_cap(record))
 
     @property
     def is_stock(self) -> bool:
@@ -96,9 +98,9 @@ def compare(
         name: [_cell(pool, evaluation, shot, reference[name][shot], arm[name][shot]) for shot in evaluation.shots]
         for name, pool in pools.items()
     }
-    comparisons = []
+    comparisons, max_seeds = [], max(a.seed_cap, b.seed_cap)
     for target in [None, *cells]:
-        interval = paired_interval([cells[target]] if target else list(cells.values()))
+        interval = paired_interval([cells[target]] if target else list(cells.values()), max_seeds=max_seeds)
         described = {"name": b.name, "against": a.name, "target": target, "level": 0.95, "verdict": interval.verdict}
         comparisons.append(Comparison(**described, **interval._asdict()).model_dump())
     every = [cell for target in cells.values() for cell in target]

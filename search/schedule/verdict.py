@@ -35,6 +35,11 @@ def adds_seeds(record: Record) -> bool:
     return head.kind != "train" and head.has("select") and head.study.most_seeds > head.study.least_seeds
 
 
+def seed_cap(record: Record) -> int:
+    """The `max_seeds` of the study's intervals."""
+    return record.head.study.most_seeds if adds_seeds(record) else 0
+
+
 def level(record: Record, comparisons: int) -> float:
     """An ablation is corrected for the number of comparisons in a family, by Bonferroni's rule."""
     return 1 - 0.05 / (comparisons if record.head.kind == "ablation" else 1)
@@ -46,12 +51,11 @@ def compare(record: Record, verdict: Verdict) -> list[Comparison]:
     tested = {name: [each for each in trials if each.results["test"].outcomes] for name, trials in tested.items()}
     pairs = [pair for pair in verdict.pairs if all(tested.get(name) for name in pair)]
     pairing, comparisons = Pairing(record, "test"), []
-    max_seeds = record.head.study.most_seeds if adds_seeds(record) else 0
     for name, against in pairs:
         cells = pairing.cells(tested[name], tested[against])
         for target in [None, *cells]:
             corrected = level(record, len(pairs) * (len(cells) if target else 1))
-            interval = paired_interval([cells[target]] if target else list(cells.values()), corrected, max_seeds)
+            interval = paired_interval([cells[target]] if target else list(cells.values()), corrected, seed_cap(record))
             described = {"name": name, "against": against, "target": target, "level": corrected}
             comparisons.append(Comparison(**described, verdict=interval.verdict, **interval._asdict()))
     return comparisons

@@ -13,7 +13,7 @@ def study(toys, tmp_path_factory):
         "stock": {"train.epochs": 0, "cls.init": "pretrained"},
         "trained": {"train.epochs": 1, "train.backbone_lr_scale": 0.01} | wide,
     }
-    return run_here(write_study(root / "study.yaml", toys, arms=arms, seeds=2), root / "out").folder
+    return run_here(write_study(root / "study.yaml", toys, arms=arms, seeds=2, max_seeds=9), root / "out").folder
 
 
 def test_a_study_against_its_backbone_gives_the_studys_own_comparison(toys, study):
