@@ -11,7 +11,7 @@ def study(toys, tmp_path_factory):
     wide = {"features.blocks": "all", "features.parts": ["cls", "mean", "std"], "adapt.method": "ridge"}
     arms = {
         "stock": {"train.epochs": 0, "cls.init": "pretrained"},
-        "trained": {"train.epochs": 1, "train.backbone_lr_scale": 0.01} | wide,
+        "trained": {"train.epochs": 1, "train.backbone_lr_scale": 0.01, "cls.init_std": 0.1} | wide,
     }
     return run_here(write_study(root / "study.yaml", toys, arms=arms, seeds=2, max_seeds=9), root / "out").folder
 
@@ -19,7 +19,7 @@ def study(toys, tmp_path_factory):
 def test_a_study_against_its_backbone_gives_the_studys_own_comparison(toys, study):
     """The study reached it from stored outcomes, on the same test images, episodes and seeds."""
     ours = cli("compare", toys.backbone, study, "--json").json()
-    assert ours["b"]["seeds"] == 2 and ours["cautions"] == []
+    assert ours["b"]["seeds"] == 2 and ours["comparisons"][0]["seeds_error"] > 0 and ours["cautions"] == []
     for one, other in zip(ours["comparisons"], search.status(study)["comparisons"], strict=True):
         assert one.keys() == other.keys()
         for key in ("target", "difference", "images_error", "seeds_error", "episode_ci95"):
