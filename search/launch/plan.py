@@ -202,13 +202,14 @@ def _share_episodes(study: Study) -> Study:
 
 def _variants(study: Study, kind: StudyKind) -> Iterator[tuple[str, TrialSettings]]:
     """Enough of the study's possible trials to find what could be wrong with any, each with its place."""
-    shape = study.arm_settings(next(iter(study.arms))) if kind == "ablation" else study.trial
+    if kind == "ablation":
+        fixed = [(f"arms.{name}", study.arm_settings(name)) for name in study.arms]
+    else:
+        fixed = [("trial", study.trial)]
+    yield from fixed  # first, so that nothing else is blamed for their faults
+    _, shape = fixed[0]
     for name, choices in study.tune.items():
         yield from ((f"tune.{name}", shape.replace({name: value, "cls.block": 1})) for value in choices)
-    if kind == "ablation":
-        yield from ((f"arms.{name}", study.arm_settings(name)) for name in study.arms)
-        return
-    yield "trial", study.trial
     if kind == "search":
         yield from ((f"the {name} control", settings) for name, settings in controls(study).items())
         shapes = {name: extremes(axis) for name, axis in study.space.items() if name.startswith("backbone.")}

@@ -153,7 +153,8 @@ def test_a_setting_is_fixed_searched_or_tuned_whichever_was_said_last():
     [
         ("tune.cls.block=[1, 2]", "only features.* and adapt.* need no training"),
         ("tune.adapt.penalty={low: 0.1, high: 1}", "Give a list"),
-        ("tune.features.blocks=[last, [7]]", "the backbone has 3 blocks"),
+        ("tune.features.blocks=[last, [7]]", "^tune.features.blocks: .*the backbone has 3 blocks"),
+        ("trial.backbone.image_size=7", "^trial: "),
         ("tune.adapt.method=[ridge, finetune]", "Set trial.adapt.cls: fix"),
         ("tune.adapt.method=[ridge]", r"tune.adapt.method: \['prototypes', 'ridge'\] → \['ridge'\]"),
     ],
