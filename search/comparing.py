@@ -10,15 +10,15 @@ import numpy as np
 
 from cdcls.data import Dataset, DataSpec, open_dataset
 from cdcls.errors import InputError, counted
-from cdcls.fewshot import Cell, Evaluator, Pool, accuracy, paired_interval, uneven_twin
+from cdcls.fewshot import Cell, Evaluator, Pool, accuracy, uneven_twin
 from cdcls.fewshot.benchmark import episode_pool, selection_digests
 from cdcls.model import Encoder, Export, load_model
 from cdcls.plugins import use_imports
 from cdcls.settings import EvaluationSettings
 from search.exporting import export_of
-from search.record import Comparison, Record, Trial, is_study
+from search.record import Record, Trial, is_study
 from search.schedule import ranking
-from search.schedule.verdict import seed_cap
+from search.schedule.verdict import compare_pair, seed_cap
 
 log = logging.getLogger(__name__)
 
@@ -98,14 +98,10 @@ def compare(
         name: [_cell(pool, evaluation, shot, reference[name][shot], arm[name][shot]) for shot in evaluation.shots]
         for name, pool in pools.items()
     }
-    comparisons, max_seeds = [], max(a.seed_cap, b.seed_cap)
-    for target in [None, *cells]:
-        interval = paired_interval([cells[target]] if target else list(cells.values()), max_seeds=max_seeds)
-        described = {"name": b.name, "against": a.name, "target": target, "level": 0.95, "verdict": interval.verdict}
-        comparisons.append(Comparison(**described, **interval._asdict()).model_dump())
+    comparisons = compare_pair(b.name, a.name, cells, max(a.seed_cap, b.seed_cap))
     every = [cell for target in cells.values() for cell in target]
     return {
-        "comparisons": comparisons,
+        "comparisons": [each.model_dump() for each in comparisons],
         "a": about_a | {"accuracy": float(np.mean([accuracy(cell.reference) for cell in every]))},
         "b": about_b | {"accuracy": float(np.mean([accuracy(cell.arm) for cell in every]))},
         "images": {name: len(pool.rows) for name, pool in pools.items()},

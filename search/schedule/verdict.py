@@ -1,8 +1,9 @@
 """Picking the winner on selection images, and then comparing on test images."""
 
 import time
+from collections.abc import Iterator, Mapping, Sequence
 
-from cdcls.fewshot import paired_interval
+from cdcls.fewshot import Cell, paired_interval
 from search.record import Comparison, Record, Verdict
 from search.record.entries import STOCK_CONTROLS
 from search.schedule import ranking
@@ -50,12 +51,26 @@ def compare(record: Record, verdict: Verdict) -> list[Comparison]:
     tested = {name: ranking.tested_trials(record, numbers) for name, numbers in verdict.groups.items()}
     tested = {name: [each for each in trials if each.results["test"].outcomes] for name, trials in tested.items()}
     pairs = [pair for pair in verdict.pairs if all(tested.get(name) for name in pair)]
-    pairing, comparisons = Pairing(record, "test"), []
+    pairing = Pairing(record, "test")
+    comparisons: list[Comparison] = []
     for name, against in pairs:
         cells = pairing.cells(tested[name], tested[against])
-        for target in [None, *cells]:
-            corrected = level(record, len(pairs) * (len(cells) if target else 1))
-            interval = paired_interval([cells[target]] if target else list(cells.values()), corrected, seed_cap(record))
-            described = {"name": name, "against": against, "target": target, "level": corrected}
-            comparisons.append(Comparison(**described, verdict=interval.verdict, **interval._asdict()))
+        levels = level(record, len(pairs)), level(record, len(pairs) * len(cells))
+        comparisons += compare_pair(name, against, cells, seed_cap(record), *levels)
     return comparisons
+
+
+def compare_pair(
+    name: str,
+    against: str,
+    cells: Mapping[str, Sequence[Cell]],
+    max_seeds: int,
+    overall_level: float = 0.95,
+    target_level: float = 0.95,
+) -> Iterator[Comparison]:
+    """Overall, and then on each target."""
+    for target in [None, *cells]:
+        targets, confidence = ([cells[target]], target_level) if target else (list(cells.values()), overall_level)
+        interval = paired_interval(targets, confidence, max_seeds)
+        described = {"name": name, "against": against, "target": target, "level": confidence}
+        yield Comparison(**described, verdict=interval.verdict, **interval._asdict())
