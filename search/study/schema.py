@@ -268,4 +268,5 @@ class Study(Settings):
         return self.model_copy(update={"source": source, "targets": targets})
 
     def updated(self, **changes: Any) -> Self:
-        return self.parse(self.model_dump(mode="json") | changes)
+        """What was left unsaid stays so: a `model` brings its own image size unless the study gives one."""
+        return self.parse(self.model_dump(mode="json", exclude_unset=True) | changes)

@@ -272,6 +272,16 @@ def test_a_model_study_trains_nothing_and_keeps_the_models_token(toys, searched,
     assert again["accuracy"] == pytest.approx(ranking.best_trial(record).score)
 
 
+@pytest.mark.parametrize("command", [["search"], ["train"], ["train", "--test"]])
+@pytest.mark.parametrize("given", [None, 224])
+def test_a_model_keeps_its_image_size_unless_the_study_gives_one(toys, searched, tmp_path, command, given):
+    search.export(searched.folder, tmp_path / "model")
+    trial = {"backbone": {"image_size": given}} if given else None
+    study = write_study(tmp_path / "s.yaml", toys, source=None, model=str(tmp_path / "model"), trial=trial, space=None)
+    plan = cli(*command, study, "--out", tmp_path / "out", "--dry-run", "--json").json()
+    assert plan["study"]["trial"]["backbone"]["image_size"] == (given or searched.head.study.trial.backbone.image_size)
+
+
 def test_trials_that_may_train_a_token_all_meet_the_same_few_episodes(toys, tmp_path):
     study = write_study(
         tmp_path / "s.yaml", toys, {"trial.adapt.steps": 2}, space={"adapt.method": ["finetune", "transductive"]}
