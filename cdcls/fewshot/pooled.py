@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-_SMALL_POOL = 4096  # images, for which a copy of the features and a table of all their products fit in memory
+SMALL_POOL = 4096  # images, for which a copy of the features and a table of all their products fit in memory
 
 
 class Features:
@@ -15,7 +15,7 @@ class Features:
 
     def __init__(self, pieces: Sequence[Tensor]) -> None:
         self.pieces, self.device = pieces, pieces[0].device
-        self._is_small = len(pieces[0]) <= _SMALL_POOL
+        self._is_small = len(pieces[0]) <= SMALL_POOL
         self.width = sum(piece.shape[1] for piece in pieces)
 
     def of(self, rows: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ def plan_text(plan: dict[str, Any]) -> str:
         f"{evaluation['episodes']:,} episodes",
     ]
     if study["tune"]:
-        lines.append("Tune:       every training, over these. Scoring them is not in the times below")
+        lines.append("Tune:       every training, over these")
         lines += [f"  {name}: {_axis_text(choices)}" for name, choices in study["tune"].items()]
     if plan["kind"] == "search":
         stopping = f"stopped early at epochs {plan['rungs']}" if plan["rungs"] else "not stopped early"
@@ -58,13 +58,14 @@ def plan_text(plan: dict[str, Any]) -> str:
     lines.append(f"Resources:  {plan['share']} a trial, {plan['at_a_time']} at a time")
     if plan["nodes"]:
         lines += ["", *_nodes_lines(plan["nodes"])]
+    tuning = f", {speed['tuning']:.1f} s to tune a training" if study["tune"] else ""
     machine = f"the {speed['device']} of {speed['node']}" if speed["node"] else f"this machine's {speed['device']}"
     lines += [
         "",
         text_table(["stage", "trainings", "image passes", "time"], costs),
         "",
         f"Times come from a few steps on {machine}: {speed['trained']:,.0f} images/s "
-        f"trained, {speed['embedded']:,.0f} embedded, {speed['checkpoint']:.1f} s a checkpoint.",
+        f"trained, {speed['embedded']:,.0f} embedded, {speed['checkpoint']:.1f} s a checkpoint{tuning}.",
         "Starting and ending add about a minute.",
         f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, "
         f"and {disk['cache'] / 1e9:.2f} GB of pixel cache on each node.",

@@ -19,6 +19,8 @@ class Work:
     trained: float = 0  # passes with a backward pass
     embedded: float = 0  # passes without
     epochs: float = 0  # each ends with a checkpoint
+    tunings: float = 0  # scorings of all combinations on the selection images
+    rung_tunings: float = 0  # and on a rung's
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -140,17 +142,25 @@ def epoch_images(head: Head, settings: TrialSettings) -> int:
     return copies * head.source.images if head.source else 0
 
 
+def pool_sizes(head: Head, part: Part, per_class: int | None = None) -> list[int]:
+    """The images of each target that has this part. A rung keeps `per_class` of them, or what an episode needs."""
+    targets = [facts for facts in head.targets.values() if part in facts.parts]
+    if per_class is None:
+        return [facts.parts[part] for facts in targets]
+    kept = max(per_class, head.study.evaluation.images_per_class)
+    return [min(facts.parts[part], kept * len(facts.classes)) for facts in targets]
+
+
 def _evaluation(head: Head, trial: Wanted, part: Part, per_class: int | None = None) -> Work:
-    evaluation, settings, work = head.study.evaluation, trial.settings, Work()
+    evaluation, settings, sizes = head.study.evaluation, trial.settings, pool_sizes(head, part, per_class)
     views = sum(VIEWS[name] for name in trial.tune.get("features.views", [settings.features.views]))
     crops = len(trial.tune.get("features.crop", [settings.features.crop]))
-    for facts in (facts for facts in head.targets.values() if part in facts.parts):
-        if not trial.tune and make_head(settings.adapt).trains_tokens:
-            classes = episode_count(evaluation, settings.adapt) * evaluation.way
-            support = classes * sum(evaluation.shots)
-            queries = classes * evaluation.queries * len(evaluation.shots)
-            work += Work(trained=support * settings.adapt.steps, embedded=support + queries)
-        else:
-            most = max(per_class, evaluation.images_per_class) * len(facts.classes) if per_class else facts.images
-            work += Work(embedded=min(facts.parts[part], most))
-    return work * (views * crops)
+    if not trial.tune and make_head(settings.adapt).trains_tokens:
+        classes = len(sizes) * episode_count(evaluation, settings.adapt) * evaluation.way
+        support = classes * sum(evaluation.shots)
+        queries = classes * evaluation.queries * len(evaluation.shots)
+        return Work(trained=support * settings.adapt.steps, embedded=support + queries) * (views * crops)
+    work = Work(embedded=sum(sizes) * views * crops)
+    if trial.tune:
+        work += Work(rung_tunings=1) if per_class else Work(tunings=1)
+    return work

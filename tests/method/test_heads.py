@@ -43,7 +43,7 @@ def test_linear_heads_are_scikit_learns(method, penalty, standardize, shots):
 @pytest.mark.parametrize("normalize", ["none", "center"])
 @pytest.mark.parametrize("method", [name for name in HEADS if name != "transductive"])
 def test_few_coordinates_give_a_geometric_head_the_logits_of_the_whole(monkeypatch, method, normalize, small_pool):
-    monkeypatch.setattr(pooled, "_SMALL_POOL", small_pool)
+    monkeypatch.setattr(pooled, "SMALL_POOL", small_pool)
     torch.manual_seed(0)
     pieces, labels = 1 + torch.randn(3, 30, 40), np.arange(30) // 10
     pieces[:, 1:5] = pieces[:, :1]  # copies of one image

@@ -1,6 +1,6 @@
 import pytest
 
-from search.launch.cost import Speed
+from search.launch.speed import Speed
 from search.runner.local import local_size
 from search.runner.resources import Size, choose_share, slots
 from search.schedule.forecast import Work
@@ -33,5 +33,6 @@ def test_slurms_allocation_limits_the_cores(monkeypatch):
     ("gpus", "at_a_time", "seconds"), [(0, 2, 80), (1, 1, 160), (1, 8, 20), (0.5, 1, 160), (0.5, 2, 120), (0.3, 6, 60)]
 )
 def test_trials_that_share_a_gpu_share_its_speed(gpus, at_a_time, seconds):
-    work, speed = Work(trained=1000, embedded=600, epochs=20), Speed(trained=10, embedded=30, checkpoint=8)
+    work = Work(trained=800, embedded=600, epochs=20, tunings=2, rung_tunings=6)
+    speed = Speed(trained=10, embedded=30, checkpoint=8, tuning=7, rung_tuning=1)
     assert speed.seconds(work, Size(1, gpus), at_a_time) == seconds

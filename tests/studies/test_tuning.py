@@ -13,11 +13,11 @@ from search.exporting import write_best
 from search.launch.request import requested_study
 from search.record import Record
 from search.schedule import ranking
-from search.schedule.forecast import forecast
+from search.schedule.forecast import Work, forecast
 from search.study import load_study
 from search.tracking.mirror import Mirror
 from search.tracking.store import Store
-from tests.toys import TUNE, cli, launch_here, mlflow_runs, run_here, write_study
+from tests.toys import ROOT, TUNE, cli, launch_here, mlflow_runs, run_here, write_study
 
 
 @pytest.fixture(scope="module")
@@ -29,6 +29,20 @@ def tuned(toys, tmp_path_factory):
 
 def control(record, name):
     return next(trial for trial in ranking.of_kind(record, "control") if trial.name == name)
+
+
+def test_the_forecast_counts_each_tuning(tuned):
+    work = sum(forecast(tuned.head).values(), Work())
+    searched, rungs = ranking.of_kind(tuned, "search"), tuned.head.study.rungs()
+    assert rungs == [1] and work.rung_tunings == len(searched)
+    assert work.tunings == pytest.approx(sum(bool(trial.tune and trial.results) for trial in tuned.trials), abs=1)
+
+
+@pytest.mark.parametrize("tune", [TUNE, {"adapt.method": ["neighbours:SoftNeighbours"]}, {}])
+def test_a_dry_run_times_tuning_where_there_is_any(toys, tmp_path, tune):
+    study = write_study(tmp_path / "s.yaml", toys, tune=tune, imports=[str(ROOT / "examples")])
+    speed = cli("search", study, "--out", tmp_path / "out", "--dry-run", "--json").json()["speed"]
+    assert (speed["tuning"] > 0, speed["rung_tuning"] > 0) == (bool(tune), bool(tune))
 
 
 def test_a_trials_score_is_its_best_combinations(toys, tuned, tmp_path):

@@ -1,0 +1,134 @@
+"""How fast a trial's share of this machine is, from a few steps of each kind of work."""
+
+import math
+import tempfile
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cache, partial
+from itertools import groupby, product
+from pathlib import Path
+from typing import NamedTuple
+
+import joblib
+import numpy as np
+import torch
+
+from cdcls import hardware
+from cdcls.adapt.base import HEADS
+from cdcls.data import Dataset
+from cdcls.fewshot import Episodes
+from cdcls.fewshot.evaluation import predictions
+from cdcls.fewshot.pooled import SMALL_POOL, Features
+from cdcls.fewshot.tuning import combinations
+from cdcls.methods.base import Batch
+from cdcls.model import Backbone, Encoder, build_model
+from cdcls.model.features import Piece, pieces_of
+from cdcls.settings import TrialSettings
+from cdcls.training import Source, Trainer
+from search.record import Head
+from search.runner.resources import Size, gpu_slots
+from search.schedule.forecast import Work, pool_sizes
+from search.study import Study
+
+_MOST_PATCHES_A_SIDE = 28  # in the steps that are timed; larger images are calculated from those
+
+
+class Speed(NamedTuple):
+    trained: float  # images a second
+    embedded: float
+    checkpoint: float  # seconds
+    tuning: float = 0  # seconds to score all combinations on the selection images
+    rung_tuning: float = 0  # and on a rung's
+
+    def seconds(self, work: Work, share: Size, at_a_time: int) -> float:
+        """Trials that share a GPU share its speed too. Checkpoints are written meanwhile, unless they take longer."""
+        devices = math.ceil(at_a_time / gpu_slots(Size(0, 1), share.gpus)) if share.gpus else at_a_time
+        computing = work.trained / self.trained + work.embedded / self.embedded
+        computing += work.tunings * self.tuning + work.rung_tunings * self.rung_tuning
+        return max(computing / devices, work.epochs * self.checkpoint / at_a_time)
+
+
+def measure_speed(head: Head, backbone: Backbone, source: Dataset | None, share: Size) -> tuple[str, Speed]:
+    """On the device and the threads that a trial gets on this machine. The user's own code is not run."""
+    study, device = head.study, hardware.pick_device(None if share.gpus else "cpu")
+    torch.set_num_threads(min(math.ceil(share.cpus), joblib.cpu_count()))
+    size, patch = study.trial.backbone.image_size, backbone.architecture.patch_size
+    timed = min(size, patch * _MOST_PATCHES_A_SIDE)
+    steps = _time_steps(study.trial.replace({"backbone.image_size": timed}), backbone, source, device)
+    slower = _operations(backbone, size) / _operations(backbone, timed)
+
+    time_pool = cache(partial(_time_tuning, study, backbone, device))
+
+    def tuning(per_class: int | None) -> float:
+        # Beyond a small pool, the time no longer depends on the number of images.
+        return sum(time_pool(min(images, SMALL_POOL + 1)) for images in pool_sizes(head, "select", per_class))
+
+    return hardware.describe(device), Speed(
+        trained=steps.trained / slower,
+        embedded=steps.embedded / slower,
+        checkpoint=steps.checkpoint,
+        tuning=tuning(None) if study.tune else 0,
+        rung_tuning=tuning(study.search.rung_images) if study.tune and study.rungs() else 0,
+    )
+
+
+def _operations(backbone: Backbone, size: int) -> int:
+    """In proportion to a block's: its linear layers, and attention."""
+    tokens = (size // backbone.architecture.patch_size) ** 2 + 1
+    return tokens * (12 * backbone.architecture.width + 2 * tokens)
+
+
+def _time_steps(settings: TrialSettings, backbone: Backbone, source: Dataset | None, device: torch.device) -> Speed:
+    """From a few steps on blank images. No cache is built for it."""
+    settings = settings.replace({"train.augment": "exact", "train.objective": "classifier"})
+    size = settings.backbone.image_size
+    encoder = Encoder(build_model(backbone, settings).to(device), settings.train.precision)
+    count = min(encoder.batch_size, settings.train.batch_size)
+    blank = np.zeros((count if device.type == "cpu" else 8 * encoder.batch_size, size, size, 3), np.uint8)
+    embedded = len(blank) / _seconds(lambda: encoder.features(blank))
+    if source is None:
+        return Speed(embedded / 2, embedded, 0)  # finetuning's backward pass has no weight gradients
+    trainer = Trainer(backbone, settings.model_copy(update={"losses": {}, "methods": {}}), Source(source), device)
+    zeros = torch.zeros(count, dtype=torch.long, device=device)
+    batch = Batch(torch.zeros(count, 3, size, size, device=device), zeros, zeros)
+    trained = count / _seconds(lambda: trainer.step(batch)["total"].item())
+    with tempfile.TemporaryDirectory() as scratch:
+        writing = _seconds(lambda: trainer.save_weights(Path(scratch, "weights")))
+    return Speed(trained, embedded, 3 * writing)  # with Adam's two moments
+
+
+def _time_tuning(study: Study, backbone: Backbone, device: torch.device, images: int) -> float:
+    """For one pool of so many images, from a few episodes on random features."""
+    evaluation, depth, width = study.evaluation, backbone.architecture.depth, backbone.architecture.width
+    heads = [name for name in study.tune.get("adapt.method", [study.trial.adapt.method]) if name in HEADS]
+    grid = study.tune | {"adapt.method": heads or ["prototypes"], "adapt.cls": ["fix"], "cls.block": [1]}
+    candidates = [each.settings for each in combinations(study.trial, grid, depth)]
+
+    count, rng = min(evaluation.episodes, 32 if device.type == "cpu" else 1024), np.random.default_rng(0)
+    draws = [
+        Episodes(*(rng.integers(images, size=(count, evaluation.way, each)) for each in (shot, evaluation.queries)))
+        for shot in evaluation.shots
+    ]
+    pieces: dict[Piece, torch.Tensor] = defaultdict(lambda: torch.randn(images, width, device=device))
+    seconds = 0.0
+    for features, group in groupby(sorted(candidates, key=lambda each: str(each.features)), lambda each: each.features):
+        pooled = Features([pieces[piece] for piece in pieces_of(features, depth, 1)])
+        for settings, episodes in product(group, draws):
+            # The first run also makes what the pool's later episodes share.
+            first, again = _times(partial(predictions, pooled, episodes, settings.adapt), 2)
+            seconds += first + again * (evaluation.episodes / count - 1)
+    return seconds
+
+
+def _seconds(step: Callable[[], object]) -> float:
+    return min(_times(step, 3)[1:])  # the first also warms up
+
+
+def _times(step: Callable[[], object], runs: int) -> list[float]:
+    times = []
+    for _ in range(runs):
+        started = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - started)
+    return times
