@@ -70,9 +70,15 @@ def has_driver(folder: Path) -> bool:
     return lease is not None and lease.seconds_left(has_locks=taken is not None) > 0
 
 
+def lost_lease(folder: Path) -> bool:
+    """A driver that was suspended or cut off for too long may have a successor, and must then write nothing."""
+    token = _held.get(folder)
+    return token is not None and not _holds(folder, token)
+
+
 def confirm_lease(folder: Path) -> None:
-    """Comes before each write. A driver that was suspended or cut off for too long may have a successor."""
-    if folder in _held and not _holds(folder, _held[folder]):
+    """Comes before each write to the record."""
+    if lost_lease(folder):
         raise OSError(f"{folder} is no longer this driver's: another took it over, or it was moved. This one stops.")
 
 

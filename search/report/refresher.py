@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 from search.record import Record
+from search.record.lock import lost_lease
 from search.report import page
 
 log = logging.getLogger(__name__)
@@ -34,9 +35,9 @@ class Refresher:
             self._thread.join()  # Matplotlib's style is global, and a process that ends while a thread draws can abort
         if hurried:
             with suppress(OSError):
-                page.write_report(record, plots=self._plots)
+                self._write(record, self._plots)
         else:
-            page.write_report(record)
+            self._write(record, None)
 
     def _follow(self) -> None:
         rested = time.monotonic() + 3 * page.HEARTBEAT  # a short launch draws only at its end
@@ -46,9 +47,13 @@ class Refresher:
                     self._changed, started = False, time.thread_time()
                     self._redraw()
                     rested = time.monotonic() + _REST * (time.thread_time() - started)
-                page.write_report(Record.open(self.folder), plots=self._plots)
+                self._write(Record.open(self.folder), self._plots)
             except Exception as error:  # whatever it is, the study goes on
                 log.debug("The report could not be refreshed: %r", error)
+
+    def _write(self, record: Record, plots: dict[str, page.Pictures] | None) -> None:
+        if not lost_lease(self.folder):
+            page.write_report(record, plots=plots)
 
     def _redraw(self) -> None:
         plots = {}

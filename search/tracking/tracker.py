@@ -7,6 +7,7 @@ from pathlib import Path
 
 from search.record import Record
 from search.record.folder import read_trial
+from search.record.lock import lost_lease
 from search.tracking.mirror import Mirror, WriteBest
 from search.tracking.store import Store
 
@@ -41,13 +42,13 @@ class Tracker:
         self._thread.join(_HURRIED_PATIENCE if hurried else _PATIENCE if self.store.external else None)
         if self._uploading:
             self._thread.join(_UPLOAD_PATIENCE)
-        if not self._caught_up:
+        if not self._caught_up and not lost_lease(self.folder):
             log.warning("MLflow is behind: %s. The same command, or `cdcls ui`, brings it up to date.", self._problem)
 
     def _follow(self) -> None:
         """Reads the record from disk, where each file is always whole, and shares no object with the driver."""
         mirror, warned, described = None, False, time.monotonic()
-        while True:
+        while not lost_lease(self.folder):
             last = self._ending.is_set()
             try:
                 mirror = mirror or self._connect()

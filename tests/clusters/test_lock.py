@@ -9,9 +9,12 @@ import time
 import pytest
 
 from cdcls import InputError
+from search.exporting import write_best
 from search.record import driver_lock, has_driver, lock
+from search.report.refresher import Refresher
+from search.tracking import Tracker
 from tests.clusters.studies import held_trials, write_held_study
-from tests.toys import ROOT, wait_for
+from tests.toys import ROOT, run_here, wait_for, write_study
 
 
 @pytest.fixture
@@ -62,6 +65,19 @@ def test_a_driver_with_a_successor_leaves_the_successors_lease(tmp_path):
         with pytest.raises(OSError, match="no longer this driver's"):
             lock.confirm_lease(tmp_path)
     assert has_driver(tmp_path)
+
+
+@pytest.mark.parametrize("hurried", [False, True])
+def test_a_driver_with_a_successor_leaves_the_report_and_mlflow_alone(toys, tmp_path, caplog, hurried):
+    record = run_here(write_study(tmp_path / "s.yaml", toys), tmp_path / "out", reports=1)
+    with driver_lock(record.folder):
+        leave_lease(record.folder, "elsewhere")
+        before = set(record.folder.iterdir())
+        tracker, page = Tracker(record.folder, write_best), Refresher(record.folder)
+        tracker.start()
+        page.finish(record, hurried=hurried)
+        tracker.finish(hurried=hurried)
+    assert set(record.folder.iterdir()) == before and "MLflow" not in caplog.text
 
 
 def test_on_a_file_system_whose_locks_stay_on_one_node(hosts, toys, tmp_path):
