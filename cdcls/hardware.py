@@ -3,6 +3,7 @@
 import ctypes
 import os
 import platform
+from functools import cache
 from pathlib import Path
 from typing import Literal
 
@@ -33,6 +34,12 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "mps":
         return torch.backends.mps.is_macos_or_newer(14, 0)
     return bool({"avx512_bf16", "amx_bf16", "bf16"} & set(_cpu_info().split()))
+
+
+@cache
+def has_amx() -> bool:
+    """Whether the processor has Intel's matrix units."""
+    return "amx_bf16" in _cpu_info().split()
 
 
 def is_amd_cpu() -> bool:

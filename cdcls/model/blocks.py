@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, bfloat16
 from torch.nn import functional as F
 
+from cdcls import hardware
 from cdcls.model.linear import linear
 
 
@@ -36,12 +37,16 @@ def first_token_only(block: Any, x: Tensor) -> Tensor:
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Each is (B, heads, length, D / heads)."""
-    if not (keys.is_cpu and keys.dtype == bfloat16):
+    if not _fused_is_slow(keys):
         return F.scaled_dot_product_attention(queries, keys, values)
-    # There the fused kernel takes two to six times as long as these products. Centring the keys leaves the softmax
-    # as it is, and keeps the logits small enough for bf16.
+    # Centring the keys leaves the softmax as it is, and keeps the logits small enough for bf16.
     logits = (queries * keys.shape[-1] ** -0.5) @ (keys - keys.mean(-2, keepdim=True)).mT
     return logits.softmax(-1) @ values
+
+
+def _fused_is_slow(keys: Tensor) -> bool:
+    """In bf16 on a CPU, fused attention takes up to six times as long as two products. With AMX, only backwards."""
+    return keys.is_cpu and keys.dtype == bfloat16 and (keys.requires_grad or not hardware.has_amx())
 
 
 def _finish(block: Any, x: Tensor, attended: Tensor) -> Tensor:

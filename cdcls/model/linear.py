@@ -1,4 +1,4 @@
-"""Linear layers through oneDNN on AMD processors, where PyTorch's default fp32 product can be half as fast."""
+"""Linear layers through oneDNN, on the processors where that is faster than PyTorch's default product."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,7 +31,7 @@ def packed_weights(model: nn.Module, tokens: int) -> Iterator[None]:
     bf16 = torch.is_autocast_enabled("cpu")
     dtype = torch.bfloat16 if bf16 else torch.float32
     try:
-        if prefers_onednn() and (not bf16 or hardware.has_bf16(torch.device("cpu"))):
+        if _gains_from_packing(bf16):
             for layer in layers:
                 weight = torch.ops.mkldnn._reorder_linear_weight(layer.weight.to(dtype), tokens)
                 layer.packed = weight, None if layer.bias is None else layer.bias.to(dtype)
@@ -52,8 +52,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @cache
 def prefers_onednn() -> bool:
-    """By the processor's make and not by timing, so that a machine always rounds the same way."""
+    """On AMD's processors the default fp32 product can be half as fast.
+
+    This goes by the make and not by timing, so that a machine always rounds the same way.
+    """
     return hardware.is_amd_cpu() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def _gains_from_packing(bf16: bool) -> bool:
+    if bf16:
+        return hardware.has_amx() or (prefers_onednn() and hardware.has_bf16(torch.device("cpu")))
+    return prefers_onednn()
 
 
 class _OneDnnLinear(torch.autograd.Function):

@@ -4,6 +4,7 @@ import torch
 from torch.nn import functional as F
 
 import cdcls
+from cdcls import hardware
 from cdcls.model import blocks, linear
 from tests.toys import timm_vit
 
@@ -47,6 +48,16 @@ def test_blocks_give_timms_values_and_gradients(products, bf16, tolerance):
         with torch.autocast("cpu", torch.bfloat16, enabled=bf16):
             given = with_gradients(lambda x, ours=ours: ours(block, x), x)
         torch.testing.assert_close(given, with_gradients(theirs, x), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("amx", [False, True])
+@torch.no_grad()
+def test_blocks_give_timms_values_without_gradients_in_bf16(monkeypatch, amx):
+    monkeypatch.setattr(hardware, "has_amx", lambda: amx)
+    block, x = timm_vit()[0].blocks[0], torch.randn(4, 9, 16)
+    with torch.autocast("cpu", torch.bfloat16):
+        every, first = blocks.every_token(block, x), blocks.first_token_only(block, x)
+    torch.testing.assert_close([every, first], [block(x), block(x)[:, 0]], rtol=0, atol=0.03)
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.03)])
