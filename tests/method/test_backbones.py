@@ -4,6 +4,7 @@ import os
 import re
 
 import pytest
+import timm
 import torch
 from safetensors.torch import load_file, save_file
 
@@ -80,6 +81,16 @@ def test_the_published_dinov2_gives_transformers_features():
     except InputError:
         pytest.skip("the model hub is out of reach")
     theirs = Dinov2Model.from_pretrained("facebook/dinov2-small", local_files_only=True)(images).pooler_output
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+def test_the_default_backbone_gives_timms_features():
+    images = torch.randn(2, 3, 224, 224)
+    try:
+        ours = features(DEFAULT_BACKBONE, images)
+    except InputError:
+        pytest.skip("the model hub is out of reach")
+    theirs = timm.create_model(DEFAULT_BACKBONE, pretrained=True, num_classes=0)(images)
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
