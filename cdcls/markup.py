@@ -21,11 +21,14 @@ def markdown_table(header: Sequence[str], rows: Rows) -> str:
 
 def csv_table(header: Sequence[str], rows: Rows) -> str:
     """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    return "".join(_csv_line(row) for row in (header, *rows))
+
+
+def _csv_line(row: Sequence[Any]) -> str:
     text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    for row in (header, *rows):
-        writer.writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
-    return text.getvalue()
+    # The writer quotes only the line breaks that its own terminator holds, so it is given both and they are cut off.
+    csv.writer(text, lineterminator="\r\n").writerow(f"'{cell}" if _is_formula(cell) else cell for cell in row)
+    return text.getvalue().removesuffix("\r\n") + "\n"
 
 
 def _is_formula(cell: object) -> bool:

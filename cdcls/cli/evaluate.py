@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from typer import Context, Option
 
 from cdcls.cli import options as o
-from cdcls.cli.console import print_json, text_table
+from cdcls.cli.console import print_json, printable, text_table
 from cdcls.errors import InputError
 
 _NO_EPISODES = "draws no episodes. Give one --data, and no --way, --shot, --queries or --episodes."
@@ -81,7 +81,7 @@ def evaluate(
     if as_json:
         print_json(result)
     else:
-        print(_fixed_text(result) if "confusion" in result else _episodes_text(result))
+        print(printable(_fixed_text(result) if "confusion" in result else _episodes_text(result)))
 
 
 def short_names(paths: list[str]) -> list[str]:

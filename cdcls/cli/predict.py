@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument, Context, Option
 
 from cdcls.cli import options as o
-from cdcls.cli.console import print_json
+from cdcls.cli.console import print_json, printable
 from cdcls.errors import InputError, counted, some
 from cdcls.markup import csv_table
 
@@ -58,7 +58,15 @@ def predict(
         print_json({"labels": classes, "calibrated": examples is None, "predictions": found})
     else:
         rows = [(each["path"], each["label"], f"{each['score']:.4f}") for each in found]
-        print(csv_table(["path", "label", "score"], rows), end="")
+        _print_csv(csv_table(["path", "label", "score"], rows))
+
+
+def _print_csv(table: str) -> None:
+    # A carriage return stays: it is quoted, and spreadsheets have such labels.
+    shown = "\r".join(printable(part) for part in table.split("\r"))
+    if shown != table:
+        log.warning("Control characters in names are printed as ?. With --json the names are exact.")
+    print(shown, end="")
 
 
 def _readable_images(inputs: list[str], skip_unreadable: bool) -> list[str]:

@@ -33,6 +33,8 @@ from search.study.space import extremes
 
 log = logging.getLogger(__name__)
 
+MOST_ABLATION_TRIALS = 10_000  # they are all recorded at the start
+
 
 @dataclass
 class Plan:
@@ -43,6 +45,7 @@ class Plan:
 
 
 def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | None) -> Plan:
+    _check_trial_count(study, previous)
     use_imports(study.imports)
     if previous and previous.head.first_format == 1:
         study = study.under_first_rules()
@@ -92,6 +95,16 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
         head.source.notes.append(f"It shares {counted(seen, 'image')} with the targets' test images.")
         log.warning("source: %s", head.source.notes[-1])
     return Plan(head, source, targets, {backbone.digest: backbone for backbone in backbones.values()})
+
+
+def _check_trial_count(study: Study, previous: Record | None) -> None:
+    count = len(study.arms) * study.most_seeds
+    already_recorded = len(previous.trials) if previous else 0
+    if count > max(MOST_ABLATION_TRIALS, already_recorded):
+        raise InputError(
+            f"arms: {len(study.arms):,} arms with {study.most_seeds} seeds are {count:,} trials, and an ablation has "
+            f"at most {MOST_ABLATION_TRIALS:,}. Lower seeds or max_seeds, or search among the arms with `space`."
+        )
 
 
 def _check_targets(study: Study, kind: StudyKind, targets: dict[str, Target]) -> None:

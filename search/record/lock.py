@@ -26,6 +26,11 @@ LOCK_NAME, LEASE_NAME = "driver.lock", "driver.lease"
 RENEWAL_SECONDS, LEASE_SECONDS = 2.0, 60.0
 
 
+class StudyInUseError(InputError):
+    def __init__(self, folder: Path) -> None:
+        super().__init__(f"{folder} is in use by {_read_lease(folder) or 'another driver'}. Wait for it, or stop it.")
+
+
 class _Lease(NamedTuple):
     token: str
     host: str
@@ -52,10 +57,19 @@ def driver_lock(folder: Path) -> Iterator[None]:
         deadline = time.monotonic() + 2  # `has_driver` holds the lock for an instant
         while (taken := _try_lock(file.fileno(), fcntl.LOCK_EX)) is False:
             if time.monotonic() > deadline:
-                raise _in_use(folder)
+                raise StudyInUseError(folder)
             time.sleep(0.05)
         with _leased(folder, has_locks=taken is not None):
             yield
+
+
+@contextmanager
+def mlflow_lock(folder: Path) -> Iterator[None]:
+    """Two that write a study to MLflow at once would each create its runs, so the second waits for the first."""
+    with (folder / "mlflow.lock").open("a") as file:
+        while _try_lock(file.fileno(), fcntl.LOCK_EX) is False:
+            time.sleep(0.1)
+        yield
 
 
 def has_driver(folder: Path) -> bool:
@@ -117,7 +131,7 @@ def _wait_until_lapsed(folder: Path, *, has_locks: bool) -> None:
         if (latest := _read_lease(folder)) is None:
             return
         if latest != first:
-            raise _in_use(folder)
+            raise StudyInUseError(folder)
 
 
 def _create(path: Path, text: str) -> bool:
@@ -142,10 +156,6 @@ def _read_lease(folder: Path) -> _Lease | None:
 def _holds(folder: Path, token: str) -> bool:
     lease = _read_lease(folder)
     return lease is not None and lease.token == token
-
-
-def _in_use(folder: Path) -> InputError:
-    return InputError(f"{folder} is in use by {_read_lease(folder) or 'another driver'}. Wait for it, or stop it.")
 
 
 def _try_lock(descriptor: int, mode: int) -> bool | None:

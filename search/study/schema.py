@@ -118,7 +118,7 @@ class Study(Settings):
     arms: dict[str, Arm] = {}
     """For an ablation: name → dotted settings. Each is compared with the first, or with its `against`."""
     seeds: int = Field(3, ge=1, le=100)
-    """How many seeds each arm is trained with, counted up from `train.seed`."""
+    """How many seeds each arm is trained with, counted up from `train.seed`. An ablation has at most 10,000 trials."""
     max_seeds: Annotated[int, Field(ge=1, le=100)] | None = None
     """Add seeds, up to so many, to the arms whose luck keeps a comparison open."""
     test: bool = False

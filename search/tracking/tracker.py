@@ -7,7 +7,7 @@ from pathlib import Path
 
 from search.record import Record
 from search.record.folder import read_trial
-from search.record.lock import lost_lease
+from search.record.lock import lost_lease, mlflow_lock
 from search.tracking.mirror import Mirror, WriteBest
 from search.tracking.store import Store
 
@@ -71,10 +71,11 @@ class Tracker:
 
     def _connect(self) -> Mirror:
         """Every trial is looked at again: its run, its parent or the whole database may be gone."""
-        record = Record.open(self.folder)
-        with self._lock:
-            self._behind.update(trial.number for trial in record.trials)
-        return Mirror(self.store, record)
+        with mlflow_lock(self.folder):  # a `cdcls ui` that started before this driver may still be writing
+            record = Record.open(self.folder)
+            with self._lock:
+                self._behind.update(trial.number for trial in record.trials)
+            return Mirror(self.store, record)
 
     def _send_trials(self, mirror: Mirror) -> None:
         with self._lock:

@@ -15,7 +15,8 @@ from urllib.parse import quote
 
 from cdcls.digests import digest
 from cdcls.errors import InputError
-from search.record import Head, Record, driver_lock, has_driver, is_writable, read_head
+from search.record import Head, Record, has_driver, is_writable, read_head
+from search.record.lock import StudyInUseError, mlflow_lock
 from search.schedule import ranking
 from search.tracking.content import ORDER_TAG, STUDY_TAG
 from search.tracking.mirror import Mirror, WriteBest, experiment_name
@@ -48,10 +49,12 @@ class View(NamedTuple):
 
 @contextmanager
 def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
-    """Bring MLflow up to date with a study that has no driver."""
+    """Bring MLflow up to date with a study that has no driver. One that starts meanwhile takes over afterwards."""
     read_head(folder)
-    with driver_lock(folder):
-        record, store = Record.open(folder, driving=True), Store(folder)
+    with mlflow_lock(folder):
+        if has_driver(folder):
+            raise StudyInUseError(folder)
+        record, store = Record.open(folder), Store(folder)
         try:
             mirror = Mirror(store, record)
             mirror.catch_up(record, write_best)
@@ -59,6 +62,8 @@ def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
         except InputError:
             raise
         except Exception as error:  # the client passes on its HTTP and database libraries' errors
+            if has_driver(folder):  # it has cleared away the files that we were writing
+                raise StudyInUseError(folder) from None
             raise OSError(store.redacted(f"MLflow at {store.uri} cannot be written to: {error}")) from None
 
 
@@ -67,10 +72,9 @@ def viewing(folders: list[Path], write_best: WriteBest) -> Iterator[View]:
     """One study is shown from its own store. Several, or one that is read-only, are copied to a temporary one."""
     folders = list({folder.resolve(): folder for folder in folders}.values())
     records = [Record.open(folder) for folder in folders]
-    if len(folders) == 1 and is_writable(folders[0], "driver.lock", "mlflow", "mlflow/mlflow.db"):
-        if not has_driver(folders[0]):
-            with caught_up(folders[0], write_best):
-                pass
+    if len(folders) == 1 and is_writable(folders[0], "mlflow.lock", "mlflow", "mlflow/mlflow.db"):
+        with suppress(StudyInUseError), caught_up(folders[0], write_best):
+            pass
         store, head = Store(folders[0]), records[0].head
         only_ours = f"tags.`{STUDY_TAG}` = '{head.id}'" if store.external else ""
         yield View(store, [_experiment_of(store, head)], _table(records) | {"searchFilter": only_ours})

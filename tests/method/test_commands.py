@@ -1,4 +1,6 @@
 import csv
+import io
+import os
 import shutil
 
 import numpy as np
@@ -45,6 +47,15 @@ def test_predict_prints_a_row_per_image(toys, support):
         "nowhere.png: the file is missing"
         in cli("predict", toys.backbone, "--support", support, "nowhere.png", status=2).err
     )
+
+
+def test_control_characters_in_names_split_no_row_and_reach_no_terminal(toys, support, tmp_path):
+    image = min(toys.near.glob("*/*"))
+    paths = [shutil.copy(image, tmp_path / name) for name in ("a\r=1+1.png", "b\x1b[2J.png", "c\nd.png")]
+    ended = cli("predict", toys.backbone, "--support", support, *paths)
+    _, *rows = csv.reader(io.StringIO(ended.out, newline=""))
+    assert [os.path.basename(row[0]) for row in rows] == ["a\r=1+1.png", "b?[2J.png", "c\nd.png"]
+    assert "With --json the names are exact" in ended.err
 
 
 def test_a_fixed_support_set_is_scored_as_scikit_learn_would(toys, support):

@@ -240,3 +240,11 @@ def test_the_command_runs_an_ablation_on_a_searchs_data(searched, tmp_path, monk
     assert "Beside the paper" in ended.out and "redrawn against frozen" in ended.out
     assert [run.data.tags["kind"] for run in mlflow_runs(tmp_path / "out")[2]] == ["arm"] * 4
     cli("export", tmp_path / "out", "--out", tmp_path / "model")
+
+
+def test_an_ablation_of_too_many_trials_is_refused_before_its_data_is_read(toys, tmp_path):
+    arms = {f"arm {index}": {"domains.orth_weight": index} for index in range(2000)}
+    study = write_study(tmp_path / "study.yaml", toys, arms=arms, seeds=100, source="nowhere")
+    error = cli("ablate", study, "--out", tmp_path / "out", status=2).err
+    assert "2,000 arms with 100 seeds are 200,000 trials, and an ablation has at most 10,000" in error
+    assert not (tmp_path / "out").exists()

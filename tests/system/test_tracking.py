@@ -114,3 +114,10 @@ def test_only_damage_counts_as_damage(out, monkeypatch):
         writer.execute("BEGIN EXCLUSIVE")
         store.prepare()
     assert store.database.read_bytes() == whole
+
+
+def test_a_search_goes_on_while_the_ui_is_starting(won, out):
+    with caught_up(out, write_best):
+        extended = run_here(out, out, f"search.trials={won.head.study.search.trials + 1}")
+    assert len(extended.trials) > len(won.trials) and extended.head.state == "finished"
+    assert len(catch_up(out)[2]) == len(extended.trials)
