@@ -9,6 +9,10 @@ class InputError(ValueError):
     """A file or an argument is wrong. The message names the place, the value and the remedy."""
 
 
+class WrongReturnError(InputError):
+    """A user's head or hook returned what it must not. The message names it."""
+
+
 def is_full_disk(error: BaseException) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
 

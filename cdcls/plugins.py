@@ -7,7 +7,7 @@ import sysconfig
 from collections.abc import Iterable, Iterator
 from functools import reduce
 from importlib import import_module
-from importlib.util import resolve_name
+from importlib.util import find_spec, resolve_name
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -50,29 +50,53 @@ def check_call(function: Any, where: str, /, *arguments: Any, **options: Any) ->
 
 
 def code_digests(reference: str) -> dict[str, str]:
-    """Module → digest, for the named module and all that it imports from beside it. Comments do not count."""
+    """Module → digest, for the named module and all of the user's that it imports. Comments do not count."""
     name = reference.partition(":")[0]
-    location = getattr(import_module(name), "__file__", None)
-    if location is None:  # built in, or typed into a notebook
-        return {}
-    file = Path(location)
-    root = file.parents[name.count(".") + (file.name == "__init__.py")]
-    installed = root.is_relative_to(sysconfig.get_path("purelib"))  # its neighbours are other people's packages
     digests: dict[str, str] = {}
     pending = [name]
     while pending:
         module = pending.pop()
-        package, stem = module.partition(".")[0], root.joinpath(*module.split("."))
-        if module in digests or package == "cdcls" or (installed and package != name.partition(".")[0]):
+        if module in digests:
             continue
-        for path in filter(Path.is_file, [stem.with_suffix(".py"), stem / "__init__.py"]):
-            try:
-                tree = ast.parse(path.read_bytes(), path)
-            except SyntaxError as error:
-                raise InputError(f"{reference} imports a module that is not valid Python: {error}. Mend it.") from None
-            digests[module] = digest(ast.unparse(tree))
-            pending += _imports(tree, ".".join(path.relative_to(root).parent.parts))
+        if "." in module:
+            pending.append(module.rpartition(".")[0])  # importing it runs its package too
+        path = _source_file(module)
+        if path is None or _is_a_library(module, path, own_package=name.partition(".")[0]):
+            continue
+        try:
+            tree = ast.parse(path.read_bytes(), path)
+        except SyntaxError as error:
+            raise InputError(f"{reference} imports a module that is not valid Python: {error}. Mend it.") from None
+        digests[module] = digest(ast.unparse(tree))
+        pending += _imports(tree, package=module if path.name == "__init__.py" else module.rpartition(".")[0])
     return digests
+
+
+def changed_modules(before: dict[str, str], after: dict[str, str]) -> set[str]:
+    """Of two results of `code_digests`. An import that comes or goes shows in the module that holds it."""
+    return {module for module in before.keys() & after.keys() if before[module] != after[module]}
+
+
+def _source_file(module: str) -> Path | None:
+    """Where Python would find the module. Nothing is imported."""
+    package, *inner = module.split(".")
+    try:
+        spec = None if package == "__main__" else find_spec(package)
+    except ValueError:  # it was made in memory, as in a notebook
+        return None
+    if spec is None:
+        return None
+    candidates = [Path(spec.origin)] if spec.origin and not inner else []
+    for folder in spec.submodule_search_locations or ():
+        candidates += [Path(folder, *inner, "__init__.py"), Path(f"{Path(folder, *inner)}.py")]
+    return next((path for path in candidates if path.suffix == ".py" and path.is_file()), None)
+
+
+def _is_a_library(module: str, path: Path, own_package: str) -> bool:
+    package = module.partition(".")[0]
+    installed = bool({"site-packages", "dist-packages"} & set(path.parts))
+    standard = path.is_relative_to(sysconfig.get_path("stdlib"))
+    return package == "cdcls" or (package != own_package and (installed or standard))
 
 
 def _imports(tree: ast.AST, package: str) -> Iterator[str]:

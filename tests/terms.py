@@ -90,3 +90,47 @@ class Probe(cdcls.Method):
     def loss(self, step):
         self.history = torch.cat([self.history, step.logits.detach().std()[None]])
         return self.history.mean() * step.logits.square().mean()
+
+
+class Wrong(cdcls.Method):
+    """One hook returns what it must not."""
+
+    def __init__(self, hook, fault):
+        super().__init__()
+        self.hook, self.fault = hook, fault
+
+    def spoil(self, hook, x):
+        return spoiled(x, self.fault) if hook == self.hook else x
+
+    def images(self, images):
+        return self.spoil("images", images)
+
+    def tokens(self, x):
+        return self.spoil("tokens", x)
+
+    def attention(self, block, queries, keys, values):
+        return queries, keys, self.spoil("attention", values)
+
+    def output(self, block, x):
+        return self.spoil("output", x)
+
+    def loss(self, step):
+        return (
+            step.features.mean(1)
+            if (self.hook, self.fault) == ("loss", "narrow")
+            else self.spoil("loss", step.features.mean())
+        )
+
+
+class WrongHead(cdcls.Head):
+    def __init__(self, fault):
+        self.fault = fault
+
+    def logits(self, query):
+        return spoiled(query @ self.support.mT @ self.targets, self.fault)
+
+
+def spoiled(x, fault):
+    if fault == "narrow":
+        return x[..., 1:]
+    return x * float("nan") if fault == "nan" else x.detach().numpy()

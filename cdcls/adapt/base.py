@@ -11,6 +11,7 @@ from torch import Tensor
 from cdcls.errors import InputError
 from cdcls.model import Encoder
 from cdcls.plugins import import_named
+from cdcls.returns import check_finite, check_shape
 from cdcls.settings import HEADS, AdaptSettings
 
 _signature = cache(inspect.signature)  # a head is made for every batch of episodes
@@ -63,6 +64,14 @@ def make_head(adapt: AdaptSettings) -> Head:
             f"adapt.method: {adapt.method} cannot be made with {arguments} ({type(error).__name__}: {error}). "
             "Mend it, or adapt.options."
         ) from None
+
+
+def checked_logits(head: Head, query: Tensor, way: int, method: str) -> Tensor:
+    """`head.logits`, unless they would give arbitrary labels. A class may be ruled out with minus infinity."""
+    culprit, logits = f"adapt.method {method}: logits", head.logits(query)
+    check_shape(culprit, logits, (*query.shape[:2], way))
+    check_finite(culprit, logits.amax(-1))
+    return logits
 
 
 def settings_in_effect(adapt: AdaptSettings) -> dict[str, Any]:

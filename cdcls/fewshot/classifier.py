@@ -13,6 +13,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from cdcls.adapt import make_head
+from cdcls.adapt.base import checked_logits
 from cdcls.data import ImageLike
 from cdcls.data.images import measure_scale, several
 from cdcls.errors import InputError
@@ -91,7 +92,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
                 f"The transductive method learns from the images it labels, and {len(query)} are too few for "
                 f"{len(self.classes_)} classes. Give more at once, or use the method prototypes or finetune."
             )
-        return self.head_.logits(query[None])[0].softmax(-1).detach().cpu().numpy()
+        logits = checked_logits(self.head_, query[None], len(self.classes_), self.adapt_.method)
+        return logits[0].softmax(-1).detach().cpu().numpy()
 
     def predict(self, images: Iterable[ImageLike]) -> np.ndarray:
         probabilities = self.predict_proba(images)

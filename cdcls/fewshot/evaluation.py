@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from cdcls.adapt import make_head
+from cdcls.adapt.base import checked_logits
 from cdcls.data import evaluation_pixels
 from cdcls.data.episodes import Episodes
 from cdcls.fewshot.episodes import episode_count
@@ -15,6 +16,7 @@ from cdcls.fewshot.pooled import Features
 from cdcls.fewshot.splits import Pool
 from cdcls.model import Encoder
 from cdcls.model.features import Piece
+from cdcls.returns import check_shape
 from cdcls.settings import VIEWS, AdaptSettings, EvaluationSettings, FeatureSettings
 
 
@@ -69,7 +71,7 @@ class Evaluator:
     ) -> np.ndarray:
         encoder, (_, way, shot), views = self.encoder.reading(features), episodes.support.shape, VIEWS[features.views]
         pixels = evaluation_pixels(pool.dataset, encoder.image_size, features.crop)
-        targets = _targets(way, shot, encoder.module.device)
+        targets, width = _targets(way, shot, encoder.module.device), encoder.module.architecture.width
         given = []
         for support, query in _batches(episodes, max(1, encoder.module.images_per_pass // (way * shot * views))):
             head = make_head(adapt)
@@ -77,11 +79,12 @@ class Evaluator:
             if tokens is None:
                 queries = self.features(pool, features).of(torch.from_numpy(query).to(targets.device))
             else:
+                check_shape(f"adapt.method {adapt.method}: fit_tokens", tokens, (len(query), width))
                 tokens = tokens.repeat_interleave(query.shape[1], dim=0)
                 queries = encoder.features(pixels, pool.rows[query.ravel()], tokens).view(*query.shape, -1)
                 self.images += views * query.size
             self.images += views * (support.size * adapt.steps + head.support.shape[:2].numel())
-            given.append(head.logits(queries).argmax(-1))
+            given.append(checked_logits(head, queries, way, adapt.method).argmax(-1))
         return torch.cat(given).cpu().numpy().reshape(episodes.query.shape)
 
 
@@ -98,7 +101,7 @@ def predictions(features: Features, episodes: Episodes, adapt: AdaptSettings) ->
         support, query = features.coordinates(*rows) if compact else map(features.of, rows)
         head = make_head(adapt)
         head.fit(support, targets)
-        given.append(head.logits(query).argmax(-1))
+        given.append(checked_logits(head, query, way, adapt.method).argmax(-1))
     return torch.cat(given).cpu().numpy().reshape(episodes.query.shape)
 
 

@@ -77,6 +77,7 @@ class Hooks:
     """Whether those hooks treat each image by itself and the loss is a mean, so that a batch may be cut up."""
     loss_name = ""
     loss_weight = 1.0
+    _key = ""  # of a user's code: the setting that names it
 
     def begin_epoch(self, epoch: int) -> None:
         """Counted from 1. The global random generators have just been seeded for this epoch."""

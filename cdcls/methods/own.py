@@ -16,8 +16,6 @@ class Method(Hooks, nn.Module):
     Its parameters are trained. They and its buffers are checkpointed; any other state is lost at a resume.
     """
 
-    _key = ""
-
     def setup(self, setup: Setup) -> None:
         """Make the parameters whose shapes depend on the backbone or the source. They are moved to the device."""
 
@@ -40,7 +38,7 @@ class LossTerm(Hooks):
         function = import_named(term.function, f"losses.{name}.function")
         check_call(function, f"losses.{name}.options", None, **term.options)
         self.function = partial(function, **term.options)
-        self.loss_name, self.loss_weight = f"own/{name}", term.weight
+        self._key, self.loss_name, self.loss_weight = f"losses.{name}", f"own/{name}", term.weight
 
     def loss(self, step: Step) -> Tensor:
         return self.function(step)

@@ -90,6 +90,7 @@ class Trainer:
             factor = rate_factor(self.settings.train, step, len(self.batches))
             for group in self.optimizer.param_groups:
                 group["lr"] = factor * self.rates[group["name"]]
+            self.methods.check_values(step == 0 and self.replayer is None)  # a CUDA graph cannot record the check
             for name, value in self.step(batch).items():
                 totals[name] = totals.get(name, 0) + value * len(batch.labels)
             images += len(batch.labels)
@@ -147,10 +148,9 @@ class Trainer:
         total = F.cross_entropy(logits, answers, label_smoothing=train.label_smoothing)
         losses = {"cross_entropy": total}
         step = Step(features, batch.labels, lead.cls_token, lead.domain_tokens, batch.domains, self.epoch, logits)
-        for method in self.methods.methods:
-            if (value := method.loss(step)) is not None:
-                losses[method.loss_name] = value
-                total = total + method.loss_weight * value
+        for name, weight, value in self.methods.losses(step):
+            losses[name] = value
+            total = total + weight * value
         return losses | {"total": total}
 
     def _seed(self) -> None:

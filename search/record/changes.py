@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cdcls.plugins import changed_modules
 from cdcls.settings import TrialSettings
 from search.record.entries import DataFacts, Head, backbone_key
 from search.record.folder import Record
@@ -77,5 +78,5 @@ def changed_code(old: Record, new: Head) -> list[str]:
             ran |= {*trial.settings.own_code(), *trial.tune.get("adapt.method", ())}
     changed = set()
     for reference in ran & old.head.code.keys() & new.code.keys():
-        changed |= {module for module, _ in old.head.code[reference].items() ^ new.code[reference].items()}
+        changed |= changed_modules(old.head.code[reference], new.code[reference])
     return sorted(changed)

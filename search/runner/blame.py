@@ -6,7 +6,7 @@ from collections.abc import Set
 from pathlib import Path
 
 from cdcls import hardware
-from cdcls.errors import InputError, is_full_disk
+from cdcls.errors import InputError, WrongReturnError, is_full_disk
 from search.schedule.jobs import Failed
 
 _OF_THE_GPU = re.compile(r"CUDA (driver )?error|\bECC\b|CUBLAS_STATUS|CUDNN_STATUS|HIP error")
@@ -14,7 +14,7 @@ _OF_THE_GPU = re.compile(r"CUDA (driver )?error|\bECC\b|CUBLAS_STATUS|CUDNN_STAT
 
 def blame(error: BaseException, own_modules: Set[str], *, in_training: bool) -> Failed:
     """The trial's report. For a fault of the machine, this raises an `OSError` or an `InputError` instead."""
-    if isinstance(error, FloatingPointError):
+    if isinstance(error, FloatingPointError | WrongReturnError):
         return Failed(reason=str(error), in_training=in_training)
     last = traceback.extract_tb(error.__traceback__)[-1]
     reason = f"{type(error).__name__}: {str(error)[:500]} ({Path(last.filename).name}, line {last.lineno})"

@@ -17,7 +17,7 @@ from cdcls.errors import InputError
 from cdcls.fewshot import Evaluator, Pool, split_target, uneven_twin
 from cdcls.fewshot.tuning import best_combination
 from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation
-from cdcls.plugins import code_digests, import_named, use_imports
+from cdcls.plugins import changed_modules, code_digests, import_named, use_imports
 from cdcls.score import mean_accuracy
 from cdcls.settings import Part, TrialSettings
 from cdcls.training import Source, Trainer, restore_model
@@ -195,5 +195,5 @@ def _ready_gpu(device: torch.device) -> None:
 
 def check_code(reference: str, digests: dict[str, str]) -> None:
     import_named(reference, "on this machine")
-    if code_digests(reference) != digests:
+    if changed_modules(digests, code_digests(reference)):
         raise InputError(f"The code of {reference} is not what the launch started with. Undo the change.")

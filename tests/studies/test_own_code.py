@@ -128,3 +128,41 @@ def test_the_examples_run(toys, tmp_path, name):
     assert [trial.state for trial in trials] == ["complete"] * 2 and list(record.head.code.popitem()[1]) == [name]
     assert exported_score(toys, record, trials[0], tmp_path / "model") == pytest.approx(trials[0].score, abs=1e-9)
     assert trials[0].score > 50
+
+
+@pytest.mark.parametrize("where", ["imports", "PYTHONPATH"])
+def test_a_change_to_a_helper_in_another_folder_is_seen(study, tmp_path, where):
+    (lib := tmp_path / "lib").mkdir()
+    (tmp_path / "my_constants.py").rename(lib / "my_constants.py")
+    overrides = [f"imports=[{tmp_path}, {lib}]"] if where == "imports" else []
+    if where == "PYTHONPATH":
+        sys.path.append(str(lib))
+    first = run_here(study, tmp_path / "first", *overrides)
+    (lib / "my_constants.py").write_text("FACTOR = 3.0")
+    for name in ("my_method", "my_constants"):
+        del sys.modules[name]
+    with pytest.raises(InputError, match="my_constants changed"):
+        run_here(study, first.folder, *overrides)
+    fresh = run_here(study, tmp_path / "fresh", *overrides)
+    reusing = run_here(study, tmp_path / "reusing", *overrides, reuse=[first.folder])
+    losses = [each.training_of(each.trials[-1]).curve[0].losses for each in (first, fresh, reusing)]
+    assert losses[0] != losses[1] == losses[2]
+
+
+@pytest.mark.parametrize("hook", ["images", "tokens", "attention", "output", "loss"])
+@pytest.mark.parametrize(
+    ("fault", "message"), [("narrow", "a tensor of shape"), ("array", "an object of type ndarray"), ("nan", "NaN")]
+)
+def test_a_hook_that_returns_the_wrong_thing_is_named(toys, tmp_path, hook, fault, message):
+    method = {"class": "tests.terms:Wrong", "options": {"hook": hook, "fault": fault}}
+    study = write_study(tmp_path / "s.yaml", toys, {"trial.methods.mine": method, "trial.domains.count": 0}, space={})
+    with pytest.raises(search.StudyFailed, match=rf"methods\.mine: {hook}.* returned {message}"):
+        run_here(study, tmp_path / "out", single=True)
+
+
+@pytest.mark.parametrize(("fault", "message"), [("narrow", r"a tensor of shape \(60, 9, 2\)"), ("nan", "NaN")])
+def test_a_head_that_returns_the_wrong_thing_gets_no_score(toys, tmp_path, fault, message):
+    head = {"method": "tests.terms:WrongHead", "options": {"fault": fault}}
+    study = write_study(tmp_path / "s.yaml", toys, {"trial.adapt": head, "trial.train.epochs": 0})
+    with pytest.raises(search.StudyFailed, match=f"tests.terms:WrongHead: logits returned {message}"):
+        run_here(study, tmp_path / "out", single=True)

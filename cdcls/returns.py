@@ -1,0 +1,28 @@
+"""Checking what a head or a hook returns, so that a mistake is laid at the door of the code that made it."""
+
+from torch import Tensor
+
+from cdcls.errors import WrongReturnError
+
+Shape = tuple[int | None, ...]  # None stands for any length
+
+
+def check_shape(culprit: str, returned: object, shape: Shape) -> None:
+    wanted = "(" + ", ".join("any" if length is None else str(length) for length in shape) + ")"
+    if not isinstance(returned, Tensor):
+        raise WrongReturnError(f"{culprit} returned {describe(returned)}. Return a tensor of shape {wanted}.")
+    same_rank = returned.ndim == len(shape)
+    if not same_rank or any(length not in (None, found) for length, found in zip(shape, returned.shape, strict=True)):
+        raise WrongReturnError(f"{culprit} returned {describe(returned)}. Return the shape {wanted}.")
+
+
+def check_finite(culprit: str, returned: Tensor) -> None:
+    """On a GPU this waits for the result."""
+    if not returned.isfinite().all():
+        raise FloatingPointError(f"{culprit} returned NaN or infinite values")
+
+
+def describe(returned: object) -> str:
+    if isinstance(returned, Tensor):
+        return f"a tensor of shape {tuple(returned.shape)}"
+    return "None" if returned is None else f"an object of type {type(returned).__name__}"
