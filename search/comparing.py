@@ -90,7 +90,7 @@ def compare(
             if count := sum(dataset.digests[row] in digests for row in pool.rows):
                 cautions.append(
                     f"{name} has too few images that helped to choose neither, so all were used. "
-                    f"{counted(count, 'image')} helped to choose {side.name}, which flatters it."
+                    f"{counted(count, 'image')} helped to choose {side.name}, or to train it, which flatters it."
                 )
 
     (reference, about_a), (arm, about_b) = (_run(side, pools, evaluation, load) for side in (a, b))

@@ -16,9 +16,13 @@ from cdcls.training import restore_model
 from search.record import Record, Trial
 from search.record.arrays import read_arrays
 from search.record.folder import MENDS, backbone_path, target_path, training_path
+from search.record.images import read_used_images
 from search.results.answer import answer
 from search.schedule import ranking
 from search.study import Study
+
+# Among an export's splits: the images that trained it, and those that trained or chose what its study started from.
+_EARLIER = "(training)"
 
 
 def export_folder(folder: Path, out: Path, number: int | None, format_name: str) -> Export:
@@ -71,7 +75,7 @@ def export_of(record: Record, trial: Trial) -> Export:
         "source_classes": head.source.classes if head.source else [],
     }
     encoder = for_evaluation(model, settings).as_backbone()
-    described = scores, origin, _splits(record), _scale(record)
+    described = scores, origin, _splits(record, trained=settings.train.epochs > 0), _scale(record)
     return Export(encoder, model.image_size, model.block, settings, head.study.evaluation, extras, *described)
 
 
@@ -85,7 +89,7 @@ def _name_lost_file(record: Record, trial: Trial) -> None:
 
 def write_best(record: Record, trial: Trial, folder: Path) -> None:
     """The trial's export, as a folder and as one file, and a study file that trains it again."""
-    keys = {"source", "model", "targets", "trial", "evaluation", "imports", "clusters"}
+    keys = {"source", "model", "targets", "trial", "evaluation", "imports", "clusters", "chosen_by"}
     study = study_of_trial(record, trial).model_dump(mode="json", include=keys, exclude_none=True)
     write_text(folder / "best.yaml", yaml.safe_dump(study, sort_keys=False, allow_unicode=True))
     write_export(export_of(record, trial), folder / "export")
@@ -97,7 +101,7 @@ def write_best(record: Record, trial: Trial, folder: Path) -> None:
 def study_of_trial(record: Record, trial: Trial) -> Study:
     """A study with the trial's settings fixed, for `cdcls train`."""
     own = {"trial": trial.settings, "tune": trial.untuned, "clusters": trial.clusters}
-    return record.head.study.without_variation(published={}, **own)
+    return record.head.study.without_variation(published={}, **own).taken_from(record.folder)
 
 
 def _scale(record: Record) -> Scale:
@@ -108,7 +112,7 @@ def _scale(record: Record) -> Scale:
     return first if all(other == first for other in others) else Scale()
 
 
-def _splits(record: Record) -> dict[str, Any]:
+def _splits(record: Record, *, trained: bool) -> dict[str, Any]:
     splits = {}
     for name, facts in record.head.targets.items():
         arrays = read_arrays(target_path(record.folder, record.head, name))
@@ -116,4 +120,8 @@ def _splits(record: Record) -> dict[str, Any]:
             part: {"rows": arrays[part].tolist(), "digests": arrays["digests"][arrays[part]].astype(str).tolist()}
             for part in facts.parts
         }
+    used = read_used_images(record.folder, record.head)
+    earlier = used.inherited | (used.source if trained else set())
+    if earlier:
+        splits[_EARLIER] = {"fingerprint": None, "select": {"digests": sorted(earlier)}}
     return splits

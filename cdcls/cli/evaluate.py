@@ -78,6 +78,9 @@ def evaluate(
     result = {"method": encoder.adapt.method, "part": used} | result
     result |= {"precision": encoder.precision, "image_size": encoder.image_size}
     result["features"] = encoder.module.features.dotted()
+    result["cautions"] = [
+        caution for name in chosen for caution in benchmark.on_spent_rows(datasets[name], export.splits, *chosen[name])
+    ]
     if as_json:
         print_json(result)
     else:

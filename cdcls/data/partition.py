@@ -9,8 +9,8 @@ from cdcls.errors import InputError, counted, some
 from cdcls.settings import EvaluationSettings
 
 
-def halve(labels: np.ndarray, units: np.ndarray, seed: int) -> np.ndarray:
-    """A mask of about half of each class, with every unit wholly on one side."""
+def halve(labels: np.ndarray, units: np.ndarray, seed: int, pinned: np.ndarray | None = None) -> np.ndarray:
+    """A mask of about half of each class, with every unit wholly on one side. It covers all that `pinned` marks."""
     contents: list[Counter[int]] = [Counter() for _ in range(units.max() + 1)]
     for unit, label in zip(units.tolist(), labels.tolist(), strict=True):
         contents[unit][label] += 1
@@ -18,8 +18,12 @@ def halve(labels: np.ndarray, units: np.ndarray, seed: int) -> np.ndarray:
     sizes = np.bincount(units)
     lead: Counter[int] = Counter()  # per class, selection images minus test images
     selects = np.zeros(len(contents), bool)
+    if pinned is not None:
+        selects[units[pinned]] = True
+        lead.update(labels[selects[units]].tolist())
+    free = shuffled[~selects[shuffled]]
     # Large units go first, in random order, so that single images can even out what they leave.
-    for unit in shuffled[np.argsort(-sizes[shuffled], kind="stable")].tolist():
+    for unit in free[np.argsort(-sizes[free], kind="stable")].tolist():
         selects[unit] = side = sum(lead[label] * count for label, count in contents[unit].items()) <= 0
         for label, count in contents[unit].items():
             lead[label] += count if side else -count

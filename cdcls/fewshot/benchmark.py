@@ -31,14 +31,23 @@ def choose_rows(dataset: Dataset, splits: dict[str, Any], part: PartChoice | Non
         reason = f"has no {part} images in this model's study" if own else "is not one of this model's own targets"
         raise InputError(f"--part {part}: {dataset.spec.path} {reason}. Use --part all.")
     rows = np.arange(len(dataset)) if part == "all" else np.array(stored[part]["rows"])
-    selected = selection_digests(splits)
-    if part != "select" and (seen := sum(dataset.digests[row] in selected for row in rows)):
-        log.warning("%s: %s helped to choose this model, which flatters it.", dataset.spec.path, counted(seen, "image"))
+    for caution in on_spent_rows(dataset, splits, rows, part):
+        log.warning("%s", caution)
     return rows, part
 
 
+def on_spent_rows(dataset: Dataset, splits: dict[str, Any], rows: np.ndarray, part: PartChoice) -> list[str]:
+    """A caution, if the model has met some of the images that it is to be tested on."""
+    spent = selection_digests(splits)
+    count = sum(dataset.digests[row] in spent for row in rows)
+    if part == "select" or not count:
+        return []
+    images = counted(count, "image")
+    return [f"{dataset.spec.path}: {images} helped to choose this model, or to train it, which flatters it."]
+
+
 def selection_digests(splits: dict[str, Any]) -> set[str]:
-    """Of the images that helped to choose a model."""
+    """Of the images that helped to choose or train a model."""
     return {each for split in splits.values() for each in split.get("select", {}).get("digests", ())}
 
 

@@ -1,5 +1,6 @@
 """Dividing a target into images that select and images that test."""
 
+from collections.abc import Set
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -45,13 +46,19 @@ class Target:
     role: Role
     pools: dict[Part, Pool]
     skipped_classes: list[str]
+    moved: int = 0  # spent images that select, where the seed alone would have made them test
 
 
-def split_target(dataset: Dataset, role: Role, evaluation: EvaluationSettings) -> Target:
-    everything = np.arange(len(dataset))
+def split_target(dataset: Dataset, role: Role, evaluation: EvaluationSettings, spent: Set[str] = frozenset()) -> Target:
+    """`spent` are the digests of images that trained or chose the model. The role `split` keeps them from its test."""
+    everything, moved = np.arange(len(dataset)), 0
     parts: dict[Part, np.ndarray]
     if role == "split":
         selects = halve(dataset.labels, dataset.units, evaluation.seed)
+        is_spent = np.array([digest in spent for digest in dataset.digests])
+        if (misplaced := is_spent & ~selects).any():
+            selects = _halve_again(dataset, evaluation, is_spent, selects)
+            moved = int((misplaced & selects).sum())
         parts = {"select": everything[selects], "test": everything[~selects]}
     elif role == "both":
         parts = {"select": everything, "test": everything}
@@ -59,4 +66,18 @@ def split_target(dataset: Dataset, role: Role, evaluation: EvaluationSettings) -
         parts = {role: everything}
     usable = usable_classes(dataset, list(parts.values()), evaluation, halved=role == "split")
     pools = {part: Pool(dataset, rows[usable[dataset.labels[rows]]]) for part, rows in parts.items()}
-    return Target(dataset, role, pools, [dataset.classes[label] for label in np.flatnonzero(~usable)])
+    return Target(dataset, role, pools, [dataset.classes[label] for label in np.flatnonzero(~usable)], moved)
+
+
+def _halve_again(dataset: Dataset, evaluation: EvaluationSettings, spent: np.ndarray, plain: np.ndarray) -> np.ndarray:
+    """With the spent images on the selection side, except in the classes that this would leave too few to test on."""
+
+    def fills_episodes(selects: np.ndarray) -> np.ndarray:
+        counts = [np.bincount(dataset.labels[side], minlength=len(dataset.classes)) for side in (selects, ~selects)]
+        return np.minimum(*counts) >= evaluation.images_per_class
+
+    selects = halve(dataset.labels, dataset.units, evaluation.seed, spent)
+    pinned = spent & fills_episodes(selects)[dataset.labels]
+    selects = halve(dataset.labels, dataset.units, evaluation.seed, pinned)
+    loses_a_class = (fills_episodes(plain) & ~fills_episodes(selects)).any()
+    return plain if loses_a_class or not (pinned & ~plain).any() else selects

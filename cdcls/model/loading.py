@@ -37,16 +37,24 @@ _CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
 def load_model(model: str | os.PathLike[str], *, architecture: str | None = None, seed: int = 0) -> Export:
     """An export; or a checkpoint file or a backbone's name, as an export that was never trained."""
     model = os.path.expanduser(model)
-    if is_export(Path(model)):
-        return Export.open(Path(model))
-    for weights in (Path(model), Path(model, "model.safetensors")):
-        if weights.is_file() and is_part_of_export(weights):
-            return Export.open(weights.parent)
+    if export := find_export(model):
+        return export
     backbone = (
         _load(architecture, model, seed) if architecture else load_backbone(BackboneSettings(name=model), seed=seed)
     )
     patch = backbone.architecture.patch_size
     return Export(backbone, image_size=min(backbone.native_size, 224 // patch * patch))
+
+
+def find_export(name: str) -> Export | None:
+    """The export that a path names, or whose weights it names."""
+    path = Path(os.path.expanduser(name))
+    if is_export(path):
+        return Export.open(path)
+    for weights in (path, path / "model.safetensors"):
+        if weights.is_file() and is_part_of_export(weights):
+            return Export.open(weights.parent)
+    return None
 
 
 def load_backbone(settings: BackboneSettings, *, seed: int = 0) -> Backbone:

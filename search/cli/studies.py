@@ -58,17 +58,23 @@ def ablate(
     accept_code: AcceptCode = False,
     reuse: Reuse = None,
     as_json: Json = False,
+    trial: Annotated[int | None, Option(help="With --from alone: explain this trial, and not the winner.")] = None,
 ) -> None:
     """Run every arm of an ablation with every seed, and compare them on the test images."""
     from search.explain import explaining_study
     from search.launch.request import requested_study
-    from search.record import Record, read_head
+    from search.record import Record, is_study, read_head
     from search.study import override
 
-    if study:
-        loaded = requested_study(study, out, overrides or (), read_head(from_folder).study if from_folder else None)
+    if study and trial is not None:
+        raise InputError(f"--trial makes the arms itself, so it cannot go with {study}. Remove one of the two.")
+    if study and from_folder:
+        loaded = requested_study(study, out, overrides or (), read_head(from_folder).study).taken_from(from_folder)
+    elif study:
+        loaded = requested_study(study, out, overrides or ())
     elif from_folder:
-        loaded = override(explaining_study(Record.open(from_folder)), overrides or (), str(from_folder))
+        explaining = explaining_study(Record.open(from_folder), trial, read_head(out) if is_study(out) else None)
+        loaded = override(explaining, overrides or (), str(from_folder))
     else:
         raise InputError("Name an ablation (`cdcls spaces` lists them), or a search to explain with --from.")
     if not loaded.arms:

@@ -17,6 +17,7 @@ from search.record import Launch, Record, Trial, is_study
 from search.record.arrays import write_arrays
 from search.record.changes import changed_code, incomparable
 from search.record.folder import backbone_path, target_path
+from search.record.images import write_used_images
 from search.record.lock import LEASE_NAME, LOCK_NAME
 from search.record.upkeep import is_whole, mend, sweep
 from search.schedule import ranking
@@ -87,6 +88,7 @@ def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
         dataset, rows = target.dataset, {part: pool.rows for part, pool in target.pools.items()}
         described = {"labels": dataset.labels, "units": dataset.units, "digests": np.array(dataset.digests, "S")}
         write_arrays(target_path(folder, record.head, name), described | rows)
+    write_used_images(folder, plan.images)
     mend(record)
     _follow_study(record)
     sweep(record)

@@ -1,7 +1,6 @@
 """A study set against its data and backbones. Every mistake that can be known beforehand is found here."""
 
 import logging
-import os
 import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -14,18 +13,20 @@ import numpy as np
 from cdcls.adapt import make_head
 from cdcls.data import Dataset, open_dataset
 from cdcls.data.published import seen_in_pretraining
+from cdcls.digests import digest
 from cdcls.errors import InputError, counted, some, suggest
 from cdcls.fewshot import Target, episode_count, split_target
 from cdcls.methods.own import check_own
-from cdcls.model import Backbone, load_backbone, load_model
+from cdcls.model import Backbone, load_backbone
 from cdcls.model.features import pieces_of
 from cdcls.plugins import code_digests, use_imports
-from cdcls.schema import nest
-from cdcls.settings import AFTER_TRAINING, BackboneSettings, TrialSettings
+from cdcls.settings import TrialSettings
+from search.launch.adoption import adopt_model, stored_backbone
+from search.launch.inheritance import inheritance_of
 from search.record import DataFacts, Head, Record
 from search.record.entries import FORMAT, StudyKind, backbone_key
-from search.record.folder import backbone_path
-from search.record.upkeep import is_whole
+from search.record.images import UsedImages
+from search.results.cautions import on_spent_images
 from search.schedule.design import controls, grid_of
 from search.study import Range, Study
 from search.study.layers import is_declared
@@ -42,6 +43,7 @@ class Plan:
     source: Dataset | None
     targets: dict[str, Target]
     backbones: dict[str, Backbone]  # by digest
+    images: UsedImages
 
 
 def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | None) -> Plan:
@@ -50,14 +52,20 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
     if previous and previous.head.first_format == 1:
         study = study.under_first_rules()
     source = open_dataset(study.source, as_source=True) if study.source else None
+    inherited = inheritance_of(study, previous)
+    images = UsedImages(set(source.digests if source else ()), inherited.images)
+    split_by_seed_alone = previous is not None and previous.head.first_format < 3
+    spent = set() if split_by_seed_alone else images.inherited
     targets = {
-        name: split_target(open_dataset(spec), spec.role, study.evaluation) for name, spec in study.targets.items()
+        name: split_target(open_dataset(spec), spec.role, study.evaluation, spent)
+        for name, spec in study.targets.items()
     }
     _check_targets(study, kind, targets)
 
     backbones: dict[str, Backbone] = {}
+    as_exported: dict[str, Any] = {}
     if study.model:
-        study, backbone = _adopt_model(study, previous)
+        study, backbone, as_exported = adopt_model(study, previous)
         backbones[backbone_key(study.trial.backbone)] = backbone
     elif source:
         study = _fit_cluster_counts(study, len(source.classes))
@@ -68,10 +76,10 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
 
     _check_tune(study)
     own_code: set[str] = set()
-    for where, settings in _variants(study, kind):
+    for where, settings in _variants(study, kind, as_exported):
         try:
             if (key := backbone_key(settings.backbone)) not in backbones:
-                backbones[key] = _stored(previous, settings.backbone) or load_backbone(
+                backbones[key] = stored_backbone(previous, settings.backbone) or load_backbone(
                     settings.backbone, seed=study.trial.train.seed
                 )
             _check_settings(settings, backbones[key], source, targets)
@@ -88,13 +96,17 @@ def make_plan(study: Study, kind: StudyKind, folder: Path, previous: Record | No
         source=_facts("source", source, study) if source else None,
         targets={name: _facts(name, target.dataset, study, target) for name, target in targets.items()},
         shared_images=len(_digests(targets, "select") & _digests(targets, "test")),
+        source_in_targets={part: len(images.source & _digests(targets, part)) for part in ("select", "test")},
+        inherited_images=len(images.inherited),
+        inherited_in_test=len((images.inherited - images.source) & _digests(targets, "test")),
+        unread_origins=inherited.unread,
+        as_exported=as_exported,
         backbones={key: backbone.digest for key, backbone in backbones.items()},
         code={reference: code_digests(reference) for reference in sorted(own_code)},
     )
-    if source and head.source and (seen := len(set(source.digests) & _digests(targets, "test"))):
-        head.source.notes.append(f"It shares {counted(seen, 'image')} with the targets' test images.")
-        log.warning("source: %s", head.source.notes[-1])
-    return Plan(head, source, targets, {backbone.digest: backbone for backbone in backbones.values()})
+    for caution in on_spent_images(head):
+        log.warning("%s", caution)
+    return Plan(head, source, targets, {backbone.digest: backbone for backbone in backbones.values()}, images)
 
 
 def _check_trial_count(study: Study, previous: Record | None) -> None:
@@ -125,47 +137,11 @@ def _check_targets(study: Study, kind: StudyKind, targets: dict[str, Target]) ->
                 raise InputError(f"targets.{name}: {error}") from None
 
 
-def _adopt_model(study: Study, previous: Record | None) -> tuple[Study, Backbone]:
-    """A trained model is a backbone whose own token is kept, and that trains for no epochs."""
-    assert study.model
-    name = BackboneSettings(name=study.model)
-    if previous and (stored := _stored(previous, name)):
-        backbone, block, size = (
-            stored,
-            previous.head.study.trial.cls.block,
-            previous.head.study.trial.backbone.image_size,
-        )
-    else:
-        export = load_model(study.model, seed=study.trial.train.seed)
-        backbone, block, size = export.backbone, export.block, export.image_size
-    if "image_size" in study.trial.backbone.model_fields_set:
-        size = study.trial.backbone.image_size
-    own = {"backbone.name": study.model, "backbone.image_size": size, "cls.init": "pretrained", "cls.block": block}
-    own |= {"domains.count": 0, "train.epochs": 0}
-    defaults, given = TrialSettings().dotted(), study.trial.dotted()
-    for key, value in given.items():
-        free = key.startswith(AFTER_TRAINING) or key in ("train.precision", "train.seed", "backbone.name")
-        if not free and value not in (defaults.get(key), own.get(key, defaults.get(key))):
-            raise InputError(
-                f"trial.{key} is {value!r}, but a study with `model` keeps that model as it is. Remove it."
-            )
-    return study.updated(trial=nest(given | own)), backbone
-
-
 def _with_recorded_values(study: Study, recorded: Study) -> Study:
     """A fixed setting that becomes an axis keeps its value for the controls, and for the day it is fixed again."""
     before = recorded.trial.dotted()
     kept = {name: before[name] for name in study.space if name in before and not is_declared(name)}
     return study.updated(trial=study.trial.replace(kept))
-
-
-def _stored(previous: Record | None, settings: BackboneSettings) -> Backbone | None:
-    """A resumed study needs no download, and no weights file that has since been removed."""
-    digest = previous and previous.head.backbones.get(backbone_key(settings))
-    if not previous or not digest or os.path.exists(settings.weights or settings.name):
-        return None
-    path = backbone_path(previous.folder, digest)
-    return Backbone.open(path) if is_whole(path) else None
 
 
 def _fit_cluster_counts(study: Study, classes: int) -> Study:
@@ -213,7 +189,7 @@ def _share_episodes(study: Study) -> Study:
     return study.updated(evaluation=study.evaluation.replace({"episodes": episodes}))
 
 
-def _variants(study: Study, kind: StudyKind) -> Iterator[tuple[str, TrialSettings]]:
+def _variants(study: Study, kind: StudyKind, as_exported: dict[str, Any]) -> Iterator[tuple[str, TrialSettings]]:
     """Enough of the study's possible trials to find what could be wrong with any, each with its place."""
     if kind == "ablation":
         fixed = [(f"arms.{name}", study.arm_settings(name)) for name in study.arms]
@@ -224,7 +200,7 @@ def _variants(study: Study, kind: StudyKind) -> Iterator[tuple[str, TrialSetting
     for name, choices in study.tune.items():
         yield from ((f"tune.{name}", shape.replace({name: value, "cls.block": 1})) for value in choices)
     if kind == "search":
-        yield from ((f"the {name} control", settings) for name, settings in controls(study).items())
+        yield from ((f"the {name} control", settings) for name, settings in controls(study, as_exported).items())
         shapes = {name: extremes(axis) for name, axis in study.space.items() if name.startswith("backbone.")}
         yield from (("search.first", study.trial.replace(point)) for point in study.first_points())
         for values in product(*shapes.values()):
@@ -282,6 +258,11 @@ def _facts(name: str, dataset: Dataset, study: Study, target: Target | None = No
         facts.notes += seen_in_pretraining(dataset.classes)
         facts.skipped_classes = target.skipped_classes
         facts.parts = {part: len(pool.rows) for part, pool in target.pools.items()}
+        if target.moved:
+            facts.split = digest(target.pools["test"].rows.tolist())
+            facts.notes.append(
+                f"Kept {counted(target.moved, 'image')} out of the test that trained or chose the model."
+            )
         if target.skipped_classes:
             facts.notes.append(f"Skipped the classes that are too small: {some(target.skipped_classes)}.")
         if pool := target.pools.get("test"):

@@ -14,5 +14,8 @@ def requested_study(name: str | Layer, out: Path, overrides: Iterable[str] = (),
     A study in `out` goes on with the shipped studies as they were when it was started.
     """
     if isinstance(name, str) and is_study(Path(name)):
-        return override(read_head(Path(name)).study, overrides, name)
+        study = read_head(Path(name)).study
+        if study.chosen_by and Path(name).resolve() != out.resolve():
+            study = study.taken_from(Path(name))  # it has the list of images, also if its own origin is gone
+        return override(study, overrides, name)
     return load_study(name, overrides, basis, read_head(out).first_format if is_study(out) else None)

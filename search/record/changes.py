@@ -50,6 +50,7 @@ def _scored_under(head: Head) -> dict[str, Any]:
     facts: dict[str, Any] = {"kind": head.kind, "source": _described(head.source)}
     for name, target in head.targets.items():
         facts |= {f"targets.{name}": _described(target), f"targets.{name}.role": study.targets[name].role}
+        facts[f"targets.{name}: its split, given the images that chose the model"] = target.split or "by the seed"
     facts |= {f"evaluation.{name}": value for name, value in study.evaluation.dotted().items()}
     facts |= {f"tune.{name}": choices for name, choices in study.tune.items()}
     facts["search.rung_images"] = study.search.rung_images

@@ -9,8 +9,8 @@ from cdcls.score import Accuracies, mean_accuracy
 from cdcls.settings import BackboneSettings, Part, TrialSettings
 from search.study import Study
 
-FORMAT = 2
-STOCK_CONTROLS = ("untrained", "prototypes")  # a search has one of them: the model that one came with, never tuned
+FORMAT = 3
+STOCK_CONTROLS = ("untrained", "export", "prototypes")  # never tuned. A search's first is the model that one came with
 CLUSTERING_BASELINE = "clustering baseline"  # the name of a control that is only there for its clusters
 
 StudyKind = Literal["search", "ablation", "train"]
@@ -144,6 +144,7 @@ class DataFacts(BaseModel):
     notes: list[str]
     skipped_classes: list[str] = []
     parts: dict[Part, int] = {}  # images in each
+    split: str | None = None  # digest of the test rows, if inherited images were moved out of them
     fewest_groups: int | None = None  # in a class of the test images
     scale: Scale = IMAGE_BY_IMAGE
 
@@ -169,6 +170,11 @@ class Head(BaseModel):
     source: DataFacts | None
     targets: dict[str, DataFacts]
     shared_images: int = 0  # among both the selection and the test images
+    source_in_targets: dict[Part, int] = {}  # how many images of each part are also the source's
+    inherited_images: int = 0  # that trained or chose the model, or the settings, that the study starts from
+    inherited_in_test: int = 0
+    unread_origins: list[str] = []  # those of `chosen_by` that were not found
+    as_exported: dict[str, Any] = {}  # the image size, features and head of the export that is its `model`
     backbones: dict[str, str]  # `backbone_key` → digest
     code: dict[str, dict[str, str]] = {}  # the user's `module:attribute` → each module that it runs → digest
     accepted_changes: list[str] = []  # modules that changed after trials had run them

@@ -17,7 +17,7 @@ from search.record import Record, Trial
 from search.report.drawing import SCORE, Plot, clipped, legend, panel
 from search.report.search_figures import CONTROL_STYLES, search_plots
 from search.report.sweeps import sweep_plot, sweeps_of
-from search.results.answer import coverage_text, distinct_comparisons
+from search.results.answer import coverage_text, distinct_comparisons, level_text
 from search.schedule import ranking
 
 Curve = Callable[[Trial], dict[int, float]]  # epoch → value
@@ -53,9 +53,8 @@ def _differences(record: Record) -> Plot:
     axes.axvline(0, color="black", linewidth=0.8)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.set(xlabel="difference on test (points)", ylim=(len(shown) - 0.5, -0.5))
-    return Plot(
-        "Paired differences", f"The 95% intervals cover {coverage_text(record)}. Grey ones include zero.", [figure]
-    )
+    note = f"The {level_text(shown[0])} intervals cover {coverage_text(record)}. Grey ones include zero."
+    return Plot("Paired differences", note, [figure])
 
 
 def _losses(trial: Trial) -> dict[int, float]:

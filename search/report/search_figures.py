@@ -29,6 +29,7 @@ CONTROL_STYLES = {
     "baseline": (ORANGE, "--"),
     "paper": (RED, "-."),
     "untrained": (GREEN, ":"),
+    "export": (ORANGE, "--"),
     "prototypes": (GREEN, ":"),
     "tuned": (GREEN, "--"),
 }

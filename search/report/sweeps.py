@@ -50,8 +50,9 @@ def sweep_plot(record: Record) -> Plot:
     compared = current_comparisons(record)
     panels = [_panel(record, sweep, target) for sweep in sweeps_of(record) for target in shown if compared]
     note = (
-        "Means over shots and seeds. A bar is the 95% interval of an arm's paired difference: it differs detectably "
-        "from the arm it is compared with if the bar does not reach that one's accuracy. Hollow arms have no such arm."
+        "Means over shots and seeds. A bar is the interval of an arm's paired difference, corrected for the number "
+        "of comparisons. The arm differs detectably from the one it is compared with if the bar does not reach that "
+        "one's accuracy. Hollow arms have no such arm."
     )
     return Plot("Accuracy against the setting", note, panels)
 

@@ -1,5 +1,6 @@
 """The result of a study in a few sentences."""
 
+import math
 from statistics import fmean
 from typing import Any
 
@@ -7,6 +8,7 @@ from cdcls.errors import counted, some
 from cdcls.settings import AFTER_TRAINING, Part
 from search.record import Comparison, Record, Trial, Verdict
 from search.record.entries import STOCK_CONTROLS
+from search.results.credit import credit_sentences
 from search.results.labels import params_text
 from search.results.outlook import outlook
 from search.schedule import ranking
@@ -64,12 +66,33 @@ def answer(record: Record) -> list[str]:
     else:
         sentences = [f"The winner is {who}.", _scores_sentence(record, verdict, found.score)]
     if found.kind == "control":
-        sentences[1:1] = _why_a_control(record)
+        sentences[1:1] = _why_a_control(record, found)
     overall = [each for each in current_comparisons(record) if each.target is None]
-    sentences += [
-        f"Against {each.against}: {_verdict_text(record, each)}" for each in overall if each.name == found.name
-    ]
-    return sentences + _gain_sentences(record, overall) + _uneven_sentences([best])
+    sentences += _comparison_sentences(record, found, overall, is_winner=True)
+    sentences += _gain_sentences(record, overall)
+    if verdict and found.kind == "control":
+        sentences += _best_searched_sentences(record, verdict, overall)
+    return sentences + _uneven_sentences([best])
+
+
+def _comparison_sentences(record: Record, trial: Trial, overall: list[Comparison], *, is_winner: bool) -> list[str]:
+    own = [each for each in overall if each.name == trial.name]
+    sentences = [f"Against {each.against}: {_verdict_text(record, each)}" for each in own]
+    for control in ranking.of_kind(record, "control"):
+        if control.name == "baseline" and any(each.against == "baseline" for each in own):
+            sentences += credit_sentences(record, trial, control, is_winner=is_winner)
+    return sentences
+
+
+def _best_searched_sentences(record: Record, verdict: Verdict, overall: list[Comparison]) -> list[str]:
+    for trial in ranking.of_kind(record, "search"):
+        if (score := test_score(record, verdict.groups.get(trial.name, []))) is not None:
+            settings = params_text(trial.params) or "the fixed settings"
+            scored = (
+                f"The best searched finalist, trial {trial.number} ({settings}), has {score:.2f} on the test images."
+            )
+            return [scored, *_comparison_sentences(record, trial, overall, is_winner=False)]
+    return []
 
 
 def _chosen(trial: Trial) -> dict[str, Any]:
@@ -77,14 +100,17 @@ def _chosen(trial: Trial) -> dict[str, Any]:
     return {name: value for name, value in trial.params.items() if name in trial.tune}
 
 
-def _why_a_control(record: Record) -> list[str]:
+def _why_a_control(record: Record, control: Trial) -> list[str]:
     searched = ranking.ranked(ranking.of_kind(record, "search"))
     if not searched:
         return []
     confirmations = [ranking.seeds_of(record, trial) for trial in searched]
-    if not ranking.current_verdict(record) or any(map(ranking.ranked, confirmations)) or not any(confirmations):
-        return ["No searched trial beat that control."]
-    return ["It won only because no searched finalist completed a confirmation."]
+    if ranking.current_verdict(record) and any(confirmations) and not any(map(ranking.ranked, confirmations)):
+        return ["It won only because no searched finalist completed a confirmation."]
+    ahead = sum(trial.results["select"].score > control.results["select"].score for trial in searched)
+    if ahead:
+        return [f"{counted(ahead, 'searched trial')} scored higher in the search, but no finalist did when confirmed."]
+    return ["No searched trial beat that control."]
 
 
 def _verdict_text(record: Record, comparison: Comparison) -> str:
@@ -107,10 +133,8 @@ def _gain_sentences(record: Record, overall: list[Comparison]) -> list[str]:
         added = "Training adds"
     if rest:
         sentences.append(f"{added} {interval_text(rest)}: {rest.verdict}.")
-    elif record.head.source:
-        sentences.append("The winner was not trained, so none of its gain comes from training.")
     if record.head.source:
-        sentences.append("Tuning is no evidence for CD-CLS. Only a lead over the baseline, which is tuned too, can be.")
+        sentences.append("Tuning is no evidence for CD-CLS.")
     return sentences
 
 
@@ -131,7 +155,13 @@ def _uneven_sentences(trials: list[Trial]) -> list[str]:
 
 
 def interval_text(comparison: Comparison) -> str:
-    return f"{comparison.difference:+.2f} points (95% interval {comparison.low:+.2f} to {comparison.high:+.2f})"
+    interval = f"{level_text(comparison)} interval {comparison.low:+.2f} to {comparison.high:+.2f}"
+    return f"{comparison.difference:+.2f} points ({interval})"
+
+
+def level_text(comparison: Comparison) -> str:
+    """95%, or more where the interval is corrected for the number of comparisons."""
+    return f"{math.floor(round(1e4 * comparison.level, 6)) / 100:g}%"
 
 
 def _scores_sentence(record: Record, verdict: Verdict, searched: float | None) -> str:

@@ -5,15 +5,21 @@ from collections.abc import Iterator
 
 from cdcls.data.published import seen_in_pretraining
 from cdcls.errors import counted, some
-from search.record import Record
+from search.record import Head, Record
 from search.results.labels import value_text
 from search.schedule import ranking
 from search.study import Range
-from search.study.space import contains
+from search.study.space import contains, size
 
 
 def cautions(record: Record) -> list[str]:
-    return [*_on_trials(record), *_on_code(record), *_on_data(record), *_on_space(record)]
+    return [
+        *_on_trials(record),
+        *_on_code(record),
+        *on_spent_images(record.head),
+        *_on_data(record),
+        *_on_space(record),
+    ]
 
 
 def _on_trials(record: Record) -> Iterator[str]:
@@ -38,6 +44,21 @@ def _on_code(record: Record) -> Iterator[str]:
         yield f"Your code changed while the study ran ({some(modules)}), so earlier and later trials may not compare."
     if len({launch.arithmetic for launch in record.head.launches if launch.hardware}) > 1:
         yield "An upgrade changed the arithmetic of cdcls while the study ran, so earlier and later trials may differ."
+
+
+def on_spent_images(head: Head) -> Iterator[str]:
+    """Those that a model has met before it is scored on them."""
+    for part, count in head.source_in_targets.items():
+        if count:
+            images = counted(count, "test image" if part == "test" else "selection image")
+            yield f"The source holds {images} of the targets, which flatters every trained model."
+    if head.inherited_in_test:
+        yield (
+            f"{counted(head.inherited_in_test, 'test image')} trained or chose the model that this study starts from, "
+            "which flatters it. Test on images that are new to it."
+        )
+    for name in head.unread_origins:
+        yield f"{name} chose these settings but was not found, so its selection images may be among the test images."
 
 
 def _on_data(record: Record) -> Iterator[str]:
@@ -65,8 +86,14 @@ def _on_space(record: Record) -> Iterator[str]:
     best, searched = ranking.best_trial(record), ranking.of_kind(record, "search")
     if best is None or record.head.state != "finished":
         return
-    winner = ranking.original(record, best)
-    for name, axis in record.head.study.space.items():
+    winner, study = ranking.original(record, best), record.head.study
+    exhausted, points = record.head.exhausted == ranking.space_digest(record), size(study.space)
+    if study.search.sampler == "grid" and not exhausted and len(searched) < points:
+        yield (
+            f"The grid was cut short: it has up to {points:,} points, and search.trials is {study.search.trials}. "
+            f"It reaches the last values of {next(iter(study.space))} last. Raise search.trials to go on."
+        )
+    for name, axis in study.space.items():
         values = [trial.settings.dotted().get(name) for trial in searched if trial.score is not None]
         value = winner.params.get(name) if winner.kind == "search" else None
         if value is not None and not contains(axis, value):
@@ -81,5 +108,5 @@ def _on_space(record: Record) -> Iterator[str]:
         elif isinstance(axis, list):
             tried = Counter(map(value_text, values))
             untried = [text for text in map(value_text, axis) if not tried[text]]
-            if not record.head.exhausted and 3 * len(untried) >= len(axis):
+            if not exhausted and 3 * len(untried) >= len(axis):
                 yield f"{name} was hardly explored: no trial has {some(untried)}."

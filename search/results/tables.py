@@ -7,7 +7,7 @@ from typing import NamedTuple
 from cdcls.errors import some
 from cdcls.schema import Settings
 from search.record import Comparison, Record, Trial
-from search.results.answer import coverage_text, distinct_comparisons, test_score
+from search.results.answer import coverage_text, distinct_comparisons, level_text, test_score
 from search.results.labels import score_text, setting_text, value_text
 from search.results.transfer import CAVEAT, leave_one_target_out
 from search.schedule import ranking
@@ -101,33 +101,39 @@ def confirmation(record: Record) -> Table:
         rows.append([trial.name, *scores, *each, *[""] * (most - len(each)), score_text(tested)])
     header = ["name", "in the search", "confirmed", *(f"seed {index + 1}" for index in range(most)), "test"]
     winner = [place for place, row in enumerate(rows) if verdict and row[0] == verdict.winner]
-    note = "The winner is picked by its confirmed score. Only then are it and the controls tested."
+    note = "The winner is picked by its confirmed score. Then the controls and the best searched finalist are tested."
     return Table("Confirmation", header, rows, note, _whole_rows(winner, header))
 
 
 def comparisons(record: Record) -> Table:
+    shown = distinct_comparisons(record)
+    columns, cells = _intervals(shown)
     rows = [
-        [each.name, each.against, _target_text(each.target), *_interval(each), f"{each.episode_ci95:.2f}"]
-        for each in distinct_comparisons(record)
+        [each.name, each.against, _target_text(each.target), *interval, f"{each.episode_ci95:.2f}"]
+        for each, interval in zip(shown, cells, strict=True)
     ]
     note = _on_intervals(record)
     note += ' "episodes ±" is the customary 95% interval, which covers only the sampling of episodes.'
-    header = ["name", "against", "target", *_INTERVAL, "episodes ±"]
+    header = ["name", "against", "target", *columns, "episodes ±"]
     return Table("Paired differences on the test images", header, rows, note)
 
 
 def contrasts(record: Record) -> Table:
-    rows = [[each.name, each.against, *_interval(each)] for each in distinct_comparisons(record) if each.target is None]
-    return Table(
-        "Arm against arm, over all targets and shots", ["arm", "against", *_INTERVAL], rows, _on_intervals(record)
-    )
+    shown = [each for each in distinct_comparisons(record) if each.target is None]
+    columns, cells = _intervals(shown)
+    rows = [[each.name, each.against, *interval] for each, interval in zip(shown, cells, strict=True)]
+    title = "Arm against arm, over all targets and shots"
+    return Table(title, ["arm", "against", *columns], rows, _on_intervals(record))
 
 
-_INTERVAL = ("difference", "95% low", "95% high", "verdict")
-
-
-def _interval(each: Comparison) -> list[str]:
-    return [*(f"{value:+.2f}" for value in (each.difference, each.low, each.high)), each.verdict]
+def _intervals(shown: list[Comparison]) -> tuple[list[str], list[list[str]]]:
+    """A header, and each comparison's cells. The level is in the header, unless the rows differ in it."""
+    cells = [[*(f"{value:+.2f}" for value in (each.difference, each.low, each.high)), each.verdict] for each in shown]
+    levels = [level_text(each) for each in shown]
+    if len(set(levels)) == 1:
+        return ["difference", f"{levels[0]} low", f"{levels[0]} high", "verdict"], cells
+    with_levels = [[*row, level] for row, level in zip(cells, levels, strict=True)]
+    return ["difference", "low", "high", "verdict", "level"], with_levels
 
 
 def _on_intervals(record: Record) -> str:
@@ -198,7 +204,7 @@ def varied_settings(record: Record) -> Table:
 
 
 def tested_groups(record: Record) -> dict[str, list[Trial]]:
-    """Each arm's seeds, or those of a search's winner and controls, as far as they have been tested."""
+    """Each arm's seeds, or those of a search's controls and best finalist, as far as they have been tested."""
     if record.head.kind == "ablation":
         groups = {name: [trial.number for trial in trials] for name, trials in ranking.arms(record).items()}
     else:

@@ -24,6 +24,7 @@ from cdcls.training import Source, Trainer, restore_model
 from search.record import DataFacts, Result, read_head
 from search.record.arrays import outcome_key, write_arrays
 from search.record.folder import backbone_path
+from search.record.images import read_used_images
 from search.runner.blame import blame, gpu_fault
 from search.runner.checkpoints import Checkpoints
 from search.schedule.jobs import AnyReport, Evaluated, Job, Scored
@@ -39,8 +40,10 @@ class Worker:
             raise InputError(f"{folder} is not the driver's folder, but a copy. Put --out on shared storage.")
         use_imports(study.imports)
         self.source = study.source and head.source and same_dataset(study.source, head.source, as_source=True)
+        any_moved = any(facts.split for facts in head.targets.values())
+        spent = read_used_images(folder, head).inherited if any_moved else set()
         self.targets = {
-            name: split_target(same_dataset(spec, head.targets[name]), spec.role, study.evaluation)
+            name: split_target(same_dataset(spec, head.targets[name]), spec.role, study.evaluation, spent)
             for name, spec in study.targets.items()
         }
         per_class = max(study.search.rung_images, study.evaluation.images_per_class)

@@ -25,7 +25,7 @@ from search.schedule.keeping import drop_unneeded_files
 from search.schedule.reuse import borrow
 from search.schedule.rungs import falls_at_rung
 from search.schedule.sampler import Sampler
-from search.schedule.steps import Add, Cluster, Copy, Fail, GiveUp, Run, Signal, next_step, space_digest
+from search.schedule.steps import Add, Cluster, Copy, Fail, GiveUp, Run, Signal, next_step
 from search.schedule.watch import Watch
 
 log = logging.getLogger(__name__)
@@ -176,13 +176,19 @@ class Coordinator:
     def _suggest(self) -> None:
         if settings := self.sampler.suggest():
             self._add(Wanted("", "search", settings, tune=design.grid_of(self.head.study, settings)))
+            ends_a_grid = self.head.study.search.sampler == "grid" and not ranking.has_trials_to_suggest(self.record)
+            if ends_a_grid and self.sampler.suggest() is None:  # the budget was just enough
+                self._note_exhausted()
         else:
             count = len(ranking.of_kind(self.record, "search"))
             log.warning(
                 "The space is exhausted after %d trials: every other point repeats a trial or a control.", count
             )
-            self.head.exhausted = space_digest(self.record)
-            self.record.save_head()
+            self._note_exhausted()
+
+    def _note_exhausted(self) -> None:
+        self.head.exhausted = ranking.space_digest(self.record)
+        self.record.save_head()
 
     def _cluster(self, trial: Trial) -> None:
         assert trial.clusters_from is not None

@@ -8,12 +8,16 @@ from typing import Any
 from cdcls.adapt import make_head
 from cdcls.canonical import evaluation_forms, inert_settings, training_form
 from cdcls.digests import digest
+from cdcls.methods.cd_cls import ClsSettings
+from cdcls.schema import flatten
 from cdcls.settings import TrialSettings
 from search.record import Head, Trial
 from search.record.entries import STOCK_CONTROLS, TrialKind
 from search.study import Study
 
 FRESH_SEEDS = 1000  # confirmation seeds start this far above the search's
+# The baseline's token, and no domain tokens.
+WITHOUT_CD_CLS = flatten({"cls": ClsSettings(init="pretrained", train=True).dotted(), "domains": {"count": 0}})
 
 
 @dataclass(frozen=True)
@@ -72,14 +76,16 @@ def grid_of(study: Study, settings: TrialSettings, fixed: Iterable[str] = ()) ->
 
 
 def baseline_settings(settings: TrialSettings) -> TrialSettings:
-    return settings.with_default_methods().replace({"cls.init": "pretrained", "cls.train": True, "domains.count": 0})
+    return settings.with_default_methods().replace(WITHOUT_CD_CLS)
 
 
-def controls(study: Study) -> dict[str, TrialSettings]:
+def controls(study: Study, as_exported: dict[str, Any] | None = None) -> dict[str, TrialSettings]:
     """The baseline comes first, because other trials wait for its clusters."""
     if study.model:
         stock = study.trial.replace({"adapt.method": "prototypes", "adapt.normalize": "none"})
         named, untrained = {"prototypes": stock}, study.trial
+        if as_exported and (export := study.trial.replace(as_exported)) != stock:
+            named = {"export": export} | named
     else:
         baseline = baseline_settings(study.trial)
         untrained = baseline.replace({"train.epochs": 0})
@@ -107,7 +113,7 @@ def opening_trials(head: Head) -> list[Wanted]:
     if head.kind == "search":
         return [
             Wanted(name, "control", settings, tune={} if name in STOCK_CONTROLS else grid_of(study, settings))
-            for name, settings in controls(study).items()
+            for name, settings in controls(study, head.as_exported).items()
         ]
     if head.kind == "train":
         count, given = study.trial.clusters_needed(head.classes), study.clusters or ()

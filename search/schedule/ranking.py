@@ -30,6 +30,12 @@ def best_group(groups: dict[str, list[Trial]]) -> str | None:
     return max(scores, key=scores.__getitem__, default=None)
 
 
+def best_searched(record: Record, groups: dict[str, list[Trial]]) -> str | None:
+    """The best of the groups that are no control's."""
+    controls = {control.name for control in of_kind(record, "control")}
+    return best_group({name: trials for name, trials in groups.items() if name not in controls})
+
+
 def finalists(record: Record) -> list[Trial]:
     """The trials to confirm, the controls among them."""
     count = record.head.study.confirm.finalists
@@ -74,7 +80,21 @@ def basis(record: Record) -> str:
     return digest([standing, study.pairs(), [study.seeds, study.max_seeds] if study.max_seeds else study.seeds])
 
 
+def space_digest(record: Record) -> str:
+    study = record.head.study
+    parts = {"space", "when"} if study.when else {"space"}
+    return digest(study.model_dump(mode="json", include=parts, exclude_none=True))
+
+
+def has_trials_to_suggest(record: Record) -> bool:
+    head = record.head
+    within_budget = head.kind == "search" and len(of_kind(record, "search")) < head.study.search.trials
+    return within_budget and head.exhausted != space_digest(record)
+
+
 def current_verdict(record: Record) -> Verdict | None:
+    if has_trials_to_suggest(record):  # the search has been extended since
+        return None
     current = basis(record)
     for verdict in reversed(record.head.verdicts):
         if verdict.basis == current and all(trial.state == "complete" for trial in members(record, verdict)):

@@ -15,14 +15,18 @@ def next_seeds(record: Record) -> list[Wanted]:
     has_room = {name for name, seeds in groups.items() if len(seeds) < record.head.study.most_seeds}
     pairs = [pair for pair in planned.pairs if all(complete.get(name) for name in pair)]
 
+    # A search asks how its best searched finalist stands. Two controls get no seeds to settle their own order.
+    searched = ranking.best_searched(record, groups) if record.head.kind == "search" else None
+    in_question = [pair for pair in pairs if searched is None or searched in pair]
+
     chosen = set()
-    for name, against in (pair for pair in pairs if has_room & set(pair)):
+    for name, against in (pair for pair in in_question if has_room & set(pair)):
         cells = list(pairing.cells(complete[name], complete[against]).values())
         wishes = wants_seeds(cells, verdict.level(record, len(pairs)))
         chosen |= {side for side, wish in zip((against, name), wishes, strict=True) if wish}
 
-    # The race: another finalist keeps pace with the leader until it is clearly behind.
-    leader = complete.get(planned.winner or "", [])
+    # The race: another finalist keeps pace with the best searched one until it is clearly behind.
+    leader = complete.get(searched or "", [])
     for name in groups.keys() - planned.groups.keys():
         if 1 < len(complete[name]) < len(leader):
             cells = list(pairing.cells(complete[name], leader).values())

@@ -4,7 +4,6 @@ from collections.abc import Iterator, Set
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from cdcls.digests import digest
 from cdcls.settings import Part
 from search.record import Record, Trial, Verdict
 from search.schedule import ranking
@@ -64,7 +63,7 @@ Step = Add | Run | Cluster | Copy | Fail | GiveUp | Signal
 
 def next_step(record: Record, opening: list[Wanted], busy: Set[int]) -> Step:
     """`opening` are the trials that the study names itself, and `busy` those that have a worker."""
-    head, searched = record.head, ranking.of_kind(record, "search")
+    head = record.head
     if reason := _failures_in_a_row(record):
         return GiveUp(reason)
     if wanted := missing(record.trials, opening):
@@ -74,7 +73,7 @@ def next_step(record: Record, opening: list[Wanted], busy: Set[int]) -> Step:
     for trial in waiting:
         if step := _advance(record, trial, busy):
             return step
-    if head.kind == "search" and len(searched) < head.study.search.trials and head.exhausted != space_digest(record):
+    if ranking.has_trials_to_suggest(record):
         return Signal.SUGGEST if len(waiting) < max(MOST_WAITING, 3 * len(busy)) else Signal.WAIT
     if any(trial.unfinished and trial.kind != "confirm" for trial in record.trials):
         return Signal.WAIT
@@ -90,13 +89,6 @@ def next_step(record: Record, opening: list[Wanted], busy: Set[int]) -> Step:
     if busy:
         return Signal.WAIT
     return Signal.COMPARE if verdict and verdict.comparisons is None else Signal.DONE
-
-
-def space_digest(record: Record) -> str:
-    study = record.head.study
-    return digest(
-        study.model_dump(mode="json", include={"space", "when"} if study.when else {"space"}, exclude_none=True)
-    )
 
 
 def _towards_verdict(record: Record, busy: Set[int]) -> Step:

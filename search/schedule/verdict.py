@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 
 from cdcls.fewshot import Cell, paired_interval
-from search.record import Comparison, Record, Verdict
+from search.record import Comparison, Record, Trial, Verdict
 from search.record.entries import STOCK_CONTROLS
 from search.schedule import ranking
 from search.schedule.pairing import Pairing
@@ -12,23 +12,40 @@ from search.schedule.pairing import Pairing
 
 def decide(record: Record) -> Verdict:
     """Who is tested, and against whom."""
-    head, groups = record.head, ranking.contestants(record)
+    head = record.head
     if head.kind == "search":
-        controls = ranking.of_kind(record, "control")
-        if ranking.best_group(groups) is None:  # there was no confirmation, or it failed
-            leader = ranking.ranked(ranking.of_kind(record, "search"))[:1]
-            groups = {trial.name: [trial] for trial in controls + leader}
+        groups = _tested_in_search(record)
         winner = ranking.best_group(groups)
-        pairs = [(winner, control.name) for control in controls if winner and control.name != winner]
-        stock = next(control.name for control in controls if control.name in STOCK_CONTROLS)
-        if any(control.name == "tuned" for control in controls) and winner not in ("tuned", stock):
-            pairs.append(("tuned", stock))  # the share of the gain that needs no training
-        tested = {winner, *(control.name for control in controls)}
-        groups = {name: trials for name, trials in groups.items() if name in tested}
+        pairs = _pairs_of_search(record, groups, winner)
     else:
+        groups = ranking.arms(record)
         winner, pairs = ranking.best_group(groups), head.study.pairs() if head.study.arms else []
     numbers = {name: [trial.number for trial in trials if trial.state == "complete"] for name, trials in groups.items()}
     return Verdict(basis=ranking.basis(record), time=time.time(), winner=winner, groups=numbers, pairs=pairs)
+
+
+def _tested_in_search(record: Record) -> dict[str, list[Trial]]:
+    """The controls and the best searched finalist, whether it wins or not, each with its seeds."""
+    groups, controls = ranking.contestants(record), ranking.of_kind(record, "control")
+    if ranking.best_group(groups) is None:  # there was no confirmation, or it failed
+        leader = ranking.ranked(ranking.of_kind(record, "search"))[:1]
+        groups = {trial.name: [trial] for trial in controls + leader}
+    tested = {ranking.best_searched(record, groups), *(control.name for control in controls)}
+    return {name: trials for name, trials in groups.items() if name in tested}
+
+
+def _pairs_of_search(record: Record, groups: dict[str, list[Trial]], winner: str | None) -> list[tuple[str, str]]:
+    if winner is None:
+        return []
+    controls = [control.name for control in ranking.of_kind(record, "control")]
+    pairs = [(winner, control) for control in controls if control != winner]
+    stock = next(control for control in controls if control in STOCK_CONTROLS)
+    if "tuned" in controls and winner not in ("tuned", stock):
+        pairs.append(("tuned", stock))  # the share of the gain that needs no training
+    searched = ranking.best_searched(record, groups)
+    if searched and searched != winner:
+        pairs += [(searched, control) for control in controls if control in (winner, "baseline")]
+    return pairs
 
 
 def adds_seeds(record: Record) -> bool:

@@ -133,6 +133,7 @@ def anchor_paths(layer: Layer, home: Path) -> Layer:
     anchored = {
         "source": dataset(layer.get("source")),
         "model": path(layer.get("model"), maybe_name=True),
+        "chosen_by": path(layer.get("chosen_by")),
         "imports": path(layer.get("imports")),
         "space": dotted(layer.get("space")),
     }

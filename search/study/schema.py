@@ -1,8 +1,10 @@
 """The keys of a study file. The docstrings are the source of docs/settings.md."""
 
 import math
+import os
 import re
 from itertools import product
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
@@ -125,6 +127,9 @@ class Study(Settings):
     """For `cdcls train`: score the trial on the test images too."""
     clusters: tuple[Annotated[int, Field(ge=0)], ...] | None = None
     """For `cdcls train`: each source class's domain, in place of k-means. `--trial` sets it."""
+    chosen_by: tuple[str, ...] = ()
+    """Studies or exports that these settings were taken from. The images that chose them are kept out of the test.
+    `--from` and `--trial` set it."""
     published: dict[str, dict[int, float]] = {}
     """Arm → shot → the paper's mean accuracy, to be shown beside ours."""
     keep: Literal["all", "best"] = "all"
@@ -260,6 +265,10 @@ class Study(Settings):
     def without_variation(self, **changes: Any) -> Self:
         """For a single training."""
         return self.updated(space={}, arms={}, search=self.search.replace({"first": ()}), **changes)
+
+    def taken_from(self, folder: Path) -> Self:
+        """With the note that the study in this folder chose its settings."""
+        return self.updated(chosen_by=[os.path.abspath(folder)])
 
     def under_first_rules(self) -> Self:
         """With its data read as the release of format 1 read them."""
