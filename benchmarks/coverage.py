@@ -3,6 +3,7 @@
 Images are Gaussian points around their class's centre, with a shift shared by their group. Two arms see them
 through partly different noise, each training seed scales that noise by its own luck, and nearest prototypes
 label the queries. A seed has the same luck on the selection images, which decide on more seeds, and on the test images.
+With `finalists`, one arm is the best of several equal ones on the selection images, and is tested whether it wins or not.
 The true difference is the mean over all runs, each with new pools, episodes and seeds, of that between the first seeds.
 
 python benchmarks/coverage.py [--runs 600] [--max-seeds 9]
@@ -29,6 +30,8 @@ SCENARIOS = {
     "two targets and two shots": {"per_class": 24, "luck": 0.01, "targets": 2, "shots": (1, 5)},
     "uneven queries": {"per_class": 40, "luck": 0.01, "uneven": True},
     "all at once": {"per_class": 40, "luck": 0.04, "group": 4, "targets": 2, "shots": (1, 5)},
+    "the best of two finalists": {"per_class": 100, "luck": ADVANTAGE / 2, "finalists": 2},
+    "the best of two, behind the control": {"per_class": 100, "luck": ADVANTAGE / 2, "finalists": 2, "sign": -1},
 }
 
 
@@ -65,44 +68,66 @@ def target_images(rng, target, scales, per_class, group=1, shots=(5,), uneven=Fa
         features = centres + scales[arm, seed] * (views[arm] + 0.05 * noise())
         return [outcomes(features, *each) for each in zip(drawn, answers, strict=True)]
 
-    def cells(counts):
-        reference, arm = (np.array([trained(arm, seed) for seed in range(count)]) for arm, count in enumerate(counts))
+    def cells(counts, pair):
+        reference, arm = (np.array([trained(arm, seed) for seed in range(counts[arm])]) for arm in pair)
         return [Cell(each, labels, groups, reference[:, shot], arm[:, shot]) for shot, each in enumerate(drawn)]
 
     return cells
 
 
-def one_run(rng, advantage, max_seeds, luck, shared_luck=0, targets=1, **pool):
-    lucks = np.reshape(luck, (-1, 1)) * rng.normal(size=(2, max_seeds)) + shared_luck * rng.normal(size=max_seeds)
-    scales = np.exp(lucks - np.array([[0], [advantage]]))
-    select, test = ([target_images(rng, target, scales, **pool) for target in range(targets)] for _ in range(2))
-    counts = np.array([SEEDS, SEEDS])
-    while (room := counts < max_seeds).any() and (more := room & wants_seeds([each(counts) for each in select])).any():
+def add_seeds(select, finalists, max_seeds):
+    """The rule of `search.schedule.seeds`. Arm 0 is the control. Returns each arm's seeds, and the best finalist."""
+    counts, others = np.full(1 + finalists, SEEDS), range(1, 1 + finalists)
+
+    def cells(reference, arm):
+        return [each(counts, (reference, arm)) for each in select]
+
+    while True:
+        best = max(others, key=lambda arm: np.mean([cell.arm.mean() for each in cells(0, arm) for cell in each]))
+        more = np.zeros(len(counts), bool)
+        more[[0, best]] = wants_seeds(cells(0, best))
+        for arm in others:
+            if counts[arm] < counts[best]:
+                more[arm] = paired_interval(cells(best, arm)).verdict != "worse"
+        more &= counts < max_seeds
+        if not more.any():
+            return counts, best
         counts += more
-    first = [cell.arm.mean() - cell.reference.mean() for each in test for cell in each([SEEDS, SEEDS])]
-    interval = paired_interval([each(counts) for each in test], max_seeds=max_seeds)
-    return 100 * np.mean(first), interval.low, interval.high, *counts
+
+
+def one_run(rng, advantage, max_seeds, luck, shared_luck=0, targets=1, finalists=1, **pool):
+    lucks = np.reshape(luck, (-1, 1)) * rng.normal(size=(1 + finalists, max_seeds))
+    lucks += shared_luck * rng.normal(size=max_seeds)
+    lucks[1:] -= advantage
+    select, test = ([target_images(rng, each, np.exp(lucks), **pool) for each in range(targets)] for _ in range(2))
+    counts, best = add_seeds(select, finalists, max_seeds)
+    first = [cell.arm.mean() - cell.reference.mean() for each in test for cell in each([SEEDS, SEEDS], (0, 1))]
+    interval = paired_interval([each(counts, (0, best)) for each in test], max_seeds=max_seeds)
+    return 100 * np.mean(first), interval.low, interval.high, counts[0], counts[best]
 
 
 def simulate(scenario, runs, max_seeds=9):
-    rng = np.random.default_rng(0)
+    rng, scenario = np.random.default_rng(0), dict(scenario)
+    sign = scenario.pop("sign", 1)
     (_, low, high, *seeds), (first, ahead_low, ahead_high, *_) = (
         np.transpose([one_run(rng, advantage, max_seeds, **scenario) for _ in range(runs)])
-        for advantage in (0, ADVANTAGE)
+        for advantage in (0, sign * ADVANTAGE)
     )
     covered = (ahead_low <= first.mean()) & (first.mean() <= ahead_high)
-    return Figures(covered.mean(), ((low > 0) | (high < 0)).mean(), (ahead_low > 0).mean(), np.mean(seeds, axis=1))
+    found = ahead_low > 0 if sign > 0 else ahead_high < 0
+    return Figures(covered.mean(), ((low > 0) | (high < 0)).mean(), found.mean(), np.mean(seeds, axis=1))
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=600)
     parser.add_argument("--max-seeds", type=int, default=9)
+    parser.add_argument("--scenarios", nargs="+", choices=SCENARIOS, default=SCENARIOS)
     arguments = parser.parse_args()
     print("| Scenario | Covered | Equal arms called different | Advantage found | Seeds of equal arms |")
     print("|---|---|---|---|---|")
-    for name, scenario in SCENARIOS.items():
-        covered, alarms, found, seeds = simulate(scenario, arguments.runs, arguments.max_seeds)
+    for name in arguments.scenarios:
+        covered, alarms, found, seeds = simulate(SCENARIOS[name], arguments.runs, arguments.max_seeds)
         print(
             f"| {name} | {covered:.1%} | {alarms:.1%} | {found:.0%} | {seeds[0]:.1f} and {seeds[1]:.1f} |", flush=True
         )

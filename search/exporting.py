@@ -113,7 +113,7 @@ def _scale(record: Record) -> Scale:
 
 
 def _splits(record: Record, *, trained: bool) -> dict[str, Any]:
-    splits = {}
+    splits: dict[str, Any] = {}
     for name, facts in record.head.targets.items():
         arrays = read_arrays(target_path(record.folder, record.head, name))
         splits[name] = {"role": record.head.study.targets[name].role, "fingerprint": facts.fingerprint} | {
