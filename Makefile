@@ -1,16 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-clusters gpu-check lint bench docs wheel
+.PHONY: demo test test-quick test-clusters gpu-check lint bench docs wheel
 
+# Python compiles the few modules that are imported far sooner than pip compiles them all.
 .venv/demo-installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable .
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@ .venv/demo-installed
 
 demo: .venv/demo-installed
@@ -18,6 +19,9 @@ demo: .venv/demo-installed
 
 test: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-quick: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' tests/studies tests/method
 
 .venv/clusters-installed: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[clusters]'
@@ -28,7 +32,7 @@ test-clusters: .venv/clusters-installed
 	TEST_CLUSTERS=1 OMP_NUM_THREADS=1 unshare --net sh -c 'ip link set lo up && $(BIN)/pytest tests/clusters'
 
 gpu-check: .venv/installed
-	$(BIN)/python -m benchmarks.gpu_check
+	$(BIN)/python -m benchmarks.speed.gpu_check
 
 lint: .venv/installed
 	$(BIN)/ruff check
@@ -38,9 +42,9 @@ lint: .venv/installed
 
 bench: .venv/installed
 	@test -d "$(CDCLS_SAMPLES)" || { echo "Set CDCLS_SAMPLES to the samples' folder: see docs/measurements.md." >&2; exit 2; }
-	$(BIN)/python -m benchmarks.speed "$(CDCLS_SAMPLES)"
-	$(BIN)/python -m benchmarks.whole_search "$(CDCLS_SAMPLES)"
-	$(BIN)/python -m benchmarks.paper_cost
+	$(BIN)/python -m benchmarks.speed.parts "$(CDCLS_SAMPLES)"
+	$(BIN)/python -m benchmarks.speed.whole_search "$(CDCLS_SAMPLES)"
+	$(BIN)/python -m benchmarks.speed.paper_cost
 
 docs: .venv/installed
 	$(BIN)/python docs/settings.py > docs/settings.md

@@ -1,6 +1,6 @@
 """Small studies on the sample datasets.
 
-python benchmarks/samples.py SAMPLES FOLDER   copies as much of the samples as a slow machine can search
+python -m benchmarks.samples SAMPLES FOLDER   copies as much of the samples as a slow machine can search
 """
 
 import shutil

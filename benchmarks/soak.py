@@ -135,7 +135,7 @@ class Soak:
         self.check_no_epoch_was_lost()
         record, (_, parent, runs) = Record.open(self.out), mlflow_runs(self.out)
         states = Counter(trial.state for trial in record.trials if trial.kind == "search")
-        assert record.head.state == "finished" and states.total() == self.trials, states
+        assert record.manifest.state == "finished" and states.total() == self.trials, states
         assert states["failed"] <= self.faults["no file"] + self.faults["exit"], states
         assert [(run.data.tags["trial"], run.data.tags["state"]) for run in runs] == [
             (str(trial.number), trial.state) for trial in record.trials

@@ -11,12 +11,12 @@ from cdcls.errors import InputError
 
 if TYPE_CHECKING:
     from cdcls.adapt import Head
-    from cdcls.fewshot import FewShotClassifier
+    from cdcls.fewshot.classifier import FewShotClassifier
     from cdcls.methods.base import Setup, Step
-    from cdcls.methods.own import Method
+    from cdcls.methods.user import Method
     from cdcls.model import Classifier, Encoder, load
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 __all__ = [
     "Classifier",
     "Encoder",
@@ -34,9 +34,9 @@ _HOMES = {
     "Classifier": "model",
     "Encoder": "model",
     "load": "model",
-    "FewShotClassifier": "fewshot",
+    "FewShotClassifier": "fewshot.classifier",
     "Head": "adapt",
-    "Method": "methods.own",
+    "Method": "methods.user",
     "Setup": "methods.base",
     "Step": "methods.base",
 }

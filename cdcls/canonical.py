@@ -1,12 +1,13 @@
-"""Settings with everything that has no effect dropped, so that equal work gets an equal name.
+"""The settings that have an effect, in the form that is hashed, so that equal trainings get equal keys.
 
 A setting counts unless it has its default or its owner calls it inert. So a new one needs no line here, and leaves
-the names in released study folders as they are. For the same reason a default can never change.
+the keys in released study folders as they are. For the same reason a default can never change.
 """
 
 from typing import Any
 
 from cdcls.adapt import settings_in_effect
+from cdcls.format1_keys import take_original_settings
 from cdcls.schema import Settings, flatten
 from cdcls.settings import AFTER_TRAINING, TrialSettings
 
@@ -15,16 +16,6 @@ ARITHMETIC = 1  # raise it when the same settings would give other weights or sc
 _NEUTRAL = TrialSettings().dotted()
 _WITHOUT_EPOCHS = ("backbone.", "cls.")
 _NAMED_BY_ITS_TENSORS = ("backbone.name", "backbone.weights")
-
-# The first format has these under short keys, also at their defaults. What makes up a rate is there as that rate.
-_SHORT_KEYS = {
-    "backbone.image_size": "image_size",
-    **{f"cls.{key}": key for key in ("block", "init")},
-    **{f"train.{key}": key for key in ("objective", "weight_decay", "epochs", "seed", "precision", "augment")},
-    **{f"train.{key}": key for key in ("styles", "batch_size", "way", "shot", "queries")},
-}
-_DOMAIN_KEYS = ("count", "init_std", "assign", "combine", "orth_weight")
-_IN_THE_RATES = ("train.lr", "train.backbone_lr_scale", "cls.train", "domains.lr_scale", "domains.train")
 
 
 def training_settings(settings: TrialSettings) -> dict[str, Any]:
@@ -61,32 +52,11 @@ def inert_settings(settings: TrialSettings) -> set[str]:
 def training_form(settings: TrialSettings, classes: int) -> dict[str, Any]:
     """What a training's key is the digest of, besides its backbone and its data."""
     live = training_settings(settings)
-    form = _take_first_format(live, settings, classes)
+    form = take_original_settings(live, settings, classes)
     form |= {name: value for name, value in live.items() if name not in _NEUTRAL or value != _NEUTRAL[name]}
     acting = [name for name in settings.methods if f"methods.{name}.class" in live]
     if len(acting) > 1:
         form["order"] = acting
-    return form
-
-
-def _take_first_format(live: dict[str, Any], settings: TrialSettings, classes: int) -> dict[str, Any]:
-    """Move the settings of the first format out of `live`, in the shape that released keys were made of."""
-    form = {key: live.pop(name) for name, key in _SHORT_KEYS.items() if name in live}
-    std, redraw = live.pop("cls.init_std", None), live.pop("cls.redraw", False)
-    if settings.cls.init == "random":
-        form["init_std"] = std
-    if redraw:
-        form["redraw_std"] = std
-    if not settings.train.epochs:
-        return form
-
-    form["rates"] = {group: float(f"{rate:.12g}") for group, rate in settings.learning_rates().items()}
-    domains = {key: live.pop(f"domains.{key}") for key in _DOMAIN_KEYS if f"domains.{key}" in live}
-    if settings.domains.count:
-        form["domains"] = domains | ({"count": "classes"} if domains.get("count") == classes else {})
-    form["losses"] = {name: term.model_dump() for name, term in settings.losses.items() if term.weight}
-    for name in [*_IN_THE_RATES, *flatten({"losses": form["losses"]})]:
-        live.pop(name, None)
     return form
 
 

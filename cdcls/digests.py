@@ -1,4 +1,4 @@
-"""A short name for anything that JSON can hold."""
+"""A short hash of anything that JSON can hold."""
 
 import hashlib
 import json

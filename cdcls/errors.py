@@ -1,4 +1,4 @@
-"""The error that users can mend, and the phrases that its messages share."""
+"""The error that users can fix, and the phrases that its messages share."""
 
 import errno
 from collections.abc import Iterable
@@ -25,7 +25,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Did you mean {close[0]!r}?" if close else f"Choose from: {', '.join(known)}."
 
 
-def some(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
+def first_few(items: Iterable[object], limit: int = 5, separator: str = ", ") -> str:
     """The first few items, and a count of the rest."""
     texts = [str(item) for item in items]
     rest = [f"and {len(texts) - limit:,} more"] if len(texts) > limit else []

@@ -20,7 +20,7 @@ def markdown_table(header: Sequence[str], rows: Rows) -> str:
 
 
 def csv_table(header: Sequence[str], rows: Rows) -> str:
-    """Text that a spreadsheet would run as a formula gets an apostrophe in front."""
+    """A table as CSV. Text that a spreadsheet would run as a formula gets an apostrophe in front."""
     return "".join(_csv_line(row) for row in (header, *rows))
 
 
@@ -52,5 +52,5 @@ _LATEX = {char: f"\\{char}" for char in "&%$#_{}"} | {
 
 
 def latex_text(value: object) -> str:
-    """Names in other scripts stay as they are, and need XeLaTeX or LuaLaTeX."""
+    """Text that LaTeX shows as it is. Other scripts than Latin need XeLaTeX or LuaLaTeX."""
     return " ".join(str(value).split()).translate(str.maketrans(_LATEX))

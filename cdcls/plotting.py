@@ -1,4 +1,4 @@
-"""The look of all figures."""
+"""The Matplotlib style and colours of all figures."""
 
 import warnings
 from collections.abc import Iterator

@@ -26,7 +26,7 @@ def use_imports(folders: Iterable[str]) -> None:
 
 
 def import_named(reference: str, where: str, base: type | None = None) -> Any:
-    """`where` is the setting that holds the reference. With `base`, it has to name a subclass of that."""
+    """Import `module:attribute`. `where` is the setting that names it. With `base`, it has to be a subclass of that."""
     module, _, attribute = reference.partition(":")
     try:
         found = reduce(getattr, attribute.split("."), import_module(module))
@@ -66,14 +66,14 @@ def code_digests(reference: str) -> dict[str, str]:
         try:
             tree = ast.parse(path.read_bytes(), path)
         except SyntaxError as error:
-            raise InputError(f"{reference} imports a module that is not valid Python: {error}. Mend it.") from None
+            raise InputError(f"{reference} imports a module that is not valid Python: {error}. Fix it.") from None
         digests[module] = digest(ast.unparse(tree))
         pending += _imports(tree, package=module if path.name == "__init__.py" else module.rpartition(".")[0])
     return digests
 
 
 def changed_modules(before: dict[str, str], after: dict[str, str]) -> set[str]:
-    """Of two results of `code_digests`. An import that comes or goes shows in the module that holds it."""
+    """The modules that differ between two results of `code_digests`."""
     return {module for module in before.keys() & after.keys() if before[module] != after[module]}
 
 

@@ -1,4 +1,4 @@
-"""Checking what a head or a hook returns, so that a mistake is laid at the door of the code that made it."""
+"""Checking the shape and values that a head or a hook returns, so that an error names the code at fault."""
 
 from torch import Tensor
 
@@ -17,7 +17,7 @@ def check_shape(culprit: str, returned: object, shape: Shape) -> None:
 
 
 def check_finite(culprit: str, returned: Tensor) -> None:
-    """On a GPU this waits for the result."""
+    """Raise if a result holds NaN or infinity. On a GPU this waits for the result."""
     if not returned.isfinite().all():
         raise FloatingPointError(f"{culprit} returned NaN or infinite values")
 

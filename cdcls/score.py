@@ -1,4 +1,4 @@
-"""The one number by which trials are compared."""
+"""A trial's score: its mean accuracy over targets and shots."""
 
 from statistics import fmean
 
@@ -6,5 +6,5 @@ Accuracies = dict[str, dict[int, float]]  # target → shot → percent
 
 
 def mean_accuracy(accuracies: Accuracies) -> float:
-    """Every target and shot counts the same."""
+    """The mean over targets and shots, which all count the same."""
     return fmean(value for shots in accuracies.values() for value in shots.values())

@@ -100,7 +100,7 @@ class FeatureSettings(Settings):
     @field_validator("blocks", "parts", mode="before")
     @classmethod
     def _read_list(cls, value: Any) -> Any:
-        """Also one alone, or several between commas as on a command line."""
+        """Read a list, a single value, or several between commas as on a command line."""
         if value in ("last", "last4", "spread", "all") or not isinstance(value, int | str):
             return value
         return [item.strip() for item in str(value).split(",")]
@@ -153,7 +153,7 @@ class LossSettings(Settings):
     """Keyword arguments of the function."""
 
 
-class OwnMethodSettings(Settings):
+class UserMethodSettings(Settings):
     class_: Reference = Field(alias="class")
     """`module:Class`, a subclass of `cdcls.Method`."""
     options: Options = {}
@@ -174,7 +174,7 @@ class TrialSettings(Settings):
     features: FeatureSettings = FeatureSettings()
     adapt: AdaptSettings = AdaptSettings()
     losses: dict[str, LossSettings] = {}
-    methods: dict[str, OwnMethodSettings] = {}
+    methods: dict[str, UserMethodSettings] = {}
 
     @model_validator(mode="after")
     def _check_styles(self) -> Self:

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
 
 
-def decoded(raw: bytes, path: Path, remedy: str, encoding: str | None = None) -> str:
+def decode_text(raw: bytes, path: Path, remedy: str, encoding: str | None = None) -> str:
     """The text of a file in Unicode, Windows-1252 or the named encoding, with line feeds for line endings."""
     if not encoding:
         match = from_bytes(raw, cp_isolation=_ENCODINGS).best()
@@ -35,7 +35,7 @@ def decoded(raw: bytes, path: Path, remedy: str, encoding: str | None = None) ->
 
 
 @contextmanager
-def staged(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Yield a hidden sibling of `path` to write a file or folder to. It takes `path`'s name once whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
@@ -50,7 +50,7 @@ def staged(path: Path) -> Iterator[Path]:
 
 
 def write_text(path: Path, text: str) -> None:
-    with staged(path) as draft:
+    with atomic_write(path) as draft:
         draft.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
@@ -61,6 +61,6 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def require_vacant(folder: Path) -> None:
+def require_empty_folder(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another --out.")

@@ -1,4 +1,4 @@
-# The image for deploy/rayjob.yaml:  make wheel && docker build -f deploy/Dockerfile -t cdcls:0.1.0 .
+# The image for deploy/rayjob.yaml:  make wheel && docker build -f deploy/Dockerfile -t cdcls:TAG .
 FROM rayproject/ray:2.61.0-py311
 # torch.compile needs a compiler.
 RUN sudo apt-get update -q && sudo apt-get install -qy --no-install-recommends g++ && sudo rm -rf /var/lib/apt/lists/*

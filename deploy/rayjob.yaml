@@ -25,7 +25,7 @@ spec:
             fsGroupChangePolicy: OnRootMismatch  # or each new pod would first visit every image
           containers:
             - name: head
-              image: &image REPLACE_WITH_YOUR_REGISTRY/cdcls:0.1.0
+              image: &image REPLACE_WITH_YOUR_REGISTRY/cdcls:REPLACE_WITH_YOUR_TAG
               resources: {limits: {cpu: "2", memory: 8Gi}}
               volumeMounts: &mounts
                 - {name: shared, mountPath: /mnt/shared}

@@ -10,7 +10,7 @@ SECTIONS = [
     ("Top level", "", schema.Study),
     ("A dataset: `source`, or one of `targets`", "", schema.TargetSpec),
     *((f"`trial.{name}`", f"{name}.", type(group)) for name, group in settings.TrialSettings() if group != {}),
-    ("`trial.methods`", "methods.NAME.", settings.OwnMethodSettings),
+    ("`trial.methods`", "methods.NAME.", settings.UserMethodSettings),
     ("`trial.losses`", "losses.NAME.", settings.LossSettings),
     ("`evaluation`", "", settings.EvaluationSettings),
     ("A range in `space`", "", space.Range),

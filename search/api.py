@@ -28,22 +28,22 @@ def run(
     """
     from search.launch.driver import drive
     from search.launch.request import requested_study
-    from search.study.plain import plain
+    from search.study.from_python import plain
 
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in plain(overrides).items()]
     elif isinstance(overrides, str):
         overrides = [overrides]
-    lenders = [Path(reuse)] if isinstance(reuse, str | os.PathLike) else [Path(each) for each in reuse]
+    reusable = [Path(reuse)] if isinstance(reuse, str | os.PathLike) else [Path(each) for each in reuse]
     loaded = requested_study(plain(study) if isinstance(study, Mapping) else os.fspath(study), Path(out), overrides)
-    drive(loaded, Path(out), address=address, accept_code=accept_code, reuse=lenders)
+    drive(loaded, Path(out), address=address, accept_code=accept_code, reuse=reusable)
     return status(out)
 
 
 def status(folder: PathLike) -> dict[str, Any]:
     """What `cdcls status --json` prints."""
     from search.record import Record
-    from search.results.summary import status_of
+    from search.results.status import status_of
 
     return status_of(Record.open(Path(folder)))
 

@@ -1,4 +1,4 @@
-"""Two models or studies on shared episodes."""
+"""`cdcls compare`: evaluating two models or studies on the same episodes, with a paired interval."""
 
 import logging
 from collections.abc import Callable, Mapping
@@ -10,14 +10,14 @@ import numpy as np
 
 from cdcls.data import Dataset, DataSpec, open_dataset
 from cdcls.errors import InputError, counted
-from cdcls.fewshot import Cell, Evaluator, Pool, accuracy, uneven_twin
-from cdcls.fewshot.benchmark import episode_pool, selection_digests
+from cdcls.fewshot import Evaluator, PairedOutcomes, Pool, accuracy, uneven_evaluation
+from cdcls.fewshot.benchmark import episode_pool, used_digests
 from cdcls.model import Encoder, Export, load_model
 from cdcls.plugins import use_imports
 from cdcls.settings import EvaluationSettings
 from search.exporting import export_of
+from search.kinds import kind_of
 from search.record import Record, Trial, is_study
-from search.schedule import ranking
 from search.schedule.verdict import compare_pair, seed_cap
 
 log = logging.getLogger(__name__)
@@ -27,6 +27,8 @@ Outcomes = dict[str, dict[int, np.ndarray]]  # target → shot → (seeds, episo
 
 @dataclass
 class Side:
+    """One of the two things compared: a model, or all seeds of a study's winner."""
+
     name: str
     seeds: list[Export]
     targets: Mapping[str, DataSpec] = field(default_factory=dict)  # of a study
@@ -38,17 +40,16 @@ class Side:
         if not is_study(Path(name)):
             return cls(name, [load_model(name)])
         record = Record.open(Path(name))
-        verdict, best = ranking.current_verdict(record), ranking.best_trial(record)
-        if best is None:
+        seeds = kind_of(record).best_seeds()
+        if not seeds:
             raise InputError(f"{name} has no best trial yet. Let one complete.")
-        numbers = verdict.groups[verdict.winner] if verdict and verdict.winner else [best.number]
-        use_imports(record.head.study.imports)
-        kept = [trial for number in numbers if (trial := record.trials[number]) is best or _has_weights(record, trial)]
-        return cls(name, [export_of(record, trial) for trial in kept], record.head.study.targets, seed_cap(record))
+        use_imports(record.manifest.study.imports)
+        kept = [seeds[0], *(trial for trial in seeds[1:] if _has_weights(record, trial))]
+        return cls(name, [export_of(record, trial) for trial in kept], record.manifest.study.targets, seed_cap(record))
 
     @property
     def is_stock(self) -> bool:
-        """A backbone or a checkpoint, which has no image size and no episodes of its own."""
+        """Whether it is a plain backbone or checkpoint, which has no image size and no episodes of its own."""
         return not self.seeds[0].origin
 
 
@@ -57,7 +58,7 @@ def _has_weights(record: Record, trial: Trial) -> bool:
 
 
 def own_targets(a: Side, b: Side) -> dict[str, Dataset]:
-    """Those of the studies among the two, each once."""
+    """The targets of whichever sides are studies, each dataset once."""
     found: dict[str, Dataset] = {}
     for side in (a, b):
         for name, spec in side.targets.items():
@@ -79,11 +80,11 @@ def compare(
         if side.is_stock:
             _match(side.seeds[0], lead)
         if side.seeds[0].settings.train.epochs and not side.is_stock and len(side.seeds) == 1:
-            cautions.append(f"{side.name} has one seed, so the interval leaves out the luck of its training.")
-        if uneven_twin(evaluation, side.seeds[0].settings.adapt):
+            cautions.append(f"{side.name} has one seed, so the interval leaves out the variation between trainings.")
+        if uneven_evaluation(evaluation, side.seeds[0].settings.adapt):
             cautions.append(f"{side.name} gains from balanced queries. Try --balance dirichlet too.")
 
-    seen, pools = [selection_digests(side.seeds[0].splits) for side in (a, b)], {}
+    seen, pools = [used_digests(side.seeds[0].splits) for side in (a, b)], {}
     for name, dataset in datasets.items():
         pools[name] = pool = _pool(dataset, seen[0] | seen[1], evaluation)
         for side, digests in zip((a, b), seen, strict=True):
@@ -111,7 +112,7 @@ def compare(
 
 
 def _match(stock: Export, other: Export) -> None:
-    """A plain backbone runs as the other model does, so that neither size nor rounding passes for a difference."""
+    """Give a plain backbone the other model's image size and precision, so that neither passes for a difference."""
     stock.settings = stock.settings.replace({"train.precision": other.settings.train.precision})
     if other.image_size % stock.backbone.architecture.patch_size == 0:
         stock.image_size = other.image_size
@@ -131,7 +132,8 @@ def _run(
 ) -> tuple[Outcomes, dict[str, Any]]:
     seeds: dict[str, list[dict[int, np.ndarray]]] = {name: [] for name in pools}
     for number, export in enumerate(side.seeds, start=1):
-        log.info("Evaluating %s%s", side.name, f", seed {number} of {len(side.seeds)}" * (len(side.seeds) > 1))
+        which = f", seed {number} of {len(side.seeds)}" if len(side.seeds) > 1 else ""
+        log.info("Evaluating %s%s", side.name, which)
         encoder = load(export)
         for name, pool in pools.items():
             scaled = replace(pool, dataset=pool.dataset.for_model(encoder.scale))
@@ -144,7 +146,9 @@ def _run(
     return outcomes, {"name": side.name} | about
 
 
-def _cell(pool: Pool, evaluation: EvaluationSettings, shot: int, reference: np.ndarray, arm: np.ndarray) -> Cell:
+def _cell(
+    pool: Pool, evaluation: EvaluationSettings, shot: int, reference: np.ndarray, arm: np.ndarray
+) -> PairedOutcomes:
     shared = min(reference.shape[1], arm.shape[1])  # finetuning runs fewer episodes
     episodes = pool.episodes(evaluation, shot).first(shared)
-    return Cell(episodes, pool.labels, pool.units, reference[:, :shared], arm[:, :shared])
+    return PairedOutcomes(episodes, pool.labels, pool.units, reference[:, :shared], arm[:, :shared])

@@ -1,38 +1,41 @@
-"""The ablation that explains a search's winner."""
+"""`cdcls ablate --from`: an ablation that puts each setting of a search's winner back to its default."""
 
 from typing import Any
 
 from cdcls.errors import InputError
 from cdcls.settings import TrialSettings
-from search.record import Head, Record
-from search.results.credit import CD_CLS, methods_in
-from search.results.labels import value_text
-from search.schedule import ranking
-from search.schedule.design import FRESH_SEEDS, WITHOUT_CD_CLS, controls, identity
+from search.design.controls import WITHOUT_CD_CLS, controls
+from search.design.keys import identity
+from search.design.requests import FRESH_SEEDS
+from search.kinds import kind_of
+from search.record import Manifest, Record, ranking
+from search.record.formats import drops_arms_without_effect
 from search.study import Study
+from search.wording.credit import CD_CLS, methods_in
+from search.wording.labels import value_text
 
 Arms = dict[str, dict[str, Any]]
 
 
-def explaining_study(record: Record, number: int | None = None, started: Head | None = None) -> Study:
+def explaining_study(record: Record, number: int | None = None, started: Manifest | None = None) -> Study:
     """The winner, or the trial with that number; then it with each setting put back to the paper control's.
 
-    `started` is the head of this ablation, if an earlier launch began it.
+    `started` is the manifest of this ablation, if an earlier launch began it.
     """
-    study = record.head.study
-    subject = ranking.best_trial(record) if number is None else record.trial(number)
-    if subject is None or record.head.kind != "search":
+    study = record.manifest.study
+    subject = kind_of(record).best_trial() if number is None else record.trial(number)
+    if subject is None or not ranking.of_kind(record, "control"):
         raise InputError(f"{record.folder} is not a search with a complete trial. Name a study to ablate.")
     name = "winner" if number is None else f"trial {number}"
     fixed = study.trial.dotted()
     own = {key: value for key, value in subject.settings.dotted().items() if value != fixed.get(key)}
     own.pop("train.seed", None)
 
-    changes = _put_back(record.head, subject.settings)
-    if started is None or started.first_format >= 3:  # an older one goes on with the arms that it had
+    changes = _put_back(record.manifest, subject.settings)
+    if started is None or drops_arms_without_effect(started.first_format):
         if changes and CD_CLS in methods_in(subject.settings):
             changes[f"without {CD_CLS}"] = WITHOUT_CD_CLS
-        changes = _with_an_effect(record.head, subject.settings, changes)
+        changes = _with_an_effect(record.manifest, subject.settings, changes)
     if not changes:
         raise InputError(
             f"The {name} of {record.folder} has the paper's settings. Try: cdcls ablate components --from …"
@@ -40,7 +43,7 @@ def explaining_study(record: Record, number: int | None = None, started: Head | 
     # Seeds that neither the search nor its confirmation chose by.
     trial = study.trial.replace({"train.seed": study.trial.train.seed + 2 * FRESH_SEEDS})
     explaining = study.without_variation().updated(
-        description=f"What each setting of {record.head.name}'s {name} is worth.",
+        description=f"What each setting of {record.manifest.name}'s {name} is worth.",
         trial=trial,
         tune={},
         arms={name: own} | {arm: own | change for arm, change in changes.items()},
@@ -48,8 +51,8 @@ def explaining_study(record: Record, number: int | None = None, started: Head | 
     return explaining.taken_from(record.folder)
 
 
-def _put_back(head: Head, settings: TrialSettings) -> Arms:
-    named = controls(head.study, head.as_exported)
+def _put_back(manifest: Manifest, settings: TrialSettings) -> Arms:
+    named = controls(manifest.study, manifest.as_exported)
     reference = next(named[name] for name in ("paper", "export", "prototypes") if name in named).dotted()
     reference |= {f"losses.{name}.weight": 0.0 for name in settings.losses}
     reference |= {f"methods.{name}.enabled": False for name in settings.methods}
@@ -58,11 +61,11 @@ def _put_back(head: Head, settings: TrialSettings) -> Arms:
     return {f"{key} = {value_text(reference[key])}": {key: reference[key]} for key in differing}
 
 
-def _with_an_effect(head: Head, settings: TrialSettings, changes: Arms) -> Arms:
-    """Without those that compute the same as the settings themselves, or as an earlier change."""
-    seen, kept = {identity(head, settings)}, {}
+def _with_an_effect(manifest: Manifest, settings: TrialSettings, changes: Arms) -> Arms:
+    """The changes, less those that compute the same as the settings themselves or as an earlier change."""
+    seen, kept = {identity(manifest, settings)}, {}
     for name, change in changes.items():
-        if (computed := identity(head, settings.replace(change))) not in seen:
+        if (computed := identity(manifest, settings.replace(change))) not in seen:
             seen.add(computed)
             kept[name] = change
     return kept

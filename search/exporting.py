@@ -1,4 +1,4 @@
-"""From a trial in the record to an export."""
+"""Turning a trial in a study's record into an exported model."""
 
 import os
 import shlex
@@ -11,14 +11,13 @@ import yaml
 from cdcls.data import Scale
 from cdcls.errors import InputError, suggest
 from cdcls.model import Backbone, Export, for_evaluation, is_export, write_export, write_onnx, write_timm
-from cdcls.storage import require_vacant, staged, write_text
+from cdcls.storage import atomic_write, require_empty_folder, write_text
 from cdcls.training import restore_model
+from search.kinds import kind_of
 from search.record import Record, Trial
 from search.record.arrays import read_arrays
-from search.record.folder import MENDS, backbone_path, target_path, training_path
+from search.record.folder import HOW_TO_REPAIR, backbone_path, target_path, training_path
 from search.record.images import read_used_images
-from search.results.answer import answer
-from search.schedule import ranking
 from search.study import Study
 
 # Among an export's splits: the images that trained it, and those that trained or chose what its study started from.
@@ -29,26 +28,26 @@ def export_folder(folder: Path, out: Path, number: int | None, format_name: str)
     writers = {"cdcls": write_export, "mlflow": write_export, "timm": write_timm, "onnx": write_onnx}
     if format_name not in writers:
         raise InputError(f"{format_name!r} is no export format. {suggest(format_name, writers)}")
-    require_vacant(out)
+    require_empty_folder(out)
     if is_export(folder) and number is None:
         export = Export.open(folder)
     else:
         record = Record.open(folder)
         export = export_of(record, chosen_trial(record, number))
-    with staged(Path(os.path.abspath(out))) as draft:
+    with atomic_write(Path(os.path.abspath(out))) as draft:
         writers[format_name](export, draft)
     return export
 
 
 def chosen_trial(record: Record, number: int | None) -> Trial:
-    trial = ranking.best_trial(record) if number is None else record.trial(number)
+    trial = kind_of(record).best_trial() if number is None else record.trial(number)
     if trial is None:
         raise InputError(f"{record.folder} has no best trial yet. Let one complete, or name one with --trial.")
     return trial
 
 
 def export_of(record: Record, trial: Trial) -> Export:
-    head, settings, weights = record.head, trial.settings, record.weights_of(trial)
+    manifest, settings, weights = record.manifest, trial.settings, record.weights_of(trial)
     if trial.state == "complete" and settings.train.epochs and weights is None:
         _name_lost_file(record, trial)
     if trial.state != "complete" or (settings.train.epochs and weights is None):
@@ -57,34 +56,34 @@ def export_of(record: Record, trial: Trial) -> Export:
             f"Trial {trial.number} {reason}. To train it again, run:\n"
             f"  cdcls train {shlex.quote(str(record.folder))} --trial {trial.number} --out NEW_FOLDER"
         )
-    backbone = Backbone.open(backbone_path(record.folder, head.backbone(settings)))
+    backbone = Backbone.open(backbone_path(record.folder, manifest.backbone(settings)))
     model, extras = restore_model(backbone, settings, weights)
     scores: dict[str, Any] = {part: result.accuracies for part, result in trial.results.items()}
     scores |= {f"{part}, uneven queries": each.uneven for part, each in trial.results.items() if each.uneven}
     scores["score"] = trial.score
-    if trial is ranking.best_trial(record):
-        scores["summary"] = " ".join(answer(record))
+    if trial is kind_of(record).best_trial():
+        scores["summary"] = " ".join(kind_of(record).answer())
     origin = {
-        "study": head.name,
-        "study_id": head.id,
+        "study": manifest.name,
+        "study_id": manifest.id,
         "trial": trial.number,
         "name": trial.name,
         "kind": trial.kind,
-        "versions": head.launches[-1].versions,
-        "source_images": head.source.images if head.source else 0,
-        "source_classes": head.source.classes if head.source else [],
+        "versions": manifest.launches[-1].versions,
+        "source_images": manifest.source.images if manifest.source else 0,
+        "source_classes": manifest.source.classes if manifest.source else [],
     }
     encoder = for_evaluation(model, settings).as_backbone()
     described = scores, origin, _splits(record, trained=settings.train.epochs > 0), _scale(record)
-    return Export(encoder, model.image_size, model.block, settings, head.study.evaluation, extras, *described)
+    return Export(encoder, model.image_size, model.block, settings, manifest.study.evaluation, extras, *described)
 
 
 def _name_lost_file(record: Record, trial: Trial) -> None:
     training = record.training_of(trial)
     if training.key not in record.trainings:
-        raise InputError(f"{training_path(record.folder, training.key)} is missing. {MENDS}")
+        raise InputError(f"{training_path(record.folder, training.key)} is missing. {HOW_TO_REPAIR}")
     if training.weights and not record.file(training.weights).exists():
-        raise InputError(f"{record.file(training.weights)} is missing. {MENDS}")
+        raise InputError(f"{record.file(training.weights)} is missing. {HOW_TO_REPAIR}")
 
 
 def write_best(record: Record, trial: Trial, folder: Path) -> None:
@@ -101,26 +100,26 @@ def write_best(record: Record, trial: Trial, folder: Path) -> None:
 def study_of_trial(record: Record, trial: Trial) -> Study:
     """A study with the trial's settings fixed, for `cdcls train`."""
     own = {"trial": trial.settings, "tune": trial.untuned, "clusters": trial.clusters}
-    return record.head.study.without_variation(published={}, **own).taken_from(record.folder)
+    return record.manifest.study.without_variation(published={}, **own).taken_from(record.folder)
 
 
 def _scale(record: Record) -> Scale:
-    """That of the targets which have one, or else the source's. Targets that differ leave the model without."""
-    head = record.head
-    scales = [facts.scale for facts in head.targets.values() if facts.scale != Scale()]
-    first, *others = scales or [head.source.scale if head.source else Scale()]
+    """The export's pixel scale: the targets', or else the source's. It has none if the targets differ."""
+    manifest = record.manifest
+    scales = [info.scale for info in manifest.targets.values() if info.scale != Scale()]
+    first, *others = scales or [manifest.source.scale if manifest.source else Scale()]
     return first if all(other == first for other in others) else Scale()
 
 
 def _splits(record: Record, *, trained: bool) -> dict[str, Any]:
     splits: dict[str, Any] = {}
-    for name, facts in record.head.targets.items():
-        arrays = read_arrays(target_path(record.folder, record.head, name))
-        splits[name] = {"role": record.head.study.targets[name].role, "fingerprint": facts.fingerprint} | {
+    for name, info in record.manifest.targets.items():
+        arrays = read_arrays(target_path(record.folder, record.manifest, name))
+        splits[name] = {"role": record.manifest.study.targets[name].role, "fingerprint": info.fingerprint} | {
             part: {"rows": arrays[part].tolist(), "digests": arrays["digests"][arrays[part]].astype(str).tolist()}
-            for part in facts.parts
+            for part in info.parts
         }
-    used = read_used_images(record.folder, record.head)
+    used = read_used_images(record.folder, record.manifest)
     earlier = used.inherited | (used.source if trained else set())
     if earlier:
         splits[_EARLIER] = {"fingerprint": None, "select": {"digests": sorted(earlier)}}

@@ -65,5 +65,5 @@ def won(toys, tmp_path_factory):
     changes = {"search.trials": 3, "confirm.finalists": 1, "confirm.seeds": 2, "trial.train.epochs": 1}
     space = {"features.parts": [["std"]], "domains.orth_weight": FOUR_AXES["domains.orth_weight"]}
     record = run_here(write_study(root / "study.yaml", toys, changes, space=space), root / "won")
-    assert record.head.verdicts[0].winner.startswith("trial-")
+    assert record.manifest.verdicts[0].winner.startswith("trial-")
     return record

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from search.record import Head, Launch, Point, Record, Result
-from search.schedule.design import Wanted
-from search.schedule.rungs import falls_at_rung
+from search.design.requests import TrialRequest
+from search.record import EpochResult, EvalResult, Launch, Manifest, Record
+from search.schedule.pruning import should_prune
 from search.schedule.sampler import Sampler
 from search.study import Study
 
@@ -34,7 +34,7 @@ def simulated_search(trials, seed, *, count=0, block=0, orth_weight=0, noise=1, 
     study = Study.parse(data | {"trial": {"train": {"epochs": 9}}, "search": search, "space": SPACE})
     facts = {"fingerprint": "", "layout": "", "images": 0, "groups": None, "skipped_images": 0, "notes": []}
     facts["classes"] = [str(number) for number in range(64)]
-    head = Head(
+    manifest = Manifest(
         id="0",
         name="simulated",
         kind="search",
@@ -45,21 +45,21 @@ def simulated_search(trials, seed, *, count=0, block=0, orth_weight=0, noise=1, 
         backbones={study.trial.backbone.name: ""},
         launches=[Launch(id="0", started=0, versions={})],
     )
-    record, rng = Record(Path(), head), np.random.default_rng(seed)
+    record, rng = Record(Path(), manifest), np.random.default_rng(seed)
     suggestions = Sampler(record)
     for number in range(trials):
-        trial = Wanted(f"trial-{number}", "search", suggestions.suggest()).as_trial(head, number, None)
+        trial = TrialRequest(f"trial-{number}", "search", suggestions.suggest()).as_trial(manifest, number, None)
         record.trials.append(trial)
         level = true_score(trial.settings.dotted(), count, block, orth_weight) + rng.normal(0, noise)
         trial.state, trial.ended = "complete", 1 + number
         for epoch in range(1, 10):
             score = level - 6 * math.log(epoch, 9) + rng.normal(0, noise / 2)
             rung_score = score if epoch in study.rungs() else None
-            trial.curve.append(Point(losses={"cross_entropy": 100 / level / epoch}, time=0, score=rung_score))
+            trial.curve.append(EpochResult(losses={"cross_entropy": 100 / level / epoch}, time=0, score=rung_score))
             trial.seconds += 60
-            if falls_at_rung(trial, score, record.trials, study.rungs(), study.search.reduction):
+            if should_prune(trial, score, record.trials, study.rungs(), study.search.reduction):
                 trial.state = "pruned"
                 break
         else:
-            trial.results["select"] = Result(accuracies={"target": {5: score}}, outcomes="", time=0)
+            trial.results["select"] = EvalResult(accuracies={"target": {5: score}}, outcomes="", time=0)
     return record

@@ -7,36 +7,36 @@ from unittest.mock import patch
 import numpy as np
 from safetensors.numpy import save_file
 
-from search.record import Point, Result
+from search.record import EpochResult, EvalResult
 from search.record.arrays import outcome_key, write_arrays
 from search.runner.worker import Worker
 from search.schedule.jobs import Evaluated, Failed, Scored, Trained
 
 
-def work(job, head, score):
+def work(job, manifest, score):
     """A score of None fails the job."""
     if score is None:
         yield Failed(reason="bad luck", in_training=False)
-    folder, evaluation = Path(job.folder), head.study.evaluation
+    folder, evaluation = Path(job.folder), manifest.study.evaluation
     (folder / job.attempt).mkdir(parents=True)
     for epoch in range(job.training.epoch + 1, job.settings.train.epochs + 1):
         if job.scores(epoch - 1):
             yield Scored(score=score)
         files = {kind: f"{job.attempt}/{kind}-{epoch}.safetensors" for kind in ("weights", "optimizer")}
         for name in files.values():
-            save_file({"classifier": np.random.default_rng(0).random((head.classes, 2))}, folder / name)
-        yield Trained(epoch=epoch, point=Point(losses={}, time=time.time()), **files)
+            save_file({"classifier": np.random.default_rng(0).random((manifest.classes, 2))}, folder / name)
+        yield Trained(epoch=epoch, point=EpochResult(losses={}, time=time.time()), **files)
 
     outcomes = np.random.default_rng(0).random((evaluation.episodes, evaluation.way, evaluation.queries)) < score / 100
-    keys = [outcome_key(head.targets, name, shot) for name in head.targets for shot in evaluation.shots]
+    keys = [outcome_key(manifest.targets, name, shot) for name in manifest.targets for shot in evaluation.shots]
     write_arrays(folder / (file := f"{job.attempt}/outcomes-{job.part}.npz"), dict.fromkeys(keys, outcomes))
-    accuracies = {name: dict.fromkeys(evaluation.shots, score) for name in head.targets}
-    yield Evaluated(result=Result(accuracies=accuracies, outcomes=file, time=time.time()))
+    accuracies = {name: dict.fromkeys(evaluation.shots, score) for name in manifest.targets}
+    yield Evaluated(result=EvalResult(accuracies=accuracies, outcomes=file, time=time.time()))
 
 
 def scoring(score_of):
     """Within it, every job gets the score that the function gives it."""
-    return patch.object(Worker, "run", lambda worker, job: work(job, worker.head, score_of(job)))
+    return patch.object(Worker, "run", lambda worker, job: work(job, worker.manifest, score_of(job)))
 
 
 def favouring(count):

@@ -38,8 +38,8 @@ def faulty(step, fault="none", marker=""):
         raise KeyError("a bug in the term")
     if fault == "full" and not Path(marker).exists():
         raise OSError(errno.ENOSPC, "No space left on device")
-    if fault == "until mended" and not Path(marker).exists():
-        raise RuntimeError("not mended yet")
+    if fault == "until fixed" and not Path(marker).exists():
+        raise RuntimeError("not fixed yet")
     if fault == "die once" and step.epoch == 2 and not Path(marker).exists():
         Path(marker).touch()
         os.kill(os.getpid(), 9)

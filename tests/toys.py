@@ -135,14 +135,14 @@ class Killed(BaseException):
 def run_here(study, out, *overrides, reports=None, **options):
     """The real driver, one trial at a time without Ray or views. It stops dead after so many `reports`."""
     study = requested_study(str(study), out, overrides) if isinstance(study, str | Path) else study
-    book, booked = Coordinator.book, itertools.count()
+    handle_report, booked = Coordinator.handle_report, itertools.count()
 
     def book_unless_killed(*arguments):
         if next(booked) == reports:
             raise Killed
-        return book(*arguments)
+        return handle_report(*arguments)
 
-    with patch.object(Coordinator, "book", book_unless_killed), suppress(Killed):
+    with patch.object(Coordinator, "handle_report", book_unless_killed), suppress(Killed):
         drive(study, out, **{"ray": False, "views": False} | options)
     return Record.open(out)
 
@@ -157,7 +157,7 @@ def without_ray():
 def launch_here(study, out, *overrides):
     """A coordinator and a worker of a study whose time was up before its first job."""
     record = run_here(study, out, *overrides, stop=Stop(1e-9))
-    return Coordinator(record), Worker(out, record.head.launches[-1].id)
+    return Coordinator(record), Worker(out, record.manifest.launches[-1].id)
 
 
 def cli(*arguments, status=0):

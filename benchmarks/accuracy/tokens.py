@@ -18,9 +18,9 @@ from scipy import stats
 from cdcls import hardware
 from cdcls.analysis.measures import channel_cka
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
-from cdcls.fewshot import Cell, Pool, paired_interval
+from cdcls.fewshot import PairedOutcomes, Pool, paired_interval
 from cdcls.fewshot.evaluation import predictions
-from cdcls.fewshot.pooled import Features
+from cdcls.fewshot.pool_features import PoolFeatures
 from cdcls.model import ClsViT, load_backbone, random_tokens
 from cdcls.model.linear import packed_weights
 from cdcls.settings import AdaptSettings, BackboneSettings, EvaluationSettings, TrialSettings
@@ -64,9 +64,9 @@ def embed(pool, size, block, folder):
 def compare_tokens(pool, features, shot):
     """Each query's outcome with the pretrained token, and with each random one."""
     episodes = pool.episodes(EVALUATION, shot)
-    given = np.stack([predictions(Features([each]), episodes, AdaptSettings()) for each in features])
+    given = np.stack([predictions(PoolFeatures([each]), episodes, AdaptSettings()) for each in features])
     outcomes = given == episodes.answers(pool.labels)
-    return Cell(episodes, pool.labels, pool.units, reference=outcomes[:1], arm=outcomes[1:])
+    return PairedOutcomes(episodes, pool.labels, pool.units, reference=outcomes[:1], arm=outcomes[1:])
 
 
 def accuracy_gain(cells):

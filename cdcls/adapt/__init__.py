@@ -1,5 +1,5 @@
 """Heads: the ways from support features to a classifier, one to a file."""
 
-from cdcls.adapt.base import Head, make_head, settings_in_effect
+from cdcls.adapt.base import Head, episode_count, make_head, settings_in_effect
 
-__all__ = ["Head", "make_head", "settings_in_effect"]
+__all__ = ["Head", "episode_count", "make_head", "settings_in_effect"]

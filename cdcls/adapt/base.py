@@ -1,18 +1,21 @@
-"""What a head is, and making the one that the settings name."""
+"""The base class of heads, and building the head that `adapt.*` names. Importing this does not import PyTorch."""
+
+from __future__ import annotations
 
 import inspect
 from abc import ABC, abstractmethod
 from functools import cache
-from typing import Any
-
-import numpy as np
-from torch import Tensor
+from typing import TYPE_CHECKING, Any
 
 from cdcls.errors import InputError
-from cdcls.model import Encoder
 from cdcls.plugins import import_named
-from cdcls.returns import check_finite, check_shape
-from cdcls.settings import HEADS, AdaptSettings
+from cdcls.settings import HEADS, AdaptSettings, EvaluationSettings
+
+if TYPE_CHECKING:
+    import numpy as np
+    from torch import Tensor
+
+    from cdcls.model import Encoder
 
 _signature = cache(inspect.signature)  # a head is made for every batch of episodes
 
@@ -30,16 +33,16 @@ class Head(ABC):
     fewer dimensions that keep those."""
 
     def fit(self, support: Tensor, targets: Tensor) -> None:
-        """`support` (E, S, D) are features. All episodes share `targets`, their one-hot classes (S, W)."""
+        """Fit on the features `support` (E, S, D). All episodes share `targets`, their one-hot classes (S, W)."""
         self.support, self.targets = support, targets
 
     @abstractmethod
     def logits(self, query: Tensor) -> Tensor:
-        """(E, Q, D) → (E, Q, W)"""
+        """The logits (E, Q, W) of the queries' features (E, Q, D)."""
 
     @property
     def trains_tokens(self) -> bool:
-        """If so, `fit_tokens` is called in place of `fit`. It runs the backbone, which makes an episode expensive."""
+        """Whether `fit_tokens` is called in place of `fit`. It runs the backbone, which makes an episode expensive."""
         return False
 
     def fit_tokens(self, encoder: Encoder, pixels: np.ndarray, targets: Tensor) -> Tensor | None:
@@ -51,7 +54,7 @@ class Head(ABC):
         return None
 
     def inert(self) -> set[str]:
-        """Those of its settings that have no effect, given the others."""
+        """The names of its settings that have no effect, given the others."""
         return set()
 
 
@@ -62,16 +65,15 @@ def make_head(adapt: AdaptSettings) -> Head:
     except (Exception, SystemExit) as error:  # a user's constructor
         raise InputError(
             f"adapt.method: {adapt.method} cannot be made with {arguments} ({type(error).__name__}: {error}). "
-            "Mend it, or adapt.options."
+            "Fix it, or adapt.options."
         ) from None
 
 
-def checked_logits(head: Head, query: Tensor, way: int, method: str) -> Tensor:
-    """`head.logits`, unless they would give arbitrary labels. A class may be ruled out with minus infinity."""
-    culprit, logits = f"adapt.method {method}: logits", head.logits(query)
-    check_shape(culprit, logits, (*query.shape[:2], way))
-    check_finite(culprit, logits.amax(-1))
-    return logits
+def episode_count(evaluation: EvaluationSettings, adapt: AdaptSettings) -> int:
+    """The number of episodes that a head is scored on: fewer if it trains a token, which is slow."""
+    if make_head(adapt).trains_tokens:
+        return min(evaluation.episodes, evaluation.finetune_episodes)
+    return evaluation.episodes
 
 
 def settings_in_effect(adapt: AdaptSettings) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from torch import Tensor
 from cdcls.adapt.base import Head
 
 
-class Centred:
-    """A support (E, S, D) as linear heads need it. This is the dear part of fitting one, and several can share it."""
+class CentredSupport:
+    """A centred support (E, S, D) and its Gram matrix. This is the costly part of a fit, and heads can share it."""
 
     def __init__(self, support: Tensor, targets: Tensor, standardize: bool) -> None:
         shots, counts = len(targets), targets.sum(0)
@@ -23,16 +23,16 @@ class Centred:
         self.variance = (self.gram.diagonal(dim1=1, dim2=2) @ self.weights / shots).clamp_min(1e-12)
 
 
-class Linear(Head):
-    """Every class weighs the same, also in the centre. The penalty is relative to the support's variance."""
+class LinearHead(Head):
+    """A linear classifier in which every class weighs the same. The penalty is relative to the support's variance."""
 
     def __init__(self, penalty: float, standardize: bool) -> None:
         self.penalty, self.standardize, self.geometric = penalty, standardize, not standardize
 
     def fit(self, support: Tensor, targets: Tensor) -> None:
-        self.fit_centred(Centred(support, targets, self.standardize))
+        self.fit_centred(CentredSupport(support, targets, self.standardize))
 
-    def fit_centred(self, support: Centred) -> None:
+    def fit_centred(self, support: CentredSupport) -> None:
         penalty = self.penalty * support.variance[:, None, None]
         self.weights = self.coefficients(support.gram, support.targets, support.weights, penalty).mT @ support.scaled
         self.bias = -self.weights @ support.centre.mT  # (E, W, 1)

@@ -5,12 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from cdcls.adapt.linear import Linear
+from cdcls.adapt.linear import LinearHead
 
 _DECADES = 4  # by which the error falls at least
 
 
-class Logistic(Linear):
+class Logistic(LinearHead):
     def coefficients(self, gram: Tensor, targets: Tensor, weights: Tensor, penalty: Tensor) -> Tensor:
         """Nesterov's method, for as many steps as the worst support would need, so that no episode waits on another.
 

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from cdcls.adapt.linear import Linear
+from cdcls.adapt.linear import LinearHead
 
 
-class Ridge(Linear):
+class Ridge(LinearHead):
     def coefficients(self, gram: Tensor, targets: Tensor, weights: Tensor, penalty: Tensor) -> Tensor:
         system = gram + torch.diag_embed(penalty[:, 0] / weights)
         centred = targets - 1 / targets.shape[1]

@@ -10,7 +10,7 @@ ROUNDS = 10
 
 
 class Transductive(Finetune):
-    """Of finetuning it keeps only the change to the token."""
+    """Refined prototypes. If it finetunes, it keeps only the change to the token."""
 
     transductive, geometric = True, False
 

@@ -53,13 +53,13 @@ class Sample(NamedTuple):
     scale: Scale
 
 
-class Result(NamedTuple):
+class Analysis(NamedTuple):
     figure: Figure
     header: list[str]
     rows: list[list[Any]]
 
 
-def domain_similarity(subjects: list[Subject], samples: list[Sample], seed: int) -> Result:
+def domain_similarity(subjects: list[Subject], samples: list[Sample], seed: int) -> Analysis:
     source, *targets = samples
     figure = Figure((max(5, 1.2 * len(targets) * len(subjects)), 3.4))
     axes, width, rows = figure.subplots(), 0.8 / len(subjects), []
@@ -75,10 +75,10 @@ def domain_similarity(subjects: list[Subject], samples: list[Sample], seed: int)
     axes.set_xticks(np.arange(len(targets)) + 0.4 - width / 2, [target.name for target in targets])
     axes.set(ylabel=f"CKA with {source.name}", title=f"Domain similarity ({len(source.paths)} images each)")
     figure.legend(loc="outside lower center", ncols=3)
-    return Result(figure, ["model", "source", "target", "cka"], rows)
+    return Analysis(figure, ["model", "source", "target", "cka"], rows)
 
 
-def token_maps(subjects: list[Subject], samples: list[Sample], seed: int) -> Result:
+def token_maps(subjects: list[Subject], samples: list[Sample], seed: int) -> Analysis:
     """A column per image, and a row per model and token. Only the source's images have a domain token."""
     shown = [(sample, index) for sample in samples for index in range(min(MAPS_PER_DATASET, len(sample.paths)))]
     maps: dict[tuple[str, str], dict[int, Tensor]] = {}
@@ -108,10 +108,10 @@ def token_maps(subjects: list[Subject], samples: list[Sample], seed: int) -> Res
         for column, grid in grids.items():
             picture = line[column].imshow(grid, cmap="RdBu_r", vmin=-limit, vmax=limit)
     figure.colorbar(picture, ax=panels, shrink=0.5, label="cosine with the patch embedding")
-    return Result(figure, ["model", "token", "data", "image", "row", "column", "cosine"], rows)
+    return Analysis(figure, ["model", "token", "data", "image", "row", "column", "cosine"], rows)
 
 
-def frequency_sweep(subjects: list[Subject], samples: list[Sample], seed: int) -> Result:
+def frequency_sweep(subjects: list[Subject], samples: list[Sample], seed: int) -> Analysis:
     figure = Figure((max(5.5, 3 * len(samples)), 5.4))
     panels, rows = figure.subplots(2, len(samples), squeeze=False, sharex=True, sharey="row"), []
     for column, sample in enumerate(samples):
@@ -132,7 +132,7 @@ def frequency_sweep(subjects: list[Subject], samples: list[Sample], seed: int) -
     labels = [f"{subject.name}: {kind} token" for subject in subjects for kind in ("CLS", "random")]
     figure.legend(panels[0, 0].lines, labels, loc="outside lower center", ncols=2)
     shares = [f"above_top_{round(100 * share)}" for share in TOP_SHARES]
-    return Result(figure, ["model", "token", "data", "radius", "mean_cosine", *shares], rows)
+    return Analysis(figure, ["model", "token", "data", "radius", "mean_cosine", *shares], rows)
 
 
 def _sweep(subject: Subject, sample: Sample, seed: int) -> dict[str, Tensor]:
@@ -151,7 +151,7 @@ def _sweep(subject: Subject, sample: Sample, seed: int) -> dict[str, Tensor]:
     return curves
 
 
-ANALYSES: dict[str, Callable[[list[Subject], list[Sample], int], Result]] = {
+ANALYSES: dict[str, Callable[[list[Subject], list[Sample], int], Analysis]] = {
     "similarity": domain_similarity,
     "maps": token_maps,
     "frequency": frequency_sweep,

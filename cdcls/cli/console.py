@@ -80,7 +80,7 @@ def fail(message: str, status: int) -> None:
 
 
 def printable(text: str) -> str:
-    """Names from files must not be able to steer the terminal."""
+    """The text without control characters, so that a file's name cannot steer the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "?", text)
 
 

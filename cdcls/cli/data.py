@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 
 from cdcls.cli import options as o
 from cdcls.cli.console import BAD_INPUT, print_json, printable, text_table
-from cdcls.errors import counted, some
+from cdcls.errors import counted, first_few
 from cdcls.settings import EvaluationSettings
 
 app = typer.Typer(help="Inspect and download datasets.", no_args_is_help=True, rich_markup_mode=None)
@@ -64,7 +64,7 @@ def _as_text(summary: dict[str, Any]) -> str:
         "",
         *filter(None, [summary["benchmark"], *summary["notes"]]),
         f"Duplicates: {counted(len(summary['duplicates']), 'set')} of identical files.",
-        *(f"  {some(paths, 3)}" for paths in summary["duplicates"][:5]),
+        *(f"  {first_few(paths, 3)}" for paths in summary["duplicates"][:5]),
         f"On all images: {summary['episodes']['all']}",
         f"As a search's target, split in two: {summary['episodes']['split']}",
         f"{counted(len(summary['problems']), 'problem')}{':' if summary['problems'] else '.'}",

@@ -56,7 +56,7 @@ def evaluate(
         raise InputError(f"--support {_NO_EPISODES}")
     datasets = dict(zip(short_names(data), (o.read_dataset(context, path) for path in data), strict=True))
 
-    from cdcls.fewshot import benchmark
+    from cdcls.fewshot import benchmark, labelling
 
     export, encoder = o.load_encoder(context, model)
     datasets = {name: o.for_model(dataset, encoder) for name, dataset in datasets.items()}
@@ -66,9 +66,16 @@ def evaluate(
     chosen = {name: benchmark.choose_rows(dataset, export.splits, part) for name, dataset in datasets.items()}
     name, (rows, used) = next(iter(chosen.items()))
     if support:
-        result = benchmark.evaluate_fixed(encoder, o.read_dataset(context, support), method, datasets[name], rows)
+        examples = o.read_dataset(context, support)
+        fitted = labelling.fit_support(encoder, examples, method)
+        seen = set(examples.digests), labelling.group_digests(examples, range(len(examples)))
+        result = labelling.evaluate_labels(fitted, examples.classes, datasets[name], rows, *seen)
+        result |= {"ci95": None, "method": fitted.adapt_.method, "support_images": len(examples)}
     elif export.classes:
-        result = benchmark.evaluate_classifier(o.as_classifier(context, encoder), export.splits, datasets[name], rows)
+        groups = {group for split in export.splits.values() for group in split.get("groups", ())}
+        seen = benchmark.used_digests(export.splits), groups
+        classifier = o.as_classifier(context, encoder)
+        result = labelling.evaluate_labels(classifier, export.classes, datasets[name], rows, *seen)
     else:
         pools = {
             name: (benchmark.episode_pool(datasets[name], rows, evaluation), used)
@@ -79,7 +86,7 @@ def evaluate(
     result |= {"precision": encoder.precision, "image_size": encoder.image_size}
     result["features"] = encoder.module.features.dotted()
     result["cautions"] = [
-        caution for name in chosen for caution in benchmark.on_spent_rows(datasets[name], export.splits, *chosen[name])
+        caution for name in chosen for caution in benchmark.on_used_rows(datasets[name], export.splits, *chosen[name])
     ]
     if as_json:
         print_json(result)
@@ -100,12 +107,13 @@ def _episodes_text(result: dict[str, Any]) -> str:
     for cell in result["results"]:
         by_shot.setdefault(cell["shot"], []).append(cell)
     columns = next(iter(by_shot.values()))
-    rows = [
-        [f"{shot}-shot", *(f"{cell['accuracy']:.2f} ± {cell['ci95']:.2f}" for cell in cells)]
-        + [f"{fmean(cell['accuracy'] for cell in cells):.2f}"] * (len(cells) > 1)
-        for shot, cells in by_shot.items()
-    ]
-    header = [f"{result['way']}-way", *(cell["data"] for cell in columns)] + ["Average"] * (len(columns) > 1)
+    header, rows = [f"{result['way']}-way", *(cell["data"] for cell in columns)], []
+    if len(columns) > 1:
+        header.append("Average")
+    for shot, cells in by_shot.items():
+        rows.append([f"{shot}-shot", *(f"{cell['accuracy']:.2f} ± {cell['ci95']:.2f}" for cell in cells)])
+        if len(cells) > 1:
+            rows[-1].append(f"{fmean(cell['accuracy'] for cell in cells):.2f}")
     lines = [text_table(header, rows), ""]
     lines += [f"{c['data']}: part {c['part']}, {c['images']:,} images of {c['classes']} classes." for c in columns]
     lines.append(

@@ -10,7 +10,7 @@ from typer import Argument, Context, Option
 from cdcls.cli import options as o
 from cdcls.cli.console import print_json, printable, text_table
 from cdcls.cli.evaluate import confusion_text
-from cdcls.storage import require_vacant, staged
+from cdcls.storage import atomic_write, require_empty_folder
 
 
 @o.reads_data
@@ -32,7 +32,7 @@ def fit(
     as_json: o.Json = False,
 ) -> None:
     """Make a classifier from your images, and estimate its accuracy on new ones."""
-    require_vacant(out)
+    require_empty_folder(out)
     dataset = o.read_dataset(context, data)
 
     from cdcls import hardware
@@ -41,7 +41,7 @@ def fit(
 
     hardware.keep_freed_memory()
     export, encoder = o.load_encoder(context, model)
-    with staged(Path(os.path.abspath(out))) as draft:
+    with atomic_write(Path(os.path.abspath(out))) as draft:
         draft.mkdir()  # fails now, and not after the work, where nothing can be written
         classifier, result = fit_classifier(export, encoder, dataset, o.given(context, ("blocks", "parts")), seed)
         write_export(classifier, draft)
@@ -52,7 +52,7 @@ def fit(
 
 
 def _text(result: dict[str, Any], out: Path) -> str:
-    """The answer comes last, where the eye rests."""
+    """What `cdcls fit` prints. The answer comes last, so that it stays in view."""
     blocks = [confusion_text(result)]
     if rows := [[row["least_score"], f"{row['kept']:.0f}%", f"{row['accuracy']:.1f}%"] for row in result["confidence"]]:
         blocks.append(text_table(["score at least", "images kept", "right"], rows))

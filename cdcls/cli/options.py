@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
-from cdcls.errors import InputError, some
+from cdcls.errors import InputError, first_few
 from cdcls.plugins import use_imports
 from cdcls.settings import HEADS, Precision
 
@@ -137,7 +137,7 @@ def for_model(target: "Dataset", encoder: "Encoder") -> "Dataset":
 
 
 def as_classifier(context: Context, encoder: "Encoder") -> "Classifier":
-    """For a command without --support."""
+    """The model as a classifier, for a command without --support. Raises if it is none."""
     from cdcls.model import Classifier
     from cdcls.settings import AdaptSettings
 
@@ -149,7 +149,7 @@ def as_classifier(context: Context, encoder: "Encoder") -> "Classifier":
     if unused := [
         f"--{name.replace('_', '-')}" for name in given(context, [*AdaptSettings.model_fields, "grey_range"])
     ]:
-        raise InputError(f"{model} is fitted already. Leave out {some(unused)}, or give examples with --support.")
+        raise InputError(f"{model} is fitted already. Leave out {first_few(unused)}, or give examples with --support.")
     return encoder
 
 

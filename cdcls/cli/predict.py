@@ -8,7 +8,7 @@ from typer import Argument, Context, Option
 
 from cdcls.cli import options as o
 from cdcls.cli.console import print_json, printable
-from cdcls.errors import InputError, counted, some
+from cdcls.errors import InputError, counted, first_few
 from cdcls.markup import csv_table
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,7 @@ def predict(
     examples = None if support is None else o.read_dataset(context, support)
     paths = _readable_images(inputs, skip_unreadable)
 
-    from cdcls.fewshot.benchmark import fit_support
+    from cdcls.fewshot.labelling import fit_support
 
     export, encoder = o.load_encoder(context, model)
     classifier = o.as_classifier(context, encoder) if examples is None else fit_support(encoder, examples, method)
@@ -76,11 +76,11 @@ def _readable_images(inputs: list[str], skip_unreadable: bool) -> list[str]:
     paths = [path for given in inputs for path in (walk_images(given) if os.path.isdir(given) else [given])]
     scans = scan_files([os.path.abspath(path) for path in paths], inputs[0])
     problems = [f"{path}: {scan.problem}" for path, scan in zip(paths, scans, strict=True) if scan.problem]
-    listed = f"{counted(len(problems), 'image')} cannot be read:\n  " + some(problems, 10, "\n  ")
+    listed = f"{counted(len(problems), 'image')} cannot be read:\n  " + first_few(problems, 10, "\n  ")
     if problems and not skip_unreadable:
-        raise InputError(f"{listed}\nMend them, or leave them out with --skip-unreadable.")
+        raise InputError(f"{listed}\nFix them, or leave them out with --skip-unreadable.")
     if problems:
         log.warning("%s", listed)
     if len(problems) == len(paths):
-        raise InputError(f"There is no image in {some(inputs)}. Give image files, or folders that hold some.")
+        raise InputError(f"There is no image in {first_few(inputs)}. Give image files, or folders that hold some.")
     return [path for path, scan in zip(paths, scans, strict=True) if not scan.problem]

@@ -11,12 +11,12 @@ from typing import TypeVar
 from filelock import FileLock
 from joblib import cpu_count
 
-from cdcls.storage import remove, staged
+from cdcls.storage import atomic_write, remove
 
 SECTIONS = ("pixels", "scans", "unpacked", "builtin")
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
 def cache_root() -> Path:
@@ -33,7 +33,7 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
             if not path.exists():
                 for leftover in path.parent.glob(f".{path.name}.*.partial"):
                     remove(leftover)
-                with staged(path) as draft:
+                with atomic_write(path) as draft:
                     build(draft)
     return path
 
@@ -49,10 +49,10 @@ def clear_cache() -> None:
         remove(cache_root() / section)
 
 
-def in_threads(function: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
+def map_in_threads(function: Callable[[Item], T], items: Iterable[Item]) -> Iterator[T]:
     """Like `map`, on several cores, and never more than a few results ahead of the reader."""
     threads, remaining = min(cpu_count(), 16), iter(items)
-    pending: deque[Future[list[Result]]] = deque()
+    pending: deque[Future[list[T]]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         while chunk := list(islice(remaining, 16)):
             pending.append(pool.submit(list, map(function, chunk)))

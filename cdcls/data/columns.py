@@ -8,7 +8,7 @@ from pathlib import Path
 
 from cdcls.data.spec import DataSpec
 from cdcls.data.tree import Tree, is_image, stem_of
-from cdcls.errors import InputError, some, suggest
+from cdcls.errors import InputError, first_few, suggest
 
 # Column names in lower case without punctuation. A name of an earlier tier beats any of a later one.
 # A new name would change how a released study reads its table, so other columns are found by their content.
@@ -57,7 +57,7 @@ def find_columns(file: Path, header: list[str], spec: DataSpec) -> dict[str, int
 
 def which_column(file: Path, role: str, names: list[str]) -> str:
     return (
-        f"{file}: the columns {some(map(repr, names), 8)} could each hold the {role}. "
+        f"{file}: the columns {first_few(map(repr, names), 8)} could each hold the {role}. "
         f"Name one with --{role}-column (in a study, `{role}_column:`), or rename the others."
     )
 
@@ -81,7 +81,7 @@ def image_columns(rows: list[list[str]], images: Tree) -> tuple[list[int], int]:
 
 
 def dividing_columns(rows: Iterable[list[str]], candidates: list[int]) -> list[int]:
-    """Those that sort the rows into classes: two or more, of two rows or more on average."""
+    """The columns that sort the rows into classes: two or more, of two rows or more on average."""
     values: dict[int, set[str]] = {column: set() for column in candidates}
     count = 0
     for row in rows:

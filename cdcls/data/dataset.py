@@ -11,13 +11,12 @@ import numpy as np
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from cdcls.data.derived import Row, find_copies, find_masks, is_called_augmented
-from cdcls.data.layouts import list_images
-from cdcls.data.scale import IMAGE_BY_IMAGE, Kind, Levels, Scale, Span
-from cdcls.data.scan import scan_files
-from cdcls.data.spec import DataSpec, Entry, Listing
+from cdcls.data import format1
+from cdcls.data.scale import Kind, Scale, Span
+from cdcls.data.selection import deep_levels, select_images
+from cdcls.data.spec import DataSpec, Entry
 from cdcls.digests import digest
-from cdcls.errors import InputError, counted, some
+from cdcls.errors import InputError, counted, first_few
 
 log = logging.getLogger(__name__)
 
@@ -57,7 +56,7 @@ class Dataset:
 
     @cached_property
     def fingerprint(self) -> str:
-        """Equal for the same images, classes, groups and scale, wherever they lie."""
+        """A hash of the images, classes, groups and scale. It does not depend on where the files lie."""
         return digest([self.digests, self.labels.tolist(), self.units.tolist(), *self.spans])
 
     @property
@@ -66,7 +65,7 @@ class Dataset:
         return sorted(item for item in self.scale.spans.items() if item[0] in self.deep)
 
     def for_model(self, scale: Scale) -> "Dataset":
-        """With the scale that a model keeps, where that suits the images."""
+        """The dataset with a model's pixel scale, where that suits the images."""
         dataset = replace(self, scale=self.scale.following(scale))
         if dataset.spans != self.spans:
             log.warning("%s: the model's own scale is used instead: %s.", self.spec.path, dataset.scale)
@@ -78,7 +77,9 @@ class Dataset:
         if 2 * len(small) <= len(self):
             return []
         which = f"All {len(self):,}" if len(small) == len(self) else f"{len(small):,} of the {len(self):,}"
-        size = "{}{} × {}".format("at most " * (len(np.unique(small, axis=0)) > 1), *small.max(axis=0))
+        size = "{} × {}".format(*small.max(axis=0))
+        if len(np.unique(small, axis=0)) > 1:
+            size = f"at most {size}"
         return [f"{which} images are {size}, and are enlarged to an input of {image_size} px, which adds no detail."]
 
     @property
@@ -86,8 +87,11 @@ class Dataset:
         return len(set(self.groups) - {None}) or None
 
     def remarks(self) -> list[str]:
-        skipped = f"Skipped {counted(len(self.problems), 'image')} that cannot be used: {some(self.problems, 2, '; ')}"
-        return self.notes + [skipped] * bool(self.problems)
+        """The notes, and one on the images that were skipped."""
+        if not self.problems:
+            return self.notes
+        examples = first_few(self.problems, 2, "; ")
+        return [*self.notes, f"Skipped {counted(len(self.problems), 'image')} that cannot be used: {examples}"]
 
     def class_counts(self) -> dict[str, int]:
         counts = np.bincount(self.labels, minlength=len(self.classes))
@@ -98,10 +102,10 @@ def open_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
     """A dataset that is ready for use: any image that cannot be used is an error, unless the spec skips it."""
     dataset = inspect_dataset(spec, as_source=as_source)
     if dataset.problems and not spec.skip_unreadable:
-        listed = some(dataset.problems, 10, "\n  ")
+        listed = first_few(dataset.problems, 10, "\n  ")
         raise InputError(
             f"{spec.path}: {counted(len(dataset.problems), 'image')} cannot be used:\n  {listed}\n"
-            "Mend them, or leave them out with --skip-unreadable (in a study, `skip_unreadable: true`)."
+            "Fix them, or leave them out with --skip-unreadable (in a study, `skip_unreadable: true`)."
         )
     if len(dataset.classes) < 2:
         raise InputError(
@@ -114,14 +118,9 @@ def open_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
 
 def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
     """The usable images, with the others named in `problems`."""
-    listing = list_images(spec, as_source=as_source)
-    rows = _usable_rows(listing, spec)
-    if spec.rules > 1 and not spec.keep_masks:
-        rows = _without_masks(rows, listing.notes)
-    if spec.rules > 1 and spec.group_column != "none" and not any(entry.group for entry, _ in rows):
-        rows = _with_copies_grouped(rows, listing.notes)
-    levels = [Levels(*scan.levels) for _, scan in rows if scan.levels]
-    scale = _scale(levels, spec)
+    select = format1.select_images if spec.rules == 1 else select_images
+    listing, rows, scale = select(spec, as_source=as_source)
+    levels = deep_levels(rows)
     if levels:
         listing.notes.append(f"More than 8 bits in {counted(len(levels), 'image')}: {scale}.")
 
@@ -146,49 +145,6 @@ def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
     )
 
 
-def _usable_rows(listing: Listing, spec: DataSpec) -> list[Row]:
-    rows = []
-    for entry, scan in zip(
-        listing.entries, scan_files([each.path for each in listing.entries], spec.path), strict=True
-    ):
-        if scan.problem or scan.rules > spec.rules:
-            listing.problems.append(f"{entry.path}: {scan.problem or 'its format is not read under `rules: 1`'}")
-        else:
-            rows.append((entry, scan))
-    return rows
-
-
-def _without_masks(rows: list[Row], notes: list[str]) -> list[Row]:
-    if masks := find_masks(rows):
-        notes.append(
-            f"Left out {counted(len(masks), 'mask')} of other images, such as {min(masks)}. "
-            "If they are no masks, use --keep-masks (in a study, `keep_masks: true`)."
-        )
-    return [(entry, scan) for entry, scan in rows if entry.path not in masks]
-
-
-def _with_copies_grouped(rows: list[Row], notes: list[str]) -> list[Row]:
-    if photos := find_copies([entry for entry, _ in rows]):
-        notes.append(
-            f"By their names, {counted(len(photos), 'image')} are augmented copies of {len(set(photos.values())):,}, "
-            f"such as {os.path.basename(min(photos))}. Each photo's copies form a group, which no split cuts. "
-            "If they are no copies, use --group-column none (in a study, `group_column: none`)."
-        )
-    if strays := [entry.path for entry, _ in rows if entry.path not in photos and is_called_augmented(entry.path)]:
-        notes.append(
-            f"The names of {counted(len(strays), 'image')}, such as {os.path.basename(strays[0])}, suggest augmented "
-            "copies, but not of which photo. Copies on both sides of a split flatter a score: use --exclude or "
-            "--group-pattern."
-        )
-    return [(entry._replace(group=photos.get(entry.path)), scan) for entry, scan in rows]
-
-
-def _scale(levels: list[Levels], spec: DataSpec) -> Scale:
-    if spec.grey_range:
-        return Scale(spans={each.kind: spec.grey_range for each in levels}, fixed=bool(levels))
-    return Scale.of(levels) if spec.rules > 1 else IMAGE_BY_IMAGE
-
-
 def _order(entry: Entry) -> str:
     return unicodedata.normalize("NFC", entry.order or os.path.basename(entry.path))
 
@@ -202,4 +158,4 @@ def _sorted_classes(names: set[str]) -> list[str]:
 def _case_notes(classes: list[str]) -> list[str]:
     spellings = Counter(name.casefold() for name in classes)
     twins = [repr(name) for name in classes if spellings[name.casefold()] > 1]
-    return [f"These labels differ only in case, and count as separate classes: {some(twins)}."] if twins else []
+    return [f"These labels differ only in case, and count as separate classes: {first_few(twins)}."] if twins else []

@@ -11,12 +11,10 @@ import numpy as np
 import PIL
 from PIL import Image, ImageOps, TiffImagePlugin
 
-from cdcls.data.scale import is_unsigned_16
-
 Picture: TypeAlias = Image.Image | np.ndarray
 
 # Part of the caches' keys. Raise the number when the same file would give other pixels or another scan.
-DECODER = (2, PIL.__version__)
+DECODER = (3, PIL.__version__)
 MAX_PIXELS = 175_000_000
 MAX_FILE_BYTES = 2**30
 
@@ -36,7 +34,7 @@ class UnreadableImage(Exception):
 class Decoded(NamedTuple):
     picture: Picture
     size: tuple[int, int]  # upright, and in full also for a thumbnail
-    rules: int  # the first that read such a file
+    format: str
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
@@ -51,7 +49,7 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
 
 
 def decode(raw: bytes, *, thumbnail: bool = False) -> Decoded:
-    """With `thumbnail`, a JPEG is read to its end but as small as an eighth, which is enough to check it."""
+    """Decode an image file. With `thumbnail`, a JPEG is read whole but at an eighth of its size, to check it."""
     if not raw:
         raise UnreadableImage("the file is empty")
     if raw.startswith(b"version https://git-lfs"):
@@ -61,8 +59,7 @@ def decode(raw: bytes, *, thumbnail: bool = False) -> Decoded:
     except (UnreadableImage, MemoryError):
         raise
     except Image.UnidentifiedImageError:
-        picture = _without_pillow(raw)
-        return Decoded(picture, _size(picture), 2)
+        return _without_pillow(raw)
     except Image.DecompressionBombError:
         raise UnreadableImage(_TOO_LARGE) from None
     except Exception as error:  # Pillow's decoders raise many types on damaged input
@@ -114,8 +111,7 @@ def _with_pillow(raw: bytes, thumbnail: bool) -> Decoded:
         again = Image.open(io.BytesIO(raw), formats=_FORMATS)
         again.tile = low_byte_tiles
         picture = np.asarray(picture, np.uint16) << 8 | np.asarray(from_pillow(again))
-    newer = image.format == "AVIF" or (isinstance(picture, np.ndarray) and not is_unsigned_16(picture))
-    return Decoded(picture, size, 2 if newer else 1)
+    return Decoded(picture, size, str(image.format))
 
 
 def _low_byte_tiles(image: Any) -> list[Any]:
@@ -145,7 +141,7 @@ def _check_tiff(raw: bytes) -> None:
         )
 
 
-def _without_pillow(raw: bytes) -> Picture:
+def _without_pillow(raw: bytes) -> Decoded:
     if raw.startswith(b"\x93NUMPY"):  # as the cache keeps the images of an .npz file
         name, read = "NumPy", _numpy
     elif raw[128:132] == b"DICM":
@@ -155,7 +151,8 @@ def _without_pillow(raw: bytes) -> Picture:
     else:
         raise UnreadableImage("this is not a whole JPEG, PNG, TIFF, BMP, WebP or AVIF image; convert another format")
     try:
-        return read(io.BytesIO(raw))
+        picture = read(io.BytesIO(raw))
+        return Decoded(picture, _size(picture), name)
     except ModuleNotFoundError as error:
         remedy = f"convert it to PNG, or run `pip install {str(error.name).replace('_', '-')}`"
         raise UnreadableImage(f"{name} is not read without the `formats` extra; {remedy}") from None

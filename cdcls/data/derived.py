@@ -1,4 +1,4 @@
-"""Images that were made from other images of the dataset: masks, and augmented copies."""
+"""Finding images that were made from other images of the dataset: masks, and augmented copies."""
 
 import os
 import re

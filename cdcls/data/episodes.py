@@ -22,7 +22,7 @@ class Episodes(NamedTuple):
 def sample_episodes(
     labels: np.ndarray, way: int, shot: int, queries: int, count: int, seed: int, groups: np.ndarray | None = None
 ) -> Episodes:
-    """With `groups`, no group has images in both the support and the queries of an episode."""
+    """Draw episodes. With `groups`, no group has images in both the support and the queries of an episode."""
     rng = np.random.default_rng([seed, way, shot, queries])
     order = np.argsort(labels, kind="stable")
     _, starts, sizes = np.unique(labels[order], return_index=True, return_counts=True)

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from cdcls.errors import InputError, suggest
-from cdcls.storage import require_vacant, staged
+from cdcls.storage import atomic_write, require_empty_folder
 
 # name → torchvision's class, where it leaves the class folders, and our folder's name
 DATASETS = {
@@ -29,11 +29,11 @@ def fetch(name: str, root: Path | None = None) -> Path:
     folder = (root or Path(os.environ.get("CDCLS_DATA") or "data")) / folder_name
     if folder.is_dir() and any(folder.iterdir()):
         return folder
-    require_vacant(folder)
+    require_empty_folder(folder)
 
     import torchvision
 
-    with staged(folder) as draft, tempfile.TemporaryDirectory(dir=folder.parent, prefix=".fetch-") as scratch:
+    with atomic_write(folder) as draft, tempfile.TemporaryDirectory(dir=folder.parent, prefix=".fetch-") as scratch:
         try:
             with redirect_stdout(sys.stderr):
                 getattr(torchvision.datasets, downloader)(scratch, download=True)

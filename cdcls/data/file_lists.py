@@ -4,15 +4,15 @@ import json
 import re
 from pathlib import Path
 
-from cdcls.data.cells import MAX_BYTES, read_label_bytes, read_label_text, suffix_of
 from cdcls.data.locate import Listed, locate
+from cdcls.data.rows import MAX_BYTES, read_label_bytes, read_label_text, suffix_of
 from cdcls.data.spec import DataSpec, Listing
 from cdcls.data.tree import Tree
 from cdcls.errors import InputError
 
 
 def is_file_list(file: Path) -> bool:
-    """Whatever its encoding: without their zero bytes, UTF-16 and UTF-32 spell the key as the others do."""
+    """Whether a file is one of the benchmark's JSON lists. Zero bytes are skipped, so that UTF-16 matches too."""
     if suffix_of(file) != ".json" or file.stat().st_size > MAX_BYTES:
         return False
     return b'"image_names"' in read_label_bytes(file).replace(b"\0", b"")
@@ -46,7 +46,10 @@ def _label(file: Path, label: object) -> int | str:
 
 
 def _label_names(labels: set[int | str], names: list[object]) -> dict[int | str, str]:
-    """Labels index the names, or count on from another split's labels, or are all that there is."""
+    """Each image's class name.
+
+    Labels index the names, or count on from another split's labels, or are all that there is.
+    """
     numbers = sorted(label for label in labels if isinstance(label, int))
     if len(numbers) == len(labels) and len(set(map(str, names))) == len(names):
         if all(0 <= number < len(names) for number in numbers):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cdcls.data.spec import DataSpec, Entry, Listing
 from cdcls.data.tree import Tree, is_image
-from cdcls.errors import InputError, counted, some
+from cdcls.errors import InputError, counted, first_few
 
 
 def walk_images(folder: str | Path) -> Iterator[str]:
@@ -36,13 +36,13 @@ def _read_by_pattern(root: Path, pattern: str, tree: Tree) -> Listing:
     if not listing.entries:
         raise InputError(
             f"The label pattern {pattern} matches none of the {counted(len(paths), 'image')} in {root}: "
-            f"{some(map(tree.relative, paths), 3)}. Without a slash it sees the name, and with one the path."
+            f"{first_few(map(tree.relative, paths), 3)}. Without a slash it sees the name, and with one the path."
         )
     return listing
 
 
 def _read_class_folders(root: Path, depth: int, tree: Tree) -> Listing:
-    listing, folders, loose = Listing(f"class folders in {root}", []), [root], 0
+    listing, folders, loose = Listing(f"class folders in {root}", [], labels_from="class folders"), [root], 0
     for _ in range(depth):
         loose += sum(is_image(path) for folder in folders for path in tree.children(folder)[1])
         folders = [inner for folder in folders for inner in tree.folders(folder)]
@@ -58,9 +58,9 @@ def _read_class_folders(root: Path, depth: int, tree: Tree) -> Listing:
     if depth > 1 and not listing.entries:
         raise InputError(f"{root} has no images {depth} folders down. Give a smaller --class-depth.")
     if empty:
-        listing.notes.append(f"Folders without images are not classes: {some(empty)}.")
+        listing.notes.append(f"Folders without images are not classes: {first_few(empty)}.")
     if others:
-        listing.notes.append(f"Files without an image's extension are not read: {some(others, 3)}.")
+        listing.notes.append(f"Files without an image's extension are not read: {first_few(others, 3)}.")
     if loose:
         listing.notes.append(f"Left out: {counted(loose, 'image')} outside any class folder.")
     return listing

@@ -7,7 +7,7 @@ from typing import TypeAlias
 import numpy as np
 from PIL import Image
 
-from cdcls.data.cache import in_threads
+from cdcls.data.cache import map_in_threads
 from cdcls.data.decoding import Picture, UnreadableImage, decode, from_array, from_pillow, read_bytes
 from cdcls.data.scale import IMAGE_BY_IMAGE, Levels, Scale
 from cdcls.errors import InputError
@@ -31,7 +31,7 @@ def several(images: Iterable[ImageLike]) -> Iterable[ImageLike]:
 
 def measure_scale(sources: Iterable[ImageLike]) -> Scale:
     """The scale that these images would have as a dataset."""
-    pictures = in_threads(lambda source: _picture(source, thumbnail=True), sources)
+    pictures = map_in_threads(lambda source: _picture(source, thumbnail=True), sources)
     return Scale.of(Levels.of(picture) for picture in pictures if isinstance(picture, np.ndarray))
 
 

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cdcls.data.cells import JSON_SUFFIXES, TABLE_SUFFIXES, suffix_of
 from cdcls.data.file_lists import is_file_list, read_file_list
 from cdcls.data.packed import PICKLE_SUFFIXES, read_npz, read_parquet, read_pickle
+from cdcls.data.rows import JSON_SUFFIXES, TABLE_SUFFIXES, suffix_of
 from cdcls.data.spec import DataSpec, Listing
 from cdcls.data.splits import choose_split, only
-from cdcls.data.tables import NoImages, NotUnderstood, Table, open_table, read_table
+from cdcls.data.tables import LabelTable, NoImages, NotUnderstood, open_table, read_table
 from cdcls.data.tree import Tree
 from cdcls.errors import InputError
 
@@ -22,13 +22,15 @@ class LabelFiles:
 
 
 def find_label_files(files: list[Path], spec: DataSpec, tree: Tree, *, packed: bool) -> LabelFiles:
-    """With `packed`, also the files that hold images themselves."""
+    """The files that may hold labels. With `packed`, also those that hold images themselves."""
     found, tables = LabelFiles(), []
     lists = [file for file in files if is_file_list(file)]
     for file in files:
         suffix = suffix_of(file)
-        if (spec.rules == 1 and suffix in JSON_SUFFIXES) or (spec.rules > 1 and "submission" in file.name.lower()):
+        if spec.uses_heuristics and "submission" in file.name.lower():
             continue  # a competition's sample submission has made-up labels
+        if suffix in JSON_SUFFIXES and not spec.uses_heuristics:
+            continue
         try:
             tables += [open_table(file, spec, tree)] if suffix in TABLE_SUFFIXES and file not in lists else []
         except NoImages as error:
@@ -39,14 +41,16 @@ def find_label_files(files: list[Path], spec: DataSpec, tree: Tree, *, packed: b
             found.complaints.append(str(error))
             found.puzzling |= suffix not in (".txt", ".json")
     found.guessed = [table.file for table in tables if table.guessed]
-    kinds = [{".parquet"}, PICKLE_SUFFIXES] + [{".npz"}] * (spec.rules > 1)
+    kinds = [{".parquet"}, PICKLE_SUFFIXES]
+    if spec.uses_heuristics:
+        kinds.append({".npz"})
     archives = [[file for file in files if packed and file.suffix.lower() in suffixes] for suffixes in kinds]
     found.sure = next(filter(None, [lists, _best([table for table in tables if not table.guessed]), *archives]), [])
     return found
 
 
-def _best(tables: list[Table]) -> list[Path]:
-    def rank(table: Table) -> tuple[bool, bool, int]:
+def _best(tables: list[LabelTable]) -> list[Path]:
+    def rank(table: LabelTable) -> tuple[bool, bool, int]:
         kind = ["ChestX", "one-hot", "HAM10000", "table"].index(table.kind)
         return table.by_content, suffix_of(table.file) in JSON_SUFFIXES, kind
 

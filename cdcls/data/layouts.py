@@ -2,30 +2,31 @@
 
 import os
 from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from cdcls.data.builtin import builtin_folder
-from cdcls.data.cells import suffix_of
 from cdcls.data.folders import captured, read_paths
 from cdcls.data.label_files import LabelFiles, find_label_files, read_files, read_label_files
 from cdcls.data.names import PHOTO_WORDS, is_of_masks, split_in
+from cdcls.data.rows import suffix_of
 from cdcls.data.spec import BUILTIN_PREFIX, DataSpec, Listing
 from cdcls.data.splits import choose_split, only, split_folders
 from cdcls.data.tree import Tree
-from cdcls.errors import InputError, some
+from cdcls.errors import InputError, first_few
 
 _AS_CLASSES = "To take the subfolders for the classes, use --layout folders (in a study, `layout: folders`)."
 _BY_PATTERN = "--label-pattern (in a study, `label_pattern:`), such as '^([a-z]+)' for cat.1.jpg"
 
 
-def list_images(spec: DataSpec, *, as_source: bool) -> Listing:
+def list_images(spec: DataSpec, *, as_source: bool, ignored: Sequence[str] = ()) -> Listing:
+    """The images and labels at the spec's path, less the files that match a pattern in `ignored`."""
     if spec.path.startswith(BUILTIN_PREFIX):
         path = builtin_folder(spec.path.removeprefix(BUILTIN_PREFIX))
     else:
         path = Path(os.path.abspath(os.path.expanduser(spec.path)))
-    unknown_then = ["*.dicom"] if spec.rules == 1 else []
-    tree = Tree(path.parent if path.is_file() else path, spec.include, [*spec.exclude, *unknown_then])
+    tree = Tree(path.parent if path.is_file() else path, spec.include, [*spec.exclude, *ignored])
     if path.is_dir():
         listing = (
             read_paths(path, spec, tree) if spec.layout == "folders" else _read_folder(path, spec, tree, as_source)
@@ -37,7 +38,7 @@ def list_images(spec: DataSpec, *, as_source: bool) -> Listing:
     else:
         listing = read_files([path], spec, tree)
     if idle := [pattern for pattern in (*spec.include, *spec.exclude) if pattern not in tree.matched]:
-        listing.notes.append(f"These patterns match no file: {some(idle)}.")
+        listing.notes.append(f"These patterns match no file: {first_few(idle)}.")
     if spec.group_pattern:
         _group_by_pattern(listing, spec.group_pattern, tree)
     return listing
@@ -52,7 +53,7 @@ def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> L
         found = find_label_files(files, spec, tree, packed=not with_images)
         if found.sure:
             listing = read_label_files(folder, found.sure, spec, tree, as_source)
-            if like_classes and listing.layout.startswith("table"):
+            if like_classes and listing.labels_from == "table":
                 listing.notes.append(f"Labels come from the {listing.layout}. {_AS_CLASSES}")
             return listing
     except InputError as error:
@@ -61,12 +62,12 @@ def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> L
     try:
         listing = _read_subfolders(folder, with_images, spec, tree, as_source)
         if found.puzzling and (doubtful := set(filter(split_in, {entry.label for entry in listing.entries}))):
-            raise InputError(f"{folder}: {some(sorted(doubtful))} may be a split and no class. {_AS_CLASSES}")
+            raise InputError(f"{folder}: {first_few(sorted(doubtful))} may be a split and no class. {_AS_CLASSES}")
     except InputError as error:
         if found.guessed:
             return read_label_files(folder, found.guessed, spec, tree, as_source)
         raise InputError("\n".join([*found.complaints[:3], str(error)])) from None
-    if spec.rules > 1 and not spec.labels_in_paths and listing.layout.startswith("class folders"):
+    if spec.uses_heuristics and not spec.labels_in_paths and listing.labels_from == "class folders":
         _refuse_contradiction(listing, _rival_tables(found, with_images, spec, tree), spec, tree)
         listing.notes += [f"Classes are the folders' names. {complaint}" for complaint in found.complaints[:1]]
     return listing
@@ -78,7 +79,7 @@ def _read_subfolders(folder: Path, with_images: list[Path], spec: DataSpec, tree
         inner = only(folder, chosen)
         if len(splits) > 1 and not (tree.folders(inner) or tree.other_files(inner) or spec.label_pattern):
             raise InputError(
-                f"{folder}: {some(path.name for path in splits)} are splits, and hold unlabelled images, such as "
+                f"{folder}: {first_few(path.name for path in splits)} are splits, and hold unlabelled images, such as "
                 f"{os.path.basename(next(tree.images(inner)))}. Add class folders, a table, or a {_BY_PATTERN}. "
                 "If they are classes after all, use --layout folders."
             )
@@ -88,7 +89,7 @@ def _read_subfolders(folder: Path, with_images: list[Path], spec: DataSpec, tree
 
     below = with_images or tree.folders(folder)
     photos = [path for path in below if not is_of_masks(path.name)]
-    if spec.rules > 1 and len(photos) == 1 and photos[0].name.lower() in PHOTO_WORDS and not spec.labels_in_paths:
+    if spec.uses_heuristics and len(photos) == 1 and photos[0].name.lower() in PHOTO_WORDS and not spec.labels_in_paths:
         below = photos  # images/ beside masks/
     wraps = len(below) == 1 and not folder.resolve().is_relative_to(below[0].resolve())  # as EuroSAT/2750
     if wraps and not (spec.label_pattern and tree.has_own_images(folder)):
@@ -98,8 +99,8 @@ def _read_subfolders(folder: Path, with_images: list[Path], spec: DataSpec, tree
 
 
 def _check_classes(folder: Path, classes: list[Path], spec: DataSpec, tree: Tree) -> None:
-    names, example = some(path.name for path in classes), next(tree.images(folder), None)
-    others = some(path.name for path in tree.other_files(folder))
+    names, example = first_few(path.name for path in classes), next(tree.images(folder), None)
+    others = first_few(path.name for path in tree.other_files(folder))
     unread = f" No labels were found in {others}." if others else ""
     if example is None:
         admitted = " that --include and --exclude admit" if spec.include or spec.exclude else ""
@@ -139,7 +140,7 @@ def _refuse_contradiction(listing: Listing, tables: list[Path], spec: DataSpec, 
         if mixed := [name for name in labels if len(labels[name]) > 1]:
             raise InputError(
                 f"The classes could be the folders, but {table} divides the images of {mixed[0]} into "
-                f"{some(map(repr, sorted(labels[mixed[0]])))}. If those are the labels, give that file's path. If "
+                f"{first_few(map(repr, sorted(labels[mixed[0]])))}. If those are the labels, give that file's path. If "
                 "the folders are, use --class-depth 1 (in a study, `class_depth: 1`)."
             )
 
@@ -147,7 +148,7 @@ def _refuse_contradiction(listing: Listing, tables: list[Path], spec: DataSpec, 
 def _group_by_pattern(listing: Listing, pattern: str, tree: Tree) -> None:
     groups = [captured(pattern, entry.order or entry.path, tree) for entry in listing.entries]
     if not any(groups):
-        names = some((tree.relative(entry.path) for entry in listing.entries), 3)
+        names = first_few((tree.relative(entry.path) for entry in listing.entries), 3)
         raise InputError(f"The group pattern {pattern} matches none of {names}. With a slash it sees the whole path.")
     if alone := groups.count(None):
         listing.notes.append(f"The group pattern does not match {alone:,} of the images, which have no group.")

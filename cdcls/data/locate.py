@@ -15,7 +15,7 @@ from urllib.parse import unquote
 from cdcls.data.names import is_of_masks, split_in
 from cdcls.data.spec import DataSpec, Entry, Listing
 from cdcls.data.tree import Tree, is_image, stem_of
-from cdcls.errors import InputError, counted, some
+from cdcls.errors import InputError, counted, first_few
 
 _UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}-")
 
@@ -56,7 +56,7 @@ def locate(rows: list[Listed], file: Path, spec: DataSpec, tree: Tree, layout: s
             listing.problems.append(f"{file}, {row.place}: {row.path} is missing from {root}")
         elif len(paths) > 1:
             raise InputError(
-                f"{file}, {row.place}: {row.path} could be any of {some(paths, 3)}. "
+                f"{file}, {row.place}: {row.path} could be any of {first_few(paths, 3)}. "
                 "List it with its folder and extension, or name the folder with --images or `images:`."
             )
         elif (owner := owners.setdefault(paths[0], row)) is row:
@@ -88,7 +88,7 @@ def named_images(file: Path, spec: DataSpec) -> Path:
 
 
 def _likeliest(paths: list[str], row: Listed, file: Path, root: Path) -> list[str]:
-    """Among namesakes: those in the folder of the row's split and of its label, and not among masks."""
+    """Of files with one name, those in the folder of the row's split and of its label, and not among masks."""
     if len(paths) < 2:
         return paths
     split, label = split_in(row.split or file.name), "/".join(_parts(row.label))
@@ -139,7 +139,10 @@ class _Index:
         return depth, by_depth[depth]
 
     def match_upload(self, listed: str) -> list[str]:
-        """An annotation tool lists an address, and puts eight hex digits and a dash before the name."""
+        """The files that an uploaded image could be.
+
+        An annotation tool lists an address, and puts eight hex digits and a dash before the name.
+        """
         name = re.split(r"/|\?d=", unquote(listed))[-1].partition("?")[0]
         if listed.endswith(f"/{name}") and not _UPLOAD_PREFIX.match(name):
             return []
@@ -169,7 +172,7 @@ class _Index:
 
 
 def _upload_name(name: str) -> str:
-    """Web servers store `my part (1).png` as `my_part_1.png`."""
+    """A name as web servers store it: `my part (1).png` becomes `my_part_1.png`."""
     return re.sub(r"[^-\w.]", "", _parts(name)[0].replace(" ", "_"))
 
 

@@ -1,4 +1,4 @@
-"""What the names of files and folders say: a split, a photo or a mask."""
+"""Telling from its name whether a file or folder is a split, a photo or a mask."""
 
 import re
 

@@ -19,7 +19,7 @@ from cdcls.data.names import split_in, words
 from cdcls.data.spec import DataSpec, Entry, Listing
 from cdcls.data.splits import choose_split
 from cdcls.digests import digest
-from cdcls.errors import InputError, some
+from cdcls.errors import InputError, first_few
 
 PICKLE_SUFFIXES = {".pkl", ".pickle"}
 MAX_ARRAY_BYTES = 8 * 2**30
@@ -33,10 +33,13 @@ def read_pickle(file: Path) -> Listing:
 
 
 def read_npz(file: Path, spec: DataSpec) -> Listing:
-    """The images are the array of three or four dimensions, and the labels the one of the same split and length."""
+    """List an .npz file's images.
+
+    The images are the array of three or four dimensions, and the labels the one of the same split and length.
+    """
     try:
         shapes = _shapes(file)
-        described = some((f"{name} {shape}" for name, shape in shapes.items()), 8)
+        described = first_few((f"{name} {shape}" for name, shape in shapes.items()), 8)
         stacks = [Path(name) for name, shape in shapes.items() if len(shape) > 2 and spec.path_column in (None, name)]
         chosen, rest, notes = choose_split(file, stacks, spec) if stacks else ([], spec, [])
         if len(chosen) != 1 or rest.split:
@@ -63,7 +66,7 @@ def read_npz(file: Path, spec: DataSpec) -> Listing:
 
 def read_parquet(files: list[Path], spec: DataSpec) -> Listing:
     columns = [spec.path_column, spec.label_column, spec.group_column]
-    layout = f"parquet {some(files, 1)}"
+    layout = f"parquet {first_few(files, 1)}"
     return _unpack(layout, files, columns, lambda: (row for file in files for row in _parquet_images(file, spec)))
 
 
@@ -172,7 +175,7 @@ def _channels_last(images: np.ndarray, file: Path) -> np.ndarray:
 
 
 def _shapes(file: Path) -> dict[str, tuple[int, ...]]:
-    """From the arrays' headers alone."""
+    """The arrays' shapes, from their headers alone."""
     shapes = {}
     with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
@@ -209,7 +212,7 @@ def _parquet_images(file: Path, spec: DataSpec) -> Iterator[_Packed]:
         columns = {role: header[position] for role, position in find_columns(file, header, spec).items()}
         if "label" not in columns:
             raise InputError(
-                f"{file} has the columns {some(header)}, not image and label. "
+                f"{file} has the columns {first_few(header)}, not image and label. "
                 "Name them with --path-column and --label-column."
             )
         described = json.loads((table.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))

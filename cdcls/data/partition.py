@@ -5,7 +5,7 @@ from collections import Counter
 import numpy as np
 
 from cdcls.data.dataset import Dataset
-from cdcls.errors import InputError, counted, some
+from cdcls.errors import InputError, counted, first_few
 from cdcls.settings import EvaluationSettings
 
 
@@ -45,7 +45,7 @@ def usable_classes(
             f"{dataset.spec.path} has {way} classes, too few for {evaluation.way}-way episodes. "
             f"Use --way {way} (in a study, evaluation.way: {way})."
         )
-    small = some(f"{dataset.classes[label]} ({counts[label]})" for label in np.flatnonzero(too_small))
+    small = first_few(f"{dataset.classes[label]} ({counts[label]})" for label in np.flatnonzero(too_small))
     where = " in each half (selection and test; groups and identical images stay together)" if halved else ""
     remedies = [fitting_episodes(counts[usable | too_small], evaluation)]
     if usable.sum() >= 2:

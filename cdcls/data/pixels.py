@@ -8,7 +8,7 @@ from typing import TypeAlias
 import numpy as np
 from PIL import Image
 
-from cdcls.data.cache import cached, in_threads
+from cdcls.data.cache import cached, map_in_threads
 from cdcls.data.dataset import Dataset
 from cdcls.data.decoding import DECODER
 from cdcls.data.images import CROPS, RESIZE_RATIO, read_image, square_view
@@ -29,7 +29,7 @@ def training_pixels(dataset: Dataset, size: int) -> Pixels:
 
 
 def training_side(dataset: Dataset, size: int) -> int:
-    """Half again the input size keeps detail for small crops, and shrinks to it with little aliasing."""
+    """The side at which training images are cached: 1.5 × the input, which keeps detail for small crops."""
     return min(int(1.5 * size), int(dataset.sizes.max()))
 
 
@@ -39,7 +39,7 @@ def _pixels(dataset: Dataset, side: int, view: Callable[[Image.Image, int], np.n
             log.info("Caching %s images of %s", f"{len(dataset):,}", dataset.spec.path)
         with draft.open("wb") as file:  # written, not mapped: memory stays flat, and a full disk is an OSError
             file.writelines(
-                in_threads(lambda path: view(read_image(path, dataset.scale), side).tobytes(), dataset.paths)
+                map_in_threads(lambda path: view(read_image(path, dataset.scale), side).tobytes(), dataset.paths)
             )
 
     name = f"pixels/{digest([DECODER, view.__name__, RESIZE_RATIO, dataset.spans, dataset.digests])}-{side}.u8"

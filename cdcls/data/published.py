@@ -15,12 +15,12 @@ _EUROSAT = {
 }
 
 
-class Comparison(NamedTuple):
+class BenchmarkMatch(NamedTuple):
     sentence: str
     per_class: dict[str, int]  # the published counts, where they are known
 
 
-def compare_with_published(class_counts: dict[str, int]) -> Comparison | None:
+def compare_with_published(class_counts: dict[str, int]) -> BenchmarkMatch | None:
     """How the counts compare, if the class names are those of a benchmark dataset."""
     counts = {name.lower(): count for name, count in class_counts.items()}
     classes, images = len(counts), sum(counts.values())
@@ -48,7 +48,7 @@ def compare_with_published(class_counts: dict[str, int]) -> Comparison | None:
         return None
     differs = f"Differs from the benchmark's {name}, which has {published}; this has {images:,} in {classes}.{remark}"
     spelled = {name.lower(): name for name in (*CHEST_FINDINGS, *class_counts)}
-    return Comparison(
+    return BenchmarkMatch(
         f"Matches the benchmark's {name}: {published}." if equal else differs,
         {spelled.get(name, name): count for name, count in per_class.items()},
     )

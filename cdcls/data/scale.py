@@ -23,7 +23,7 @@ class Levels(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray) -> Self:
-        """A thousandth at each end is left aside, so that a hot or a dead pixel does not count."""
+        """The range of the values, less a thousandth at each end, so that a hot or a dead pixel does not count."""
         finite = values[np.isfinite(values)]
         if not finite.size:
             return cls(_kind(values), 0, 0)
@@ -65,7 +65,7 @@ class Scale(Settings):
         return ", and ".join(spans) or f"each is {SIXTEEN_BIT_RULE}"
 
 
-IMAGE_BY_IMAGE = Scale(fixed=True)  # what studies and exports of format 1 were made with
+IMAGE_BY_IMAGE = Scale(fixed=True)  # each image is scaled by its own range
 
 
 def is_unsigned_16(values: np.ndarray) -> bool:
@@ -77,7 +77,10 @@ def _kind(values: np.ndarray) -> Kind:
 
 
 def _span(low: float, high: float) -> Span:
-    """From 0 to 1 or to the top of the fewest bits, which leaves room for new images, unless that wastes contrast."""
+    """The values that become black and white.
+
+    From 0 to 1 or to the top of the fewest bits, which leaves room for new images, unless that wastes contrast.
+    """
     top = 1 if high <= 1 else 2 ** max(8, math.ceil(math.log2(high + 1))) - 1
     return (low, high) if low < high and (low < 0 or high - low < top / 4) else (0, top)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from cdcls.data.cache import cache_root, in_threads
+from cdcls.data.cache import cache_root, map_in_threads
 from cdcls.data.decoding import DECODER, Picture, UnreadableImage, decode, read_bytes
 from cdcls.data.scale import Levels
 from cdcls.digests import digest
@@ -26,7 +26,7 @@ class Scan(NamedTuple):
     height: int = 0
     levels: Levels | None = None  # if it has more than eight bits
     flat: bool = False  # nearly all of it has a few values, as a mask has
-    rules: int = 1
+    format: str = ""
     problem: str | None = None
 
 
@@ -39,7 +39,7 @@ def scan_files(paths: Sequence[str], dataset_path: str) -> list[Scan]:
     stale = [path for path in paths if path not in known or known[path].stamp != _stamp(path)]
     if len(stale) > 5000:
         log.info("Checking %s images of %s", f"{len(stale):,}", dataset_path)
-    known.update(zip(stale, in_threads(_scan, stale), strict=True))
+    known.update(zip(stale, map_in_threads(_scan, stale), strict=True))
     # A problem may pass while the file stays as it is: a network comes back, a decoder is installed.
     if any(not known[path].problem for path in stale):
         write_text(index, json.dumps({path: scan for path, scan in known.items() if not scan.problem}))
@@ -59,11 +59,11 @@ def _scan(path: str) -> Scan:
     stamp = _stamp(path)
     try:
         raw = read_bytes(path)
-        picture, size, rules = decode(raw, thumbnail=True)
+        picture, size, image_format = decode(raw, thumbnail=True)
     except UnreadableImage as problem:
         return Scan(stamp, problem=str(problem))
     levels = Levels.of(picture) if isinstance(picture, np.ndarray) else None
-    return Scan(stamp, hashlib.sha256(raw).hexdigest()[:16], *size, levels, _is_flat(picture), rules)
+    return Scan(stamp, hashlib.sha256(raw).hexdigest()[:16], *size, levels, _is_flat(picture), image_format)
 
 
 def _is_flat(picture: Picture) -> bool:

@@ -54,6 +54,11 @@ class DataSpec(Settings):
     """1 reads the data as studies of format 1 do, and is set in those by itself."""
 
     @property
+    def uses_heuristics(self) -> bool:
+        """Whether splits, label files and columns are recognised by more than their standard names."""
+        return self.rules > 1
+
+    @property
     def labels_in_paths(self) -> bool:
         return bool(self.class_depth or self.label_pattern)
 
@@ -121,3 +126,5 @@ class Listing:
     """One per image that is listed but cannot be used."""
     notes: list[str] = field(default_factory=list)
     """Choices made while reading that the user should know of."""
+    labels_from: Literal["table", "class folders"] | None = None
+    """Set for these two, because a folder can hold both. A published dataset's own table does not count."""

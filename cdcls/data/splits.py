@@ -5,7 +5,7 @@ from pathlib import Path
 from cdcls.data.names import is_split, split_called, split_in, words
 from cdcls.data.spec import DataSpec
 from cdcls.data.tree import Tree
-from cdcls.errors import InputError, some
+from cdcls.errors import InputError, first_few
 
 
 def split_folders(folders: list[Path], spec: DataSpec, tree: Tree) -> list[Path]:
@@ -16,7 +16,7 @@ def split_folders(folders: list[Path], spec: DataSpec, tree: Tree) -> list[Path]
         return exact
     named = [folder for folder in folders if split_in(folder.name) and "base" not in words(folder.name)]
     several = len({split_in(folder.name) for folder in named}) > 1 and 2 * len(named) >= len(folders)
-    return named if spec.rules > 1 and (several or exact == folders) else []
+    return named if spec.uses_heuristics and (several or exact == folders) else []
 
 
 def choose_split(
@@ -32,15 +32,15 @@ def choose_split(
     chosen = by_split.get(wanted) or [path for path in paths if path.name.partition(".")[0] == wanted]
     if not chosen:
         raise InputError(
-            f"{place} has no {wanted!r} split, but {some(path.name for path in paths)}. "
+            f"{place} has no {wanted!r} split, but {first_few(path.name for path in paths)}. "
             "Name one with --split (in a study, `split:`), or give its path."
         )
-    others = some(path.name for path in paths if path not in chosen)
+    others = first_few(path.name for path in paths if path not in chosen)
     note = f"Reading {chosen[0].name}, not {others}. Name another split with --split or `split:`."
     return chosen, spec.model_copy(update={"split": None}), [] if spec.split else [note]
 
 
 def only(folder: Path, paths: list[Path]) -> Path:
     if len(paths) > 1:
-        raise InputError(f"{folder}: {some(path.name for path in paths)} could each be meant. Give one's path.")
+        raise InputError(f"{folder}: {first_few(path.name for path in paths)} could each be meant. Give one's path.")
     return paths[0]

@@ -8,7 +8,7 @@ import numpy as np
 from cdcls.data.dataset import Dataset
 from cdcls.data.partition import fitting_episodes, halve, usable_classes
 from cdcls.data.published import compare_with_published
-from cdcls.errors import InputError, counted, some
+from cdcls.errors import InputError, counted, first_few
 from cdcls.settings import BackboneSettings, EvaluationSettings
 
 
@@ -21,7 +21,7 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
         copies[digest].append(row)
     duplicates = [rows for rows in copies.values() if len(rows) > 1]
     if mixed := [rows for rows in duplicates if len(set(dataset.labels[rows])) > 1]:
-        examples = some((dataset.paths[row] for row in mixed[0]), 3)
+        examples = first_few((dataset.paths[row] for row in mixed[0]), 3)
         notes.append(f"Identical files have different labels in {counted(len(mixed), 'set')}, such as {examples}.")
 
     episodes = dict.fromkeys(["all", "split"], "No episode fits.")
@@ -32,7 +32,7 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
         halves = [np.bincount(dataset.labels[side], minlength=len(counts)) for side in (selects, ~selects)]
         episodes["all"] = fitting_episodes(halves[0] + halves[1], evaluation)
         episodes["split"] = fitting_episodes(np.minimum(*halves), evaluation)
-        try:  # fewer classes than the default way is nothing to mend
+        try:  # fewer classes than the default way is nothing to fix
             way = min(evaluation.way, len(counts))
             usable_classes(dataset, [np.arange(len(dataset))], evaluation.replace({"way": way}))
         except InputError as error:

@@ -7,17 +7,18 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from cdcls.data.cells import SPACES, Rows, readings, suffix_of
 from cdcls.data.columns import dividing_columns, find_columns, image_columns, key_of, names_an_image, which_column
 from cdcls.data.locate import Listed, locate, named_images
+from cdcls.data.rows import SPACES, Rows, readings, suffix_of
 from cdcls.data.spec import DataSpec, Listing
 from cdcls.data.tree import Tree
-from cdcls.errors import InputError, counted, some, suggest
+from cdcls.errors import InputError, counted, first_few, suggest
 
 CHEST_FINDINGS = ("Atelectasis", "Cardiomegaly", "Effusion", "Infiltration", "Mass", "Nodule", "Pneumothorax")
 
 _HEADER_WITHIN = 50  # rows; above it there may be titles
 _ANSWERS = ("choice", "choices")  # what annotation tools call a label
+_JSON_LIST_OR_OBJECT = re.compile(r'\[".*", ?".*"\]|\[?\{".*\}\]?')
 
 
 class NotUnderstood(InputError):
@@ -25,11 +26,11 @@ class NotUnderstood(InputError):
 
 
 class NoImages(NotUnderstood):
-    """Nor one of images, so the file may be about something else."""
+    """No column of images was found either, so the file may be about something else."""
 
 
 @dataclass
-class Table:
+class LabelTable:
     file: Path
     kind: str
     header: list[str]
@@ -43,7 +44,7 @@ class Table:
         return islice(self.read(), self.start, None)
 
 
-def open_table(file: Path, spec: DataSpec, tree: Tree) -> Table:
+def open_table(file: Path, spec: DataSpec, tree: Tree) -> LabelTable:
     """Find the delimiter or the sheet, the header and the columns."""
     ways = readings(file, spec.encoding)
     workbook = suffix_of(file) == ".xlsx"
@@ -53,11 +54,11 @@ def open_table(file: Path, spec: DataSpec, tree: Tree) -> Table:
         ways = {spec.sheet: ways[spec.sheet]}
     images = Tree(named_images(file, spec)) if spec.images else tree
     tables = {way: table for way, read in ways.items() if way != SPACES and (table := _by_header(file, read, spec))}
-    if spec.rules > 1 and not any(_lists_images(table, images) for table in tables.values()):
+    if spec.uses_heuristics and not any(_lists_images(table, images) for table in tables.values()):
         found = ((way, table) for way, read in ways.items() if (table := _by_content(file, read, spec, images)))
         tables = dict(found if workbook else islice(found, 1)) or tables
     if workbook and len(tables) > 1:
-        raise InputError(f"{file} has labels on the sheets {some(tables)}. Name one with --sheet or `sheet:`.")
+        raise InputError(f"{file} has labels on the sheets {first_few(tables)}. Name one with --sheet or `sheet:`.")
     if tables:
         return next(iter(tables.values()))
     top = [row for way, read in ways.items() if way != SPACES for row in _top(read())[:5]]
@@ -75,6 +76,7 @@ def read_table(file: Path, spec: DataSpec, tree: Tree) -> Listing:
         notes.append(f"{file.name}: the images are taken from the column {path!r}, and the labels from {label!r}.")
     name = "table" if table.kind == "table" else f"{table.kind} table"
     listing = locate(listed, file, spec, tree, f"{name} {file}", search_parent=table.kind != "table")
+    listing.labels_from = "table" if table.kind == "table" else None
     listing.problems += problems
     listing.notes += notes
     return listing
@@ -87,27 +89,27 @@ def _top(rows: Rows) -> list[list[str]]:
 def _no_header(file: Path, start: list[str], spec: DataSpec) -> str:
     return (
         f"{file} has no header with the columns {spec.path_column or 'path'!r} and {spec.label_column or 'label'!r}; "
-        f"it starts with {some((repr(cell[:40]) for cell in start), 8) or 'nothing'}. Add a header, "
+        f"it starts with {first_few((repr(cell[:40]) for cell in start), 8) or 'nothing'}. Add a header, "
         "or name the columns with --path-column and --label-column (in a study, `path_column:`, `label_column:`)."
     )
 
 
-def _lists_images(table: Table, images: Tree) -> bool:
+def _lists_images(table: LabelTable, images: Tree) -> bool:
     column = table.columns["path"]
     return any(names_an_image(cell, images) for row in _top(table.rows()) for cell in row[column : column + 1])
 
 
-def _by_header(file: Path, read: Callable[[], Rows], spec: DataSpec) -> Table | None:
+def _by_header(file: Path, read: Callable[[], Rows], spec: DataSpec) -> LabelTable | None:
     top = _top(read())
     for position, header in enumerate(top[:_HEADER_WITHIN]):
         columns = find_columns(file, header, spec)
         if kind := _kind(header, columns, top[position + 1 :], spec):
-            return Table(file, kind, header, columns, read, position + 1)
+            return LabelTable(file, kind, header, columns, read, position + 1)
     return None
 
 
-def _by_content(file: Path, read: Callable[[], Rows], spec: DataSpec, images: Tree) -> Table | None:
-    """The paths are in the column that names images, and the labels in the only other one that divides them."""
+def _by_content(file: Path, read: Callable[[], Rows], spec: DataSpec, images: Tree) -> LabelTable | None:
+    """A table whose paths are in the column that names images, and its labels in the only one that divides them."""
     top = _top(read())
     paths, first = image_columns(top, images)
     if not paths:
@@ -125,7 +127,7 @@ def _by_content(file: Path, read: Callable[[], Rows], spec: DataSpec, images: Tr
         known = paths[0]
     columns = find_columns(file, header, spec.model_copy(update={"path_column": header[known]}))
     kind = _kind(header, columns, top[start:], spec)
-    table = Table(file, kind or "table", header, columns, read, start, by_content=True)
+    table = LabelTable(file, kind or "table", header, columns, read, start, by_content=True)
     if not kind:
         free = [i for i in range(len(header)) if i not in columns.values() and not spec.label_column]
         answers = [i for i in free if key_of(header[i]) in _ANSWERS]
@@ -156,7 +158,7 @@ def _flags(row: list[str], header: list[str], columns: dict[str, int]) -> dict[s
     return {name: cell[0] == "1" if re.fullmatch(r"[01]([.,]0*)?", cell) else None for name, cell in cells.items()}
 
 
-def _cells(table: Table, spec: DataSpec) -> Iterator[tuple[int, dict[str, str]]]:
+def _cells(table: LabelTable, spec: DataSpec) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row of the wanted split, by role."""
     if spec.split and "split" not in table.columns:
         raise InputError(f"{table.file} has no column 'split'. Leave out the split {spec.split!r}.")
@@ -165,8 +167,8 @@ def _cells(table: Table, spec: DataSpec) -> Iterator[tuple[int, dict[str, str]]]
         # ChestX's header has commas of its own, which spreadsheets quote or drop.
         if any(row[width:]) and table.kind != "ChestX":
             raise InputError(
-                f"{table.file}, line {line} has {len(row)} cells under a header of {width}: {some(map(repr, row))}. "
-                "Put quotes around a value that contains the delimiter."
+                f"{table.file}, line {line} has {len(row)} cells under a header of {width}: "
+                f"{first_few(map(repr, row))}. Put quotes around a value that contains the delimiter."
             )
         row += [""] * (width - len(row))
         cells = {role: row[position] for role, position in table.columns.items()}
@@ -178,7 +180,7 @@ def _cells(table: Table, spec: DataSpec) -> Iterator[tuple[int, dict[str, str]]]
             yield line, cells
 
 
-def _read_rows(table: Table, spec: DataSpec) -> tuple[list[Listed], list[str], list[str]]:
+def _read_rows(table: LabelTable, spec: DataSpec) -> tuple[list[Listed], list[str], list[str]]:
     """The labelled rows, the problems of the others, and notes."""
     listed, problems, dropped = [], [], Counter[str]()
     for line, cells in _cells(table, spec):
@@ -192,14 +194,14 @@ def _read_rows(table: Table, spec: DataSpec) -> tuple[list[Listed], list[str], l
         elif not label:
             lack = "needs exactly one class marked 1" if table.kind == "one-hot" else "has no label"
             problems.append(f"{where}: {path} {lack}")
-        elif spec.rules > 1 and re.fullmatch(r'\[".*", ?".*"\]|\[?\{".*\}\]?', label):  # a list or an object in JSON
+        elif spec.uses_heuristics and _JSON_LIST_OR_OBJECT.fullmatch(label):
             problems.append(f"{where}: {path} needs exactly one label, and has {label[:80]}")
         else:
             listed.append(Listed(path, label, cells.get("group") or None, f"line {line}", cells.get("split")))
     kept, reasons = len(listed) + len(problems), (f"{count:,} {reason}" for reason, count in dropped.most_common())
     note = (
         f"Kept {kept:,} of {counted(kept + dropped.total(), 'row')}, whose only finding is one of the benchmark's "
-        f"seven, and dropped {dropped.total():,}: {some(reasons, 12)}."
+        f"seven, and dropped {dropped.total():,}: {first_few(reasons, 12)}."
     )
     return listed, problems, [note] if dropped else []
 

@@ -1,4 +1,4 @@
-"""The files below a dataset's path, without litter and without what `include` and `exclude` leave out."""
+"""Walking a dataset's folders, without hidden or system files and what `include` and `exclude` leave out."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -31,12 +31,12 @@ class Tree:
         return os.path.relpath(path, self.root).replace(os.sep, "/")
 
     def admits(self, path: str) -> bool:
-        """`exclude` is about any file or folder, and `include` about images only."""
+        """Whether a path is read. `exclude` is about any file or folder, and `include` about images only."""
         wanted = not self.include or not is_image(path) or self._matches(path, self.include)
         return not self._matches(path, self.exclude) and wanted
 
     def _matches(self, path: str, patterns: Sequence[str]) -> bool:
-        """A pattern matches the end of a path, or of a folder that it lies in, in any case."""
+        """Whether a pattern matches the end of a path, or of a folder that it lies in, in any case."""
         if not patterns:
             return False
         own = PurePosixPath(self.relative(path).casefold())

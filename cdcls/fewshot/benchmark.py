@@ -1,4 +1,4 @@
-"""Evaluating one model on a user's data: in episodes, with a fixed support set, or as a classifier."""
+"""Evaluating one model on a user's data, in episodes."""
 
 import logging
 from typing import Any, Literal
@@ -7,14 +7,11 @@ import numpy as np
 
 from cdcls.data import Dataset
 from cdcls.data.partition import usable_classes
-from cdcls.digests import digest
-from cdcls.errors import InputError, counted, some
-from cdcls.fewshot.classifier import FewShotClassifier
-from cdcls.fewshot.confusion import scored
-from cdcls.fewshot.episodes import uneven_twin
+from cdcls.errors import InputError, counted, first_few
+from cdcls.fewshot.episodes import uneven_evaluation
 from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
 from cdcls.fewshot.splits import Pool
-from cdcls.model import Classifier, Encoder
+from cdcls.model import Encoder
 from cdcls.settings import EvaluationSettings
 
 log = logging.getLogger(__name__)
@@ -31,30 +28,30 @@ def choose_rows(dataset: Dataset, splits: dict[str, Any], part: PartChoice | Non
         reason = f"has no {part} images in this model's study" if own else "is not one of this model's own targets"
         raise InputError(f"--part {part}: {dataset.spec.path} {reason}. Use --part all.")
     rows = np.arange(len(dataset)) if part == "all" else np.array(stored[part]["rows"])
-    for caution in on_spent_rows(dataset, splits, rows, part):
+    for caution in on_used_rows(dataset, splits, rows, part):
         log.warning("%s", caution)
     return rows, part
 
 
-def on_spent_rows(dataset: Dataset, splits: dict[str, Any], rows: np.ndarray, part: PartChoice) -> list[str]:
+def on_used_rows(dataset: Dataset, splits: dict[str, Any], rows: np.ndarray, part: PartChoice) -> list[str]:
     """A caution, if the model has met some of the images that it is to be tested on."""
-    spent = selection_digests(splits)
-    count = sum(dataset.digests[row] in spent for row in rows)
+    used = used_digests(splits)
+    count = sum(dataset.digests[row] in used for row in rows)
     if part == "select" or not count:
         return []
     images = counted(count, "image")
     return [f"{dataset.spec.path}: {images} helped to choose this model, or to train it, which flatters it."]
 
 
-def selection_digests(splits: dict[str, Any]) -> set[str]:
-    """Of the images that helped to choose or train a model."""
+def used_digests(splits: dict[str, Any]) -> set[str]:
+    """The digests of the images that helped to choose or train a model."""
     return {each for split in splits.values() for each in split.get("select", {}).get("digests", ())}
 
 
 def episode_pool(dataset: Dataset, rows: np.ndarray, evaluation: EvaluationSettings) -> Pool:
     usable = usable_classes(dataset, [rows], evaluation)
     if not usable.all():
-        log.warning("%s: left out the classes %s.", dataset.spec.path, some(np.array(dataset.classes)[~usable]))
+        log.warning("%s: left out the classes %s.", dataset.spec.path, first_few(np.array(dataset.classes)[~usable]))
     return Pool(dataset, rows[usable[dataset.labels[rows]]])
 
 
@@ -63,7 +60,7 @@ def evaluate_episodes(
 ) -> dict[str, Any]:
     evaluator = Evaluator(encoder)
     result = _episode_results(evaluator, pools, evaluation)
-    if twin := uneven_twin(evaluation, encoder.adapt):
+    if twin := uneven_evaluation(evaluation, encoder.adapt):
         result["uneven"] = _episode_results(evaluator, pools, twin)
     return result
 
@@ -96,57 +93,3 @@ def _episode_results(
         "episodes": len(outcomes[0]),
         "results": results,
     }
-
-
-def fit_support(encoder: Encoder, support: Dataset, method: str | None) -> FewShotClassifier:
-    return FewShotClassifier(encoder.scaled_for(support.scale), method=method).fit(support.paths, support.labels)
-
-
-def evaluate_fixed(
-    encoder: Encoder, support: Dataset, method: str | None, test: Dataset, rows: np.ndarray
-) -> dict[str, Any]:
-    """Fit on all of `support`, and label the given rows of `test`."""
-    truth = _truth(test, rows, support.classes, support.spec.path)
-    known = set(support.digests)
-    shared = [test.paths[row] for row in rows if test.digests[row] in known]
-    if shared:
-        log.warning(
-            "In both the support and the test set, which flatters the result: %s (%s)",
-            counted(len(shared), "image"),
-            some(shared, 3),
-        )
-    if groups := ({test.groups[row] for row in rows} & set(support.groups)) - {None}:
-        log.warning(
-            "In both the support and the test set: %s (%s)",
-            counted(len(groups), "group"),
-            some(sorted(map(str, groups))),
-        )
-
-    classifier = fit_support(encoder, support, method)
-    predicted = classifier.predict([test.paths[row] for row in rows])
-    about = {"method": classifier.adapt_.method, "support_images": len(support), "shared_images": len(shared)}
-    return scored(truth, predicted, test.units[rows], support.classes) | {"ci95": None} | about
-
-
-def evaluate_classifier(
-    classifier: Classifier, splits: dict[str, Any], test: Dataset, rows: np.ndarray
-) -> dict[str, Any]:
-    classes, seen = classifier.classes_.tolist(), selection_digests(splits)
-    truth = _truth(test, rows, classes, "the classifier")
-    fitted_on = {group for split in splits.values() for group in split.get("groups", ())}
-    if groups := sorted(str(group) for group in {test.groups[row] for row in rows} if digest(group) in fitted_on):
-        log.warning("The classifier was fitted on images of %s (%s)", counted(len(groups), "test group"), some(groups))
-    predicted = classifier.predict_proba([test.paths[row] for row in rows]).argmax(1)
-    shared = sum(test.digests[row] in seen for row in rows)
-    return scored(truth, predicted, test.units[rows], classes) | {"shared_images": shared}
-
-
-def _truth(test: Dataset, rows: np.ndarray, classes: list[str], owner: str) -> np.ndarray:
-    """The rows' labels as positions in `classes`."""
-    names = [test.classes[label] for label in test.labels[rows]]
-    if unknown := sorted(set(names) - set(classes)):
-        raise InputError(
-            f"{test.spec.path} has classes that {owner} has no example of: {some(map(repr, unknown))}. "
-            "Add examples of them, or spell the labels alike."
-        )
-    return np.array([classes.index(name) for name in names])

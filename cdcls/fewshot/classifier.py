@@ -13,7 +13,7 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from cdcls.adapt import make_head
-from cdcls.adapt.base import checked_logits
+from cdcls.adapt.checked import checked_logits
 from cdcls.data import ImageLike
 from cdcls.data.images import measure_scale, several
 from cdcls.errors import InputError

@@ -14,7 +14,7 @@ def class_balance(labels: np.ndarray) -> np.ndarray:
 
 
 def scored(truth: np.ndarray, predicted: np.ndarray, units: np.ndarray, classes: Sequence[str]) -> dict[str, Any]:
-    """In percent. A class without images has no recall, and no part in the balanced accuracy."""
+    """Accuracy, recall and confusion, in percent. A class without images has no part in the balanced accuracy."""
     confusion = np.zeros((len(classes), len(classes)), int)
     np.add.at(confusion, (truth, predicted), 1)
     recall = {classes[label]: 100 * confusion[label, label] / confusion[label].sum() for label in np.unique(truth)}

@@ -15,13 +15,8 @@ def evaluation_episodes(evaluation: EvaluationSettings, shot: int, labels: np.nd
     return unbalanced(episodes, labels, evaluation.seed, groups) if evaluation.balance == "dirichlet" else episodes
 
 
-def episode_count(evaluation: EvaluationSettings, adapt: AdaptSettings) -> int:
-    expensive = make_head(adapt).trains_tokens
-    return min(evaluation.episodes, evaluation.finetune_episodes) if expensive else evaluation.episodes
-
-
-def uneven_twin(evaluation: EvaluationSettings, adapt: AdaptSettings) -> EvaluationSettings | None:
-    """A transductive head gains from balanced queries, which real use seldom has. So it is shown on uneven ones too."""
+def uneven_evaluation(evaluation: EvaluationSettings, adapt: AdaptSettings) -> EvaluationSettings | None:
+    """For a transductive head, the same evaluation with uneven queries: it gains from balance that real use lacks."""
     if make_head(adapt).transductive and evaluation.balance == "balanced":
         return evaluation.replace({"balance": "dirichlet"})
     return None

@@ -7,12 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdcls.adapt import make_head
-from cdcls.adapt.base import checked_logits
+from cdcls.adapt import episode_count, make_head
+from cdcls.adapt.checked import checked_logits
 from cdcls.data import evaluation_pixels
 from cdcls.data.episodes import Episodes
-from cdcls.fewshot.episodes import episode_count
-from cdcls.fewshot.pooled import Features
+from cdcls.fewshot.pool_features import PoolFeatures
 from cdcls.fewshot.splits import Pool
 from cdcls.model import Encoder
 from cdcls.model.features import Piece
@@ -28,7 +27,7 @@ class Evaluator:
         self.images = 0  # that have passed through the backbone
         self._pieces: dict[Pool, dict[Piece, Tensor]] = {}
         self._pieces_of = ("", "")  # crop and views
-        self._latest: tuple[Pool, FeatureSettings, Features] | None = None
+        self._latest: tuple[Pool, FeatureSettings, PoolFeatures] | None = None
 
     def outcomes(
         self, pool: Pool, evaluation: EvaluationSettings, adapt: AdaptSettings, features: FeatureSettings | None = None
@@ -48,8 +47,8 @@ class Evaluator:
             outcomes[shot] = given == episodes.answers(pool.labels)
         return outcomes
 
-    def embed(self, pool: Pool, wanted: Sequence[FeatureSettings]) -> None:
-        """Read in one pass all that is wanted and not yet kept. They have to share their crop and views."""
+    def embed(self, pool: Pool, wanted: Sequence[FeatureSettings]) -> dict[Piece, Tensor]:
+        """The pool's pieces. Those not yet kept are read in one pass, so all have to share their crop and views."""
         crop, views = wanted[0].crop, wanted[0].views
         if self._pieces_of != (crop, views):
             self._pieces, self._pieces_of, self._latest = {}, (crop, views), None
@@ -58,12 +57,13 @@ class Evaluator:
             pixels = evaluation_pixels(pool.dataset, self.encoder.image_size, crop)
             kept.update(zip(missing, self.encoder.pieces(pixels, missing, views, pool.rows), strict=True))
             self.images += len(pool.rows) * VIEWS[views]
+        return kept
 
-    def features(self, pool: Pool, features: FeatureSettings) -> Features:
+    def features(self, pool: Pool, features: FeatureSettings) -> PoolFeatures:
         if self._latest is None or self._latest[:2] != (pool, features):
-            self.embed(pool, [features])
-            pieces = [self._pieces[pool][piece] for piece in self.encoder.module.pieces_of(features)]
-            self._latest = pool, features, Features(pieces)
+            kept = self.embed(pool, [features])
+            pieces = [kept[piece] for piece in self.encoder.module.pieces_of(features)]
+            self._latest = pool, features, PoolFeatures(pieces)
         return self._latest[2]
 
     def _token_predictions(
@@ -88,7 +88,7 @@ class Evaluator:
         return torch.cat(given).cpu().numpy().reshape(episodes.query.shape)
 
 
-def predictions(features: Features, episodes: Episodes, adapt: AdaptSettings) -> np.ndarray:
+def predictions(features: PoolFeatures, episodes: Episodes, adapt: AdaptSettings) -> np.ndarray:
     """(episodes, way, queries): the class that each query is given."""
     _, way, shot = episodes.support.shape
     targets = _targets(way, shot, features.device)

@@ -27,7 +27,7 @@ _LUCKY_SHARE = 0.1  # of the luckier side's variance
 
 
 @dataclass(eq=False)
-class Cell:
+class PairedOutcomes:
     """Two arms on the same episodes of one target and shot."""
 
     episodes: Episodes
@@ -50,7 +50,7 @@ class Interval(NamedTuple):
         return "better" if self.low > 0 else "worse" if self.high < 0 else "no detectable difference"
 
 
-def paired_interval(targets: Sequence[Sequence[Cell]], level: float = 0.95, max_seeds: int = 0) -> Interval:
+def paired_interval(targets: Sequence[Sequence[PairedOutcomes]], level: float = 0.95, max_seeds: int = 0) -> Interval:
     """The mean difference over `targets`, each of which has a cell per shot.
 
     Where `wants_seeds` could have gone on to `max_seeds`, fewer seeds may have been stopped because they happened to
@@ -66,7 +66,7 @@ def paired_interval(targets: Sequence[Sequence[Cell]], level: float = 0.95, max_
     return Interval(*(100 * float(value) for value in values))
 
 
-def wants_seeds(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> tuple[bool, bool]:
+def wants_seeds(targets: Sequence[Sequence[PairedOutcomes]], level: float = 0.95) -> tuple[bool, bool]:
     """Whether the reference, and whether the arm, should get another seed. Ask it of selection images only.
 
     A seed has the same luck on the test images. Stopping where the interval first excludes zero, or where a few seeds
@@ -90,12 +90,12 @@ def wants_seeds(targets: Sequence[Sequence[Cell]], level: float = 0.95) -> tuple
     return lucky[0], lucky[1]
 
 
-def _difference(cells: Sequence[Cell]) -> float:
+def _difference(cells: Sequence[PairedOutcomes]) -> float:
     reference, arm = _accuracies(cells)
     return float(arm.mean() - reference.mean())
 
 
-def _accuracies(cells: Sequence[Cell]) -> tuple[np.ndarray, np.ndarray]:
+def _accuracies(cells: Sequence[PairedOutcomes]) -> tuple[np.ndarray, np.ndarray]:
     """Of each seed of the reference, and of the arm."""
     reference = np.mean([cell.reference.mean((1, 2, 3)) for cell in cells], axis=0)
     return reference, np.mean([cell.arm.mean((1, 2, 3)) for cell in cells], axis=0)
@@ -111,7 +111,7 @@ def _half_width(terms: list[Term], error_rate: float) -> float:
     return stats.t.ppf(1 - error_rate / 2, variance**2 / spread) * math.sqrt(variance) if spread else 0.0
 
 
-def _seed_terms(cells: Sequence[Cell], trusted: float) -> list[Way]:
+def _seed_terms(cells: Sequence[PairedOutcomes], trusted: float) -> list[Way]:
     """The ways to account for seeds, each with a share of the error rate, so that the narrowest may be taken.
 
     Arm by arm (Welch) has more degrees of freedom. Seed by seed cancels luck that both arms have from one seed,
@@ -141,7 +141,7 @@ def _sampler_variance(x: np.ndarray) -> float:
     return x.mean((1, 2)).var(ddof=1) / len(x)
 
 
-def _image_term(cells: Sequence[Cell], weight: float) -> Term:
+def _image_term(cells: Sequence[PairedOutcomes], weight: float) -> Term:
     """One target's variance from its images and its episodes, and the degrees of freedom of that."""
     labels, groups = (np.unique(ids, return_inverse=True)[1] for ids in (cells[0].labels, cells[0].groups))
     sizes = np.bincount(labels)

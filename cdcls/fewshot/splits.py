@@ -46,16 +46,16 @@ class Target:
     role: Role
     pools: dict[Part, Pool]
     skipped_classes: list[str]
-    moved: int = 0  # spent images that select, where the seed alone would have made them test
+    moved: int = 0  # used images that select, where the seed alone would have made them test
 
 
-def split_target(dataset: Dataset, role: Role, evaluation: EvaluationSettings, spent: Set[str] = frozenset()) -> Target:
-    """`spent` are the digests of images that trained or chose the model. The role `split` keeps them from its test."""
+def split_target(dataset: Dataset, role: Role, evaluation: EvaluationSettings, used: Set[str] = frozenset()) -> Target:
+    """Divide a target by its role. `split` keeps the `used` images, which trained or chose the model, from its test."""
     everything, moved = np.arange(len(dataset)), 0
     parts: dict[Part, np.ndarray]
     if role == "split":
         selects = halve(dataset.labels, dataset.units, evaluation.seed)
-        is_spent = np.array([digest in spent for digest in dataset.digests])
+        is_spent = np.array([digest in used for digest in dataset.digests])
         if (misplaced := is_spent & ~selects).any():
             selects = _halve_again(dataset, evaluation, is_spent, selects)
             moved = int((misplaced & selects).sum())
@@ -69,15 +69,15 @@ def split_target(dataset: Dataset, role: Role, evaluation: EvaluationSettings, s
     return Target(dataset, role, pools, [dataset.classes[label] for label in np.flatnonzero(~usable)], moved)
 
 
-def _halve_again(dataset: Dataset, evaluation: EvaluationSettings, spent: np.ndarray, plain: np.ndarray) -> np.ndarray:
-    """With the spent images on the selection side, except in the classes that this would leave too few to test on."""
+def _halve_again(dataset: Dataset, evaluation: EvaluationSettings, used: np.ndarray, plain: np.ndarray) -> np.ndarray:
+    """A split with the used images on the selection side, except in classes that would have too few left to test."""
 
     def fills_episodes(selects: np.ndarray) -> np.ndarray:
         counts = [np.bincount(dataset.labels[side], minlength=len(dataset.classes)) for side in (selects, ~selects)]
         return np.minimum(*counts) >= evaluation.images_per_class
 
-    selects = halve(dataset.labels, dataset.units, evaluation.seed, spent)
-    pinned = spent & fills_episodes(selects)[dataset.labels]
+    selects = halve(dataset.labels, dataset.units, evaluation.seed, used)
+    pinned = used & fills_episodes(selects)[dataset.labels]
     selects = halve(dataset.labels, dataset.units, evaluation.seed, pinned)
     loses_a_class = (fills_episodes(plain) & ~fills_episodes(selects)).any()
     return plain if loses_a_class or not (pinned & ~plain).any() else selects

@@ -29,7 +29,7 @@ class Combination(NamedTuple):
 
 
 def combinations(settings: TrialSettings, grid: Grid, depth: int) -> list[Combination]:
-    """Each that differs in effect, not yet scored. Those that read a CLS token before it has joined are left out."""
+    """The grid's distinct combinations, not yet scored, less those that read a CLS token before it has joined."""
     distinct: dict[str, Combination] = {}
     for values in product(*grid.values()):
         chosen = dict(zip(grid, values, strict=True))
@@ -48,7 +48,7 @@ def combinations(settings: TrialSettings, grid: Grid, depth: int) -> list[Combin
 def best_combination(
     evaluator: Evaluator, pools: Mapping[str, Pool], evaluation: EvaluationSettings, settings: TrialSettings, grid: Grid
 ) -> Combination:
-    """One choice for all targets and shots. A tie goes to the earlier; an empty grid has one combination."""
+    """The best combination over all targets and shots. A tie goes to the earlier; an empty grid has one."""
     candidates = combinations(settings, grid, evaluator.encoder.module.architecture.depth)
 
     def order(candidate: Combination) -> tuple[str, ...]:

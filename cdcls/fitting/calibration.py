@@ -10,10 +10,12 @@ _LOG_FACTORS = (-4, 9)
 
 
 def calibration_factor(logits: np.ndarray, labels: np.ndarray) -> float:
-    """It minimises the cross-entropy, with classes weighted equally.
+    """The inverse temperature for these held-out logits.
 
-    N images without an error do not prove certainty. As in Platt's scaling, the targets are therefore softened by
-    what one more image could have shown, which also keeps the factor finite.
+    It minimises the cross-entropy, with classes weighted equally.
+
+    N images without an error do not prove certainty. As in Platt's scaling, the targets are therefore softened by what
+    one more image could have shown, which also keeps the factor finite.
     """
     weights, way = class_balance(labels), logits.shape[1]
     doubt = 1 / (1 / (weights @ weights) + 2)
@@ -26,7 +28,7 @@ def calibration_factor(logits: np.ndarray, labels: np.ndarray) -> float:
 
 
 def calibrated_brier(logits: np.ndarray, labels: np.ndarray) -> float:
-    """Unlike accuracy it has no ties and little noise, and unlike cross-entropy it shrugs off a wrong label."""
+    """The Brier score after calibration. It has less noise than accuracy, and a wrong label costs it little."""
     errors = softmax(calibration_factor(logits, labels) * logits, axis=1)
     errors[np.arange(len(labels)), labels] -= 1
     return float(class_balance(labels) @ np.square(errors).sum(1))

@@ -1,11 +1,10 @@
-"""The classifiers that are tried. They are few, because every further one is a chance to choose by luck."""
+"""The features and heads that `cdcls fit` tries. They are few, since each is one more chance to choose by luck."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
-from cdcls.adapt.linear import Centred, Linear
-from cdcls.adapt.logistic import Logistic
-from cdcls.adapt.ridge import Ridge
+from cdcls.adapt import make_head
+from cdcls.adapt.linear import CentredSupport, LinearHead
 from cdcls.model import ClsViT
 from cdcls.model.features import Piece
 from cdcls.settings import AdaptSettings, FeatureSettings
@@ -29,13 +28,14 @@ class Candidate(NamedTuple):
     def adapt(self) -> AdaptSettings:
         return AdaptSettings(method=self.method, penalty=self.penalty, standardize=True)
 
-    def fit(self, support: Centred) -> Linear:
-        head = (Ridge if self.method == "ridge" else Logistic)(self.penalty, standardize=True)
+    def fit(self, support: CentredSupport) -> LinearHead:
+        head = make_head(self.adapt)
+        assert isinstance(head, LinearHead)
         head.fit_centred(support)
         return head
 
 
 def features_for(model: ClsViT, fixed: Mapping[str, Any]) -> dict[Pieces, FeatureSettings]:
-    """All have the model's crop and views, and the `fixed` blocks or parts."""
+    """The features to try. All have the model's crop and views, and the `fixed` blocks or parts."""
     choices = [model.features.replace({**choice, **fixed}) for choice in _FEATURES]
     return {tuple(model.pieces_of(features)): features for features in choices}

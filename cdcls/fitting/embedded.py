@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from cdcls.adapt.linear import Centred, Linear
+from cdcls.adapt.linear import CentredSupport, LinearHead
 from cdcls.fitting.candidates import Candidate
 from cdcls.model.features import Piece
 
@@ -30,12 +30,12 @@ class Embedded:
     def coordinates(self, pieces: Sequence[Piece], mask: np.ndarray) -> Tensor:
         """(1, images, images) on the CPU, with the distances of the standardised features. No label is used."""
         features = self.features(pieces, mask)
-        gram = Centred(features, features.new_ones(features.shape[1], 1), standardize=True).gram
+        gram = CentredSupport(features, features.new_ones(features.shape[1], 1), standardize=True).gram
         squares, axes = torch.linalg.eigh(gram.cpu().double())
         return (axes * squares.clamp_min(0).sqrt()).float()
 
-    def heads(self, candidates: Sequence[Candidate], train: np.ndarray) -> Iterator[Linear]:
+    def heads(self, candidates: Sequence[Candidate], train: np.ndarray) -> Iterator[LinearHead]:
         for pieces, sharing in groupby(candidates, lambda candidate: candidate.pieces):
             support = self.features(pieces, train)
-            centred = Centred(support, self.targets(train).to(support.device), standardize=True)
+            centred = CentredSupport(support, self.targets(train).to(support.device), standardize=True)
             yield from (candidate.fit(centred) for candidate in sharing)

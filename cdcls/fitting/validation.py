@@ -9,7 +9,7 @@ import torch
 from scipy.special import softmax
 from torch import Tensor
 
-from cdcls.adapt.linear import Centred
+from cdcls.adapt.linear import CentredSupport
 from cdcls.fitting.calibration import calibrated_brier, calibration_factor
 from cdcls.fitting.candidates import HEADS, Candidate, Pieces
 from cdcls.fitting.embedded import Embedded
@@ -35,7 +35,7 @@ class Chooser:
         self.held_out = cache(self._held_out)
 
     def choice(self, *without: int) -> Candidate:
-        """First the features, with the first head. Then the head and its penalty, with those features."""
+        """The best candidate without some folds. The features are chosen first, and then the head and its penalty."""
         loss = cache(partial(self._loss, frozenset(without)))
         probed = min((Candidate(pieces, *HEADS[0]) for pieces in self.coordinates), key=loss)
         return min((Candidate(probed.pieces, *head) for head in HEADS), key=loss)
@@ -47,7 +47,7 @@ class Chooser:
 
     def _held_out(self, candidate: Candidate, left_out: frozenset[int]) -> dict[int, np.ndarray]:
         x, train = self.coordinates[candidate.pieces], torch.from_numpy(~np.isin(self.folds, list(left_out)))
-        head = candidate.fit(Centred(x[:, train], self.targets[train], standardize=False))
+        head = candidate.fit(CentredSupport(x[:, train], self.targets[train], standardize=False))
         return {fold: head.logits(x[:, self.folds == fold])[0].numpy() for fold in left_out}
 
 

@@ -38,7 +38,7 @@ class Batch(NamedTuple):
     domains: Tensor | None = None  # (B,) each image's row of the domain tokens
 
 
-class Lead(NamedTuple):
+class LeadingTokens(NamedTuple):
     """The tokens that lead each image's sequence, and what they were made of."""
 
     tokens: Tensor  # (B, D) in the place of the CLS token
@@ -80,25 +80,25 @@ class Hooks:
     _key = ""  # of a user's code: the setting that names it
 
     def begin_epoch(self, epoch: int) -> None:
-        """Counted from 1. The global random generators have just been seeded for this epoch."""
+        """Called before each epoch, counted from 1. The global random generators have just been seeded for it."""
 
     def batch(self, batch: Batch) -> Batch:
-        """Once a step, on the whole augmented batch."""
+        """Change the whole augmented batch. Called once a step."""
         return batch
 
-    def lead(self, lead: Lead, batch: Batch) -> Lead:
+    def lead(self, lead: LeadingTokens, batch: Batch) -> LeadingTokens:
         return lead
 
     def tokens(self, x: Tensor) -> Tensor:
-        """(B, L, D) patch tokens with their positions, before the first block. Their number may change."""
+        """Change the patch tokens (B, L, D) before the first block. They have their positions. L may change."""
         return x
 
     def attention(self, block: int, queries: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Each is (B, heads, L, D / heads). Blocks are counted from 1."""
+        """Change a block's queries, keys and values, each (B, heads, L, D / heads). Blocks are counted from 1."""
         return queries, keys, values
 
     def output(self, block: int, x: Tensor) -> Tensor:
-        """(B, L, D) after a block. From `cls.block` on, the first token is the CLS token."""
+        """Change a block's output (B, L, D). From `cls.block` on, the first token is the CLS token."""
         return x
 
     def loss(self, step: Step) -> Tensor | None:
@@ -127,3 +127,6 @@ class MethodSettings(Settings):
     def learning_rates(self, lr: float) -> dict[str, float]:
         """The absolute rate of each of its groups of parameters, given `train.lr`."""
         return {}
+
+
+Lead = LeadingTokens  # the name that earlier releases gave it, which users' methods may import

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
-from cdcls.methods.base import Batch, Hooks, Lead, MethodSettings, Setup, Step
+from cdcls.methods.base import Batch, Hooks, LeadingTokens, MethodSettings, Setup, Step
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,7 +25,7 @@ class CdCls(Hooks):
     replayable = per_image = True
     loss_name = "orthogonality"
 
-    def lead(self, lead: Lead, batch: Batch) -> Lead:
+    def lead(self, lead: LeadingTokens, batch: Batch) -> LeadingTokens:
         """Each image's CLS token is the frozen one plus its domain's (equation 4)."""
         from torch.nn import functional as F
 
@@ -35,7 +35,7 @@ class CdCls(Hooks):
             tokens = tokens + F.embedding(batch.domains, self.domain_tokens)
         elif batch.domains is not None:
             prompts = F.embedding(batch.domains, self.domain_tokens)
-        return Lead(tokens, prompts, cls_token, self.domain_tokens)
+        return LeadingTokens(tokens, prompts, cls_token, self.domain_tokens)
 
     def loss(self, step: Step) -> Tensor | None:
         """Equation 5. The loop adds it to the cross-entropy with the weight λ, which is equation 6."""
@@ -62,7 +62,7 @@ class CdCls(Hooks):
     def __init__(self, setup: Setup) -> None:
         import torch
 
-        from cdcls.seeded import random_tokens
+        from cdcls.tokens import random_tokens
 
         self.cls, self.domains, classes = setup.settings.cls, setup.settings.domains, setup.classes
         self.loss_weight = self.domains.orth_weight

@@ -8,7 +8,7 @@ from cdcls.model.formats import write_export, write_onnx, write_timm
 from cdcls.model.loading import load_backbone, load_model
 from cdcls.model.tensors import read_tensors, write_tensors
 from cdcls.model.vit import ClsViT, build_model, for_evaluation, in_chunks
-from cdcls.seeded import random_tokens
+from cdcls.tokens import random_tokens
 
 __all__ = [
     "Architecture",

@@ -13,7 +13,7 @@ from timm.layers import resample_abs_pos_embed
 from timm.models.vision_transformer import VisionTransformer
 from torch import Tensor
 
-from cdcls.errors import InputError, some
+from cdcls.errors import InputError, first_few
 from cdcls.model.architecture import Architecture
 from cdcls.model.tensors import read_tensors, write_tensors
 
@@ -43,7 +43,7 @@ class Backbone:
             ],
             "not finite": [key for key, tensor in given.items() if not tensor.isfinite().all()],
         }
-        if found := [f"{fault}: {some(keys, 3)}" for fault, keys in faults.items() if keys]:
+        if found := [f"{fault}: {first_few(keys, 3)}" for fault, keys in faults.items() if keys]:
             raise InputError(
                 f"{origin} does not fit its architecture ({'; '.join(found)}). "
                 "Check that the file is whole, and that the backbone's name is the one it was made for."
@@ -96,7 +96,7 @@ class Backbone:
 
 
 def _with_prefix_slots(positions: Tensor, registers: int, origin: str) -> Tensor:
-    """Some models give the CLS token or the registers no position. Zeros in those slots are equivalent."""
+    """The positions, with zeros for a CLS token or registers that the model gives no position."""
     for present in (1 + registers, 1, 0):
         patches = positions.shape[1] - present if positions.ndim == 3 else 0
         if patches > 0 and math.isqrt(patches) ** 2 == patches:

@@ -1,4 +1,4 @@
-"""What a timm block computes, by faster ways. Tokens are (B, L, D)."""
+"""Faster equivalents of a timm block's forward pass. Tokens are (B, L, D)."""
 
 from collections.abc import Callable
 from typing import Any
@@ -36,7 +36,7 @@ def first_token_only(block: Any, x: Tensor) -> Tensor:
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-    """Each is (B, heads, length, D / heads)."""
+    """Attention. Queries, keys and values are each (B, heads, length, D / heads)."""
     if not _fused_is_slow(keys):
         return F.scaled_dot_product_attention(queries, keys, values)
     # Centring the keys leaves the softmax as it is, and keeps the logits small enough for bf16.
@@ -45,7 +45,7 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
 
 
 def _fused_is_slow(keys: Tensor) -> bool:
-    """In bf16 on a CPU, fused attention takes up to six times as long as two products. With AMX, only backwards."""
+    """Whether to avoid fused attention. In bf16 on a CPU it takes up to six times as long; with AMX, only backwards."""
     return keys.is_cpu and keys.dtype == bfloat16 and (keys.requires_grad or not hardware.has_amx())
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from cdcls.errors import InputError, counted, some
+from cdcls.errors import InputError, counted, first_few
 from cdcls.model.tensor_names import PATCH_EMBEDDING, to_timm_names
 
 _ENCODER = {"cls_token", "reg_token", "pos_embed", "patch_embed", "norm_pre", "blocks", "norm"}
@@ -25,21 +25,21 @@ _UNSUPPORTED = {
 }
 
 
-class Found(NamedTuple):
+class FoundEncoder(NamedTuple):
     tensors: dict[str, Tensor]  # in fp32, under timm's names
     dropped: list[str]
     summary: str
     remarks: list[str]
 
 
-def find_encoder(checkpoint: Any, origin: str) -> Found:
+def find_encoder(checkpoint: Any, origin: str) -> FoundEncoder:
     named = dict(_tensors_in(checkpoint, "", set()))
     places = [key[: found.start()] for key in named if (found := PATCH_EMBEDDING.search(key))]
     if not places:
         refuse_unsupported(named, origin)
         raise InputError(
             f"{origin} holds no ViT under the names of timm, Transformers, DINOv2 or torchvision: none of its "
-            f"{counted(len(named), 'tensor')} ({some(named, 3)}) is a patch embedding. Give a ViT's checkpoint."
+            f"{counted(len(named), 'tensor')} ({first_few(named, 3)}) is a patch embedding. Give a ViT's checkpoint."
         )
     place, *others = sorted(places, key=_rank)
     elsewhere = tuple(other for other in others if not place.startswith(other))
@@ -67,10 +67,10 @@ def find_encoder(checkpoint: Any, origin: str) -> Found:
     owners = Counter(key.partition(".")[0] for key in dropped)
     summary = f"Loaded {counted(len(tensors), 'tensor')} from " + (f"{place[:-1]} in {origin}" if place else origin)
     if dropped:
-        summary += f"; dropped {some(f'{count} of {owner}' for owner, count in owners.most_common())}"
+        summary += f"; dropped {first_few(f'{count} of {owner}' for owner, count in owners.most_common())}"
     if others:
-        summary += f"; passed over the ViT in {some(other[:-1] or 'its top level' for other in others)}"
-    return Found(tensors, dropped, f"{summary}.", remarks)
+        summary += f"; passed over the ViT in {first_few(other[:-1] or 'its top level' for other in others)}"
+    return FoundEncoder(tensors, dropped, f"{summary}.", remarks)
 
 
 def refuse_unsupported(names: Iterable[str], origin: str) -> None:
@@ -84,7 +84,7 @@ def refuse_unsupported(names: Iterable[str], origin: str) -> None:
 
 
 def _tensors_in(content: Any, place: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
-    """Wrappers and prefixes alike become the start of a dotted name."""
+    """Every tensor in nested mappings, under a dotted name."""
     if torch.is_tensor(content):
         yield re.sub(r"(_orig_mod|_\w+_wrapped_module)\.", "", place[:-1]), content
     elif isinstance(content, dict | list | tuple) and id(content) not in seen:
@@ -93,7 +93,10 @@ def _tensors_in(content: Any, place: str, seen: set[int]) -> Iterator[tuple[str,
 
 
 def _rank(place: str) -> tuple[bool, ...]:
-    """DINO and iBOT evaluate the teacher, and others the network that was trained, not its running average."""
+    """A sort key among a checkpoint's networks.
+
+    DINO and iBOT evaluate the teacher, and others the network that was trained, not its running average.
+    """
     words, wrapper = set(re.findall("[a-z]+", place.lower())), place.partition(".")[0]
     averaged = not words.isdisjoint({"ema", "momentum", "swa", "k"})
     return "teacher" not in words, averaged, *(wrapper != name for name in ("state_dict", "state", "model", "student"))

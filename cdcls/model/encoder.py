@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from cdcls import hardware
 from cdcls.data import ImageLike, Pixels, Scale, read_image
-from cdcls.data.cache import in_threads
+from cdcls.data.cache import map_in_threads
 from cdcls.data.images import CROPS, several
 from cdcls.errors import InputError
 from cdcls.model.export import Export
@@ -43,12 +43,12 @@ class Encoder:
 
     @property
     def width(self) -> int:
-        """Of an image's features."""
+        """The length of an image's features."""
         return len(self.module.pieces_of(self.module.features)) * self.module.architecture.width
 
     @property
     def batch_size(self) -> int:
-        """A pass without gradients is short. A GPU gets more images, or it would wait for its kernels' launches."""
+        """Images per pass without gradients. A GPU gets more, or it would wait for its kernels' launches."""
         return self.module.images_per_pass * (2 if self.module.device.type == "cuda" else 1)
 
     def embed(self, images: Iterable[ImageLike]) -> np.ndarray:
@@ -61,7 +61,7 @@ class Encoder:
 
     def views(self, images: Iterable[ImageLike]) -> Iterator[np.ndarray]:
         crop = CROPS[self.module.features.crop]
-        return in_threads(lambda image: crop(read_image(image, self.scale), self.image_size), several(images))
+        return map_in_threads(lambda image: crop(read_image(image, self.scale), self.image_size), several(images))
 
     def autocast(self) -> torch.autocast:
         return hardware.autocast(self.module.device, self.precision)
@@ -80,7 +80,7 @@ class Encoder:
         rows: np.ndarray | None = None,
         tokens: Tensor | None = None,
     ) -> Tensor:
-        """(P, N, D)"""
+        """(P, N, D): the given pieces of some rows of `pixels`."""
         rows, size = np.arange(len(pixels)) if rows is None else rows, max(1, self.batch_size // VIEWS[views])
         found = torch.empty(len(pieces), len(rows), self.module.architecture.width, device=self.module.device)
         packing = packed_weights(self.module, self.module.tokens_per_pass) if len(rows) > size else nullcontext()

@@ -29,7 +29,7 @@ _FILES = ("cdcls.json", "splits.json", "model.safetensors")
 
 
 def is_export(folder: Path) -> bool:
-    """Also one that is zipped, and one that lacks its description, whose weights would pass for a plain backbone."""
+    """Whether a path is an export, also a zipped one, or one that has lost its description."""
     zipped = folder.suffix == ".zip" and folder.is_file() and not _is_torch_archive(folder)
     undescribed = all((folder / name).is_file() for name in ("splits.json", "MLmodel"))
     return zipped or undescribed or (folder / "cdcls.json").is_file()
@@ -67,7 +67,7 @@ class Export:
         return model.eval()
 
     def last_layer(self) -> nn.Module:
-        """Of a classifier: features → calibrated probabilities."""
+        """A classifier's last layer: features → calibrated probabilities."""
         weight, bias = self.extras["fit.weight"], self.extras["fit.bias"]
         linear = nn.Linear(weight.shape[1], len(self.classes), device="meta")
         linear.load_state_dict({"weight": weight, "bias": bias}, assign=True)
@@ -134,7 +134,7 @@ class Export:
 
     @classmethod
     def _unzip(cls, path: Path) -> Self:
-        """The files may lie in a folder of the archive, as when someone zips an export."""
+        """Unpack a zipped export. Its files may lie in a folder of the archive."""
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 with zipfile.ZipFile(path) as archive:

@@ -21,7 +21,7 @@ class Piece(NamedTuple):
 
 
 def pieces_of(features: FeatureSettings, depth: int, cls_block: int) -> list[Piece]:
-    """In the order of the features: block after block."""
+    """The pieces that the features consist of, block after block."""
     named = {
         "last": [depth],
         "last4": range(max(1, depth - 3), depth + 1),

@@ -25,7 +25,7 @@ _TIMM_EPS = 1e-6
 
 
 def write_export(export: Export, folder: Path) -> None:
-    """With these two small files the folder is an MLflow model too, and one without a pickle."""
+    """Write an export, with the files that make it an MLflow model too. None is a pickle."""
     export.save(folder)
     flavor = {"loader_module": "cdcls.model.pyfunc", "python_version": sys.version.split()[0]}
     write_text(folder / "MLmodel", yaml.safe_dump({"flavors": {"python_function": flavor}}))
@@ -102,7 +102,7 @@ def write_onnx(export: Export, folder: Path) -> None:
 
 
 def _add_labels(path: Path, classes: list[str]) -> None:
-    """PyTorch has no strings, so the names are looked up in the finished graph."""
+    """Add the class names to a finished ONNX graph. PyTorch has no strings to trace."""
     import onnx
     from onnx import TensorProto, helper, numpy_helper
 

@@ -23,10 +23,7 @@ class Linear(nn.Linear):
 
 @contextmanager
 def packed_weights(model: nn.Module, tokens: int) -> Iterator[None]:
-    """For passes of so many tokens without gradients, in the autocast's precision.
-
-    Each weight is cast and laid out for oneDNN once, and not in every product.
-    """
+    """Cast and lay out each weight for oneDNN once, for passes of so many tokens without gradients."""
     layers = [layer for layer in model.modules() if isinstance(layer, Linear) and layer.weight.is_cpu]
     bf16 = torch.is_autocast_enabled("cpu")
     dtype = torch.bfloat16 if bf16 else torch.float32
@@ -52,7 +49,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 @cache
 def prefers_onednn() -> bool:
-    """On AMD's processors the default fp32 product can be half as fast.
+    """Whether to multiply with oneDNN. On AMD's processors the default fp32 product can be half as fast.
 
     This goes by the make and not by timing, so that a machine always rounds the same way.
     """

@@ -19,8 +19,8 @@ from cdcls.model.checkpoints import find_encoder
 from cdcls.model.export import Export, is_export, is_part_of_export
 from cdcls.model.tensors import read_checkpoint
 from cdcls.model.transformers_format import read_architecture
-from cdcls.seeded import random_tokens
 from cdcls.settings import DEFAULT_BACKBONE, BackboneSettings, ClsSettings
+from cdcls.tokens import random_tokens
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +58,7 @@ def find_export(name: str) -> Export | None:
 
 
 def load_backbone(settings: BackboneSettings, *, seed: int = 0) -> Backbone:
-    """`seed` draws the CLS token of a checkpoint by the paper's authors, which has none."""
+    """Load the named backbone. `seed` draws the CLS token of a checkpoint by the paper's authors, which has none."""
     name, weights = os.path.expanduser(settings.name), settings.weights and os.path.expanduser(settings.weights)
     if not weights and _is_path(name):
         return _load(None, name, seed)
@@ -67,7 +67,7 @@ def load_backbone(settings: BackboneSettings, *, seed: int = 0) -> Backbone:
 
 
 def _load(name: str | None, weights: str | None, seed: int) -> Backbone:
-    """The architecture is the one described beside the weights, or else the named one, or else that of the shapes."""
+    """Load weights. The architecture is the one described beside them, or the named one, or that of their shapes."""
     origin = str(weights or name)
     if weights and is_export(Path(weights)):
         return Export.open(Path(weights)).backbone
@@ -180,10 +180,7 @@ def _download_weights(name: str) -> list[Path]:
 
 
 def _from_hub(repository: str, filename: str) -> Path | None:
-    """None only if the hub says that there is no such file.
-
-    One that was downloaded before is used as it is: no network, and the same weights on every run.
-    """
+    """A file of the hub, or None if it has none. An earlier download is used as it is, so the weights never change."""
     repository = repository.removeprefix("hf-hub:").removeprefix("hf_hub:")
     try:
         known = huggingface_hub.try_to_load_from_cache(repository, filename)

@@ -44,7 +44,7 @@ _TORCHVISION = [
 
 
 def to_timm_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Names that are timm's already, or unknown, pass through."""
+    """The tensors under timm's names. Names that are timm's already, or unknown, pass through."""
     renamed = {}
     for key, tensor in tensors.items():
         for pattern, replacement in (*_TRANSFORMERS, *_DINOV2, *_TORCHVISION):

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from cdcls.errors import InputError
-from cdcls.storage import staged
+from cdcls.storage import atomic_write
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    with staged(path) as draft:
+    with atomic_write(path) as draft:
         draft.touch()
         mode = draft.stat().st_mode
         plain = {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}

@@ -16,8 +16,8 @@ from cdcls.model.backbone import Backbone
 from cdcls.model.blocks import every_token, first_token_only, is_watched
 from cdcls.model.features import PATCH_PARTS, Piece, cls_parts, patch_parts, pieces_of, stack_views
 from cdcls.model.linear import Linear
-from cdcls.seeded import random_tokens
 from cdcls.settings import VIEWS, FeatureSettings, TrialSettings
+from cdcls.tokens import random_tokens
 
 NO_HOOKS = Hooks()
 

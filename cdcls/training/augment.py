@@ -58,7 +58,7 @@ def coefficients(draws: Draws, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarra
     geometry = np.stack([2 * corner + extent - 1, extent], axis=1)
     geometry[draws.flips, 1, 0] *= -1
     factors = np.take_along_axis(draws.factors, draws.orders, axis=1)
-    colour = np.stack([factors, (1 - factors) * (draws.orders == 2), (1 - factors) * (draws.orders == 1)], axis=-1)
+    colour = np.stack([factors, *(np.where(draws.orders == order, 1 - factors, 0) for order in (2, 1))], axis=-1)
     return geometry.astype(np.float32), colour.astype(np.float32)
 
 

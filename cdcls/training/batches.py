@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cdcls import hardware
 from cdcls.data import Dataset, Pixels, read_image, training_pixels
-from cdcls.data.cache import in_threads
+from cdcls.data.cache import map_in_threads
 from cdcls.data.episodes import sample_episodes
 from cdcls.methods.base import Batch
 from cdcls.settings import TrainSettings
@@ -37,7 +37,7 @@ class Batches:
         return math.ceil(len(self.dataset) * (1 + len(self.styles)) / size)
 
     def epoch(self, number: int) -> Iterator[Batch]:
-        """A thread gathers the next batch while the device works on this one."""
+        """The batches of an epoch. A thread gathers the next while the device works on this one."""
         rng = np.random.default_rng([self.train.seed, number])
         first, *others = self._items(rng)
         with ThreadPoolExecutor(1) as pool:
@@ -74,14 +74,14 @@ class Batches:
                 image = read_image(self.dataset.paths[rows[index]], self.dataset.scale)
                 return augment_image(image, draws, index, self.size)
 
-            pixels = torch.from_numpy(np.stack(list(in_threads(augmented, range(len(rows))))))
+            pixels = torch.from_numpy(np.stack(list(map_in_threads(augmented, range(len(rows))))))
         else:
             arrays["geometry"], arrays["colour"] = coefficients(draws, sizes)
             pixels = hardware.rows_for(self.device, self.pixels, rows)
         return {name: torch.from_numpy(array) for name, array in arrays.items()} | {"pixels": pixels}
 
     def finish(self, host: dict[str, Tensor]) -> Batch:
-        """The device's share."""
+        """The device's share of a batch: augmentation and styles."""
         moved = {name: hardware.send(tensor, self.device) for name, tensor in host.items()}
         images = moved["pixels"].permute(0, 3, 1, 2) / 255
         if self.pixels is not None:

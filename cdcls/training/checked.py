@@ -3,12 +3,12 @@
 from torch import Tensor
 
 from cdcls.errors import WrongReturnError
-from cdcls.methods.base import Batch, Hooks, Lead, Step
+from cdcls.methods.base import Batch, Hooks, LeadingTokens, Step
 from cdcls.returns import Shape, check_finite, check_shape, describe
 
 
-class Checked(Hooks):
-    """Shapes are checked at every call. Values are checked while `checks_values` holds, as that waits for a GPU."""
+class CheckedMethod(Hooks):
+    """A method whose results are checked: shapes always, and values while `checks_values` holds, as that is slow."""
 
     def __init__(self, method: Hooks) -> None:
         self.method, self.checks_values = method, False
@@ -20,9 +20,9 @@ class Checked(Hooks):
         self._check("images", batch.images, returned.images, (len(returned.labels), *batch.images.shape[1:]))
         return returned
 
-    def lead(self, lead: Lead, batch: Batch) -> Lead:
+    def lead(self, lead: LeadingTokens, batch: Batch) -> LeadingTokens:
         returned = self.method.lead(lead, batch)
-        self._check_type("lead", returned, Lead)
+        self._check_type("lead", returned, LeadingTokens)
         self._check("lead", lead.tokens, returned.tokens, tuple(lead.tokens.shape))
         if returned.prompts is not None:
             self._check("lead", lead.tokens, returned.prompts, tuple(lead.tokens.shape))

@@ -2,19 +2,19 @@
 
 from torch import Tensor
 
-from cdcls.methods.base import Batch, Hooks, Lead, Setup, Step
-from cdcls.methods.own import own_methods
-from cdcls.training.checked import Checked
+from cdcls.methods.base import Batch, Hooks, LeadingTokens, Setup, Step
+from cdcls.methods.user import user_methods
+from cdcls.training.checked import CheckedMethod
 
 
-class Combined(Hooks):
+class MethodChain(Hooks):
     """The shipped methods in the order of their settings, then the user's."""
 
     def __init__(self, setup: Setup) -> None:
         built = (group.build(setup) for group in setup.settings.method_groups().values())
-        shipped, own = [method for method in built if method is not None], own_methods(setup)
+        shipped, own = [method for method in built if method is not None], user_methods(setup)
         self.methods = shipped + own
-        self._checked = [Checked(method) for method in own]
+        self._checked = [CheckedMethod(method) for method in own]
         self._chain = [*shipped, *self._checked]
         self.replayable = all(method.replayable for method in self.methods)
         self.per_image = all(method.per_image for method in self.methods)
@@ -42,7 +42,7 @@ class Combined(Hooks):
             batch = method.batch(batch)
         return batch
 
-    def lead(self, lead: Lead, batch: Batch) -> Lead:
+    def lead(self, lead: LeadingTokens, batch: Batch) -> LeadingTokens:
         for method in self._chain:
             lead = method.lead(lead, batch)
         return lead

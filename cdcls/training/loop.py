@@ -13,13 +13,13 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cdcls import hardware
-from cdcls.methods.base import Batch, Lead, Setup, Step
+from cdcls.methods.base import Batch, LeadingTokens, Setup, Step
 from cdcls.model import Backbone, ClsViT, build_model, in_chunks, random_tokens, read_tensors, write_tensors
 from cdcls.settings import TrialSettings
 from cdcls.training.batches import Batches, Source
-from cdcls.training.combined import Combined
+from cdcls.training.combined import MethodChain
+from cdcls.training.cuda_graph import CudaGraphStep, can_use_cuda_graphs
 from cdcls.training.objectives import episode_logits
-from cdcls.training.replay import Replayer, can_replay
 from cdcls.training.schedule import rate_factor
 
 
@@ -45,7 +45,9 @@ class Trainer:
         head_std = 1 / math.sqrt(3 * width)  # that of nn.Linear
         self.classifier = nn.Parameter(random_tokens(classes, width, head_std, train.seed, "head").to(device))
         self._seed()
-        self.methods = Combined(Setup(settings, device, width, backbone.architecture.depth, classes, styles, clusters))
+        self.methods = MethodChain(
+            Setup(settings, device, width, backbone.architecture.depth, classes, styles, clusters)
+        )
 
         self.rates = settings.learning_rates()
         groups = self.methods.parameter_groups() | {
@@ -67,10 +69,10 @@ class Trainer:
         self.chunk_size = 2**30
         if (device.type == "cpu" or halvings) and not self.methods.needs_whole_batch:
             self.chunk_size = self.model.images_per_pass
-        self.replayer = None
-        if can_replay(device) and self.methods.replayable and not halvings:
+        self.graph_step = None
+        if can_use_cuda_graphs(device) and self.methods.replayable and not halvings:
             parameters = [parameter for group in groups.values() for parameter in group]
-            self.replayer = Replayer(self.model, parameters, train.epochs * len(self.batches))
+            self.graph_step = CudaGraphStep(self.model, parameters, train.epochs * len(self.batches))
 
     def run_epoch(self) -> dict[str, float]:
         """Train for one more epoch, and return the mean of each loss term."""
@@ -79,7 +81,7 @@ class Trainer:
         return self.epoch_losses
 
     def epoch_steps(self) -> Iterator[None]:
-        """The same, with a pause after each step."""
+        """Train for one more epoch, and yield after each step."""
         self.epoch += 1
         self._seed()
         self.model.train()
@@ -90,7 +92,7 @@ class Trainer:
             factor = rate_factor(self.settings.train, step, len(self.batches))
             for group in self.optimizer.param_groups:
                 group["lr"] = factor * self.rates[group["name"]]
-            self.methods.check_values(step == 0 and self.replayer is None)  # a CUDA graph cannot record the check
+            self.methods.check_values(step == 0 and self.graph_step is None)  # a CUDA graph cannot record the check
             for name, value in self.step(batch).items():
                 totals[name] = totals.get(name, 0) + value * len(batch.labels)
             images += len(batch.labels)
@@ -104,14 +106,14 @@ class Trainer:
         while True:
             self.optimizer.zero_grad()
             try:
-                losses = self.replayer(self._accumulate, *batch) if self.replayer else self._accumulate(*batch)
+                losses = self.graph_step(self._accumulate, *batch) if self.graph_step else self._accumulate(*batch)
                 break
             except RuntimeError as error:
                 divisible = self.chunk_size > 1 and not self.methods.needs_whole_batch
-                if not hardware.is_out_of_memory(error) or not (self.replayer or divisible):
+                if not hardware.is_out_of_memory(error) or not (self.graph_step or divisible):
                     raise
-            if self.replayer:  # its graph holds memory
-                self.replayer = None
+            if self.graph_step:  # its graph holds memory
+                self.graph_step = None
             else:
                 self.chunk_size = math.ceil(min(self.chunk_size, len(batch.labels)) / 2)
             torch.cuda.empty_cache()
@@ -135,7 +137,7 @@ class Trainer:
 
     def losses(self, batch: Batch) -> dict[str, Tensor]:
         train, token = self.settings.train, self.model.token[0, 0]
-        stock = Lead(token.expand(len(batch.labels), -1), None, token, token.new_zeros(0, len(token)))
+        stock = LeadingTokens(token.expand(len(batch.labels), -1), None, token, token.new_zeros(0, len(token)))
         lead = self.methods.lead(stock, batch)
         with hardware.autocast(self.device, train.precision):
             forward, images = partial(self.model, hooks=self.methods), self.model.normalize(batch.images)
@@ -154,7 +156,7 @@ class Trainer:
         return losses | {"total": total}
 
     def _seed(self) -> None:
-        """Whatever a method draws depends on the seed and the epoch alone."""
+        """Seed the global generators, so that what a method draws depends on the seed and the epoch alone."""
         seed = self.settings.train.seed * 1_000_003 + self.epoch
         torch.manual_seed(seed)
         np.random.seed(divmod(seed, 2**32))

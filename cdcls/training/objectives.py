@@ -1,4 +1,4 @@
-"""What the cross-entropy is taken of."""
+"""The logits of episodic (ProtoNet) training."""
 
 import torch
 from torch import Tensor

@@ -6,7 +6,7 @@ from cdcls.settings import TrainSettings
 
 
 def rate_factor(train: TrainSettings, step: int, steps_per_epoch: int) -> float:
-    """`step` is counted from 0, over the whole training."""
+    """The factor on every learning rate. `step` is counted from 0, over the whole training."""
     warmup, total = train.warmup_epochs * steps_per_epoch, train.epochs * steps_per_epoch
     if step < warmup:
         return (step + 1) / warmup

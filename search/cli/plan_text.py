@@ -3,25 +3,24 @@
 from typing import Any
 
 from cdcls.cli.console import printable, text_table
-from cdcls.errors import counted
-from search.results.labels import duration_text, value_text
+from search.wording.labels import duration_text
 
 
 def plan_text(plan: dict[str, Any]) -> str:
     study, speed, disk = plan["study"], plan["speed"], plan["disk"]
-    trial, evaluation, search = study["trial"], study["evaluation"], study["search"]
+    trial, evaluation = study["trial"], study["evaluation"]
     named = [("source", "training", plan["source"])] if plan["source"] else []
-    named += [(name, study["targets"][name]["role"], facts) for name, facts in plan["targets"].items()]
+    named += [(name, study["targets"][name]["role"], info) for name, info in plan["targets"].items()]
     data = [
         [
             name,
             role,
-            len(facts["classes"]),
-            facts["images"],
-            *(facts["parts"].get(part, "") for part in ("select", "test")),
-            facts["layout"],
+            len(info["classes"]),
+            info["images"],
+            *(info["parts"].get(part, "") for part in ("select", "test")),
+            info["layout"],
         ]
-        for name, role, facts in named
+        for name, role, info in named
     ]
     lines = [
         text_table(["dataset", "role", "classes", "images", "select", "test", "layout"], data),
@@ -32,22 +31,7 @@ def plan_text(plan: dict[str, Any]) -> str:
         f"Evaluation: {evaluation['way']}-way, shots {evaluation['shots']}, {evaluation['queries']} queries, "
         f"{evaluation['episodes']:,} episodes",
     ]
-    if study["tune"]:
-        lines.append("Tune:       every training, over these")
-        lines += [f"  {name}: {_axis_text(choices)}" for name, choices in study["tune"].items()]
-    if plan["kind"] == "search":
-        stopping = f"stopped early at epochs {plan['rungs']}" if plan["rungs"] else "not stopped early"
-        lines += [
-            f"Controls:   {', '.join(plan['opening'])}",
-            f"Search:     {search['trials']} trials by {search['sampler']}, {stopping}",
-            *(
-                f"  {name}: {_axis_text(axis)}{_when_text(study['when'].get(name))}"
-                for name, axis in study["space"].items()
-            ),
-            f"Confirm:    {study['confirm']['finalists']} finalists, {_seeds_text(study['confirm'])}",
-        ]
-    elif plan["kind"] == "ablation":
-        lines.append(f"Arms:       {', '.join(plan['opening'])}; {_seeds_text(study)} each")
+    lines += plan["design"]
     stages = plan["stages"] | {"total": plan["least"]}
     if plan["most"] != plan["least"]:
         stages["at most, with max_seeds"] = plan["most"]
@@ -85,25 +69,5 @@ def _nodes_lines(nodes: list[dict[str, Any]]) -> list[str]:
     ]
     lines = [text_table(["node", "CPUs", "GPUs", "device", "precision", ""], rows)]
     if problems := [f"Node {node['name']}: {node['problem']}" for node in nodes if node["problem"]]:
-        lines += [*problems, "The study will be refused until each such node is mended or removed."]
+        lines += [*problems, "The study will be refused until each such node is fixed or removed."]
     return lines
-
-
-def _axis_text(axis: Any) -> str:
-    if isinstance(axis, list):
-        return ", ".join(map(value_text, axis))
-    span = f"{value_text(axis['low'])} to {value_text(axis['high'])}"
-    if axis["step"]:
-        return f"{span}, in steps of {value_text(axis['step'])}"
-    return f"{span}, logarithmic" if axis["log"] else span
-
-
-def _when_text(condition: dict[str, list[Any]] | None) -> str:
-    return "".join(
-        f"; when {name} is {' or '.join(map(value_text, among))}" for name, among in (condition or {}).items()
-    )
-
-
-def _seeds_text(settings: dict[str, Any]) -> str:
-    least, most = settings["seeds"], settings["max_seeds"] or 0
-    return f"{least} to {most} seeds" if most > least else counted(least, "seed")

@@ -27,7 +27,7 @@ def status(
 ) -> None:
     """Show the leaderboard and the result, also while the study runs."""
     from search.record import Record
-    from search.results.summary import status_of, status_text
+    from search.results.status import status_of, status_text
 
     record = Record.open(folder)
     if as_json:

@@ -14,6 +14,7 @@ from cdcls.errors import InputError, suggest
 from search.errors import StudyFailed
 
 if TYPE_CHECKING:
+    from search.kinds import StudyKind
     from search.study import Study
 
 log = logging.getLogger(__name__)
@@ -63,24 +64,24 @@ def ablate(
     """Run every arm of an ablation with every seed, and compare them on the test images."""
     from search.explain import explaining_study
     from search.launch.request import requested_study
-    from search.record import Record, is_study, read_head
+    from search.record import Record, is_study, read_manifest
     from search.study import override
 
     if study and trial is not None:
         raise InputError(f"--trial makes the arms itself, so it cannot go with {study}. Remove one of the two.")
     if study and from_folder:
-        loaded = requested_study(study, out, overrides or (), read_head(from_folder).study).taken_from(from_folder)
+        loaded = requested_study(study, out, overrides or (), read_manifest(from_folder).study).taken_from(from_folder)
     elif study:
         loaded = requested_study(study, out, overrides or ())
     elif from_folder:
-        explaining = explaining_study(Record.open(from_folder), trial, read_head(out) if is_study(out) else None)
+        explaining = explaining_study(Record.open(from_folder), trial, read_manifest(out) if is_study(out) else None)
         loaded = override(explaining, overrides or (), str(from_folder))
     else:
         raise InputError("Name an ablation (`cdcls spaces` lists them), or a search to explain with --from.")
     if not loaded.arms:
         raise InputError(f"{study} has no arms, so it is a search. Run it with `cdcls search`.")
-    lenders = [*(reuse or []), *([from_folder] if from_folder else [])]
-    _run(loaded, out, address, lenders, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
+    reusable = [*(reuse or []), *([from_folder] if from_folder else [])]
+    _run(loaded, out, address, reusable, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
 def train(
@@ -95,6 +96,7 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Run one trial with the study's fixed settings, in this process and without Ray."""
+    from search.kinds import SingleTraining
     from search.launch.request import requested_study
     from search.record import Record
     from search.study import override
@@ -106,16 +108,16 @@ def train(
 
         record = Record.open(Path(study))
         loaded = override(study_of_trial(record, record.trial(trial)), overrides or (), study)
-    lenders = [*(reuse or []), *([] if trial is None else [Path(study)])]
+    reusable = [*(reuse or []), *([] if trial is None else [Path(study)])]
     _run(
         loaded.updated(test=True) if test else loaded,
         out,
         None,
-        lenders,
+        reusable,
         dry_run=dry_run,
         accept_code=accept_code,
         as_json=as_json,
-        single=True,
+        kind=SingleTraining,
     )
 
 
@@ -138,7 +140,7 @@ def spaces(
 ) -> None:
     """List the shipped studies, or print one."""
     from search.study import shipped_studies
-    from search.study.reader import read_yaml
+    from search.study.yaml_reader import read_yaml
 
     shipped = shipped_studies()
     if name is not None and name not in shipped:
@@ -164,7 +166,7 @@ def _run(
     dry_run: bool,
     accept_code: bool,
     as_json: bool,
-    single: bool = False,
+    kind: "type[StudyKind] | None" = None,
 ) -> None:
     from search.cli.plan_text import plan_text
     from search.cli.results import status
@@ -177,19 +179,19 @@ def _run(
         raise Exit(INTERRUPTED)
 
     if dry_run:
-        plan = driver.dry_run(study, out, address=address, single=single, accept_code=accept_code)
+        plan = driver.dry_run(study, out, address=address, kind=kind, accept_code=accept_code)
         return print_json(plan) if as_json else print(plan_text(plan))
     if study.description:
         log.info("%s", study.description)
     try:
-        driver.drive(study, out, address=address, single=single, accept_code=accept_code, reuse=reuse, stop=stop)
+        driver.drive(study, out, address=address, kind=kind, accept_code=accept_code, reuse=reuse, stop=stop)
     except KeyboardInterrupt:
         log.info("Interrupted. The same command goes on from the last finished epochs.")
         raise Exit(INTERRUPTED) from None
     except StudyFailed as error:
         if as_json:
             status(out, as_json=True)
-        fail(f"{error}\nMend the cause and run the same command again, or choose a new --out.", FAILED)
+        fail(f"{error}\nFix the cause and run the same command again, or choose a new --out.", FAILED)
     status(out, as_json=as_json)
     folder, model = shlex.quote(str(out)), shlex.quote(f"{out.resolve().name}-model")
     data = " ".join(f"--data {shlex.quote(target.path)}" for target in study.targets.values())

@@ -1,4 +1,4 @@
-"""Weights that a study takes over: its `model`, and the backbones that an earlier launch stored."""
+"""Starting from existing weights: a study's `model:`, and the backbones that an earlier launch stored."""
 
 import os
 from typing import Any, NamedTuple
@@ -10,7 +10,8 @@ from cdcls.settings import AFTER_TRAINING, BackboneSettings, TrialSettings
 from search.record import Record
 from search.record.entries import backbone_key
 from search.record.folder import backbone_path
-from search.record.upkeep import is_whole
+from search.record.formats import has_export_control
+from search.record.repair import is_intact
 from search.study import Study
 
 
@@ -21,21 +22,19 @@ class Adopted(NamedTuple):
 
 
 def adopt_model(study: Study, previous: Record | None) -> Adopted:
-    """The model becomes a backbone whose own token is kept, and that trains for no epochs.
-
-    It brings its image size, features and head, except for those that the study sets.
+    """Make the study's `model` a backbone that keeps its own token and trains for no epochs. It brings its image size,
+    features and head, except for those that the study sets.
     """
     assert study.model
     if previous and (backbone := stored_backbone(previous, BackboneSettings(name=study.model))):
-        recorded, as_exported = previous.head.study.trial, previous.head.as_exported
+        recorded, as_exported = previous.manifest.study.trial, previous.manifest.as_exported
         block, size = recorded.cls.block, recorded.backbone.image_size
     else:
         export = load_model(study.model, seed=study.trial.train.seed)
         backbone, block, size = export.backbone, export.block, export.image_size
         as_exported = {key: value for key, value in export.settings.dotted().items() if key.startswith(AFTER_TRAINING)}
         as_exported["backbone.image_size"] = size
-        started_without = previous is not None and previous.head.first_format < 3
-        if started_without or not export.origin:
+        if not export.origin or (previous and not has_export_control(previous.manifest.first_format)):
             as_exported = {}
 
     said = flatten(study.trial.model_dump(mode="json", exclude_unset=True))
@@ -65,9 +64,9 @@ def _refuse_changes(given: TrialSettings, own: dict[str, Any]) -> None:
 
 
 def stored_backbone(previous: Record | None, settings: BackboneSettings) -> Backbone | None:
-    """A resumed study needs no download, and no weights file that has since been removed."""
-    digest = previous and previous.head.backbones.get(backbone_key(settings))
+    """The backbone as an earlier launch stored it, so that a resume needs no download and no weights file."""
+    digest = previous and previous.manifest.backbones.get(backbone_key(settings))
     if not previous or not digest or os.path.exists(settings.weights or settings.name):
         return None
     path = backbone_path(previous.folder, digest)
-    return Backbone.open(path) if is_whole(path) else None
+    return Backbone.open(path) if is_intact(path) else None

@@ -13,22 +13,22 @@ from cdcls.data import evaluation_pixels, training_pixels
 from cdcls.errors import InputError
 from search.errors import StudyFailed
 from search.exporting import write_best
+from search.kinds import StudyKind, default_kind
 from search.launch.cost import describe_plan
 from search.launch.opening import check_out_folder, open_record, refuse_incomparable
 from search.launch.plan import Plan, make_plan
 from search.record import Record, driver_lock, is_study
-from search.record.entries import StudyKind
-from search.record.upkeep import sweep
+from search.record.repair import delete_stale_files
 from search.report.progress import Progress
-from search.report.refresher import Refresher
+from search.report.refresher import ReportRefresher
 from search.runner.cluster import Cluster, joined
 from search.runner.gpus import gpu_problem
 from search.runner.inline import run_inline
-from search.runner.local import local_ray, local_size
-from search.runner.resources import Size, choose_share, slots
+from search.runner.local import local_ray, local_resources
+from search.runner.resources import ResourceBundle, choose_share, slots
 from search.runner.stopping import Stop
 from search.schedule.coordinator import Coordinator
-from search.schedule.keeping import drop_unneeded_files
+from search.schedule.retention import delete_unneeded_checkpoints
 from search.study import Study
 from search.tracking import Tracker
 
@@ -40,30 +40,31 @@ def drive(
     folder: Path,
     *,
     address: str | None = None,
-    single: bool = False,
+    kind: type[StudyKind] | None = None,
     accept_code: bool = False,
     reuse: Sequence[Path] = (),
     stop: Stop | None = None,
     ray: bool = True,
     views: bool = True,
 ) -> None:
-    """Run, resume or extend a study. `single` runs only its fixed settings. `reuse` are studies to take trainings from.
+    """Run, resume or extend a study. `reuse` names other studies to take finished trainings from.
 
-    A single trial runs in this process, and so does every trial without `ray`. Without `views`, only the record is
-    written: no progress, no report and nothing to MLflow.
+    Without `ray`, the trials run one after the other in this process. Without `views`, only the record is written: no
+    progress, no report and nothing to MLflow.
     """
     stop = stop or Stop(study.search.time)
+    kind = kind or default_kind(study)
     check_out_folder(folder)
-    lenders = [Record.open(path, lenient=True) for path in reuse]
+    reusable = [Record.open(path, lenient=True) for path in reuse]
     # Standard output is for the result. Ray would print its own news there.
     with stop.on_signals(at_once=True), redirect_stdout(sys.stderr), ExitStack() as stack:
         previous = None
         if is_study(folder):
             stack.enter_context(driver_lock(folder))
             previous = Record.open(folder, driving=True, lenient=True)
-        plan, cluster, share = _prepare(stack, study, folder, previous, address, stop, single=single)
+        plan, cluster, share = _prepare(stack, study, folder, previous, address, stop, kind)
         if cluster and _precision_is_open(plan, previous):
-            cluster.require_fitness()
+            cluster.require_usable_nodes()
         _resolve_precision(plan, previous, cluster, share)
         refuse_incomparable(plan, previous, accept_code=accept_code)
         if previous is None:  # only now, so that a refused study leaves no folder behind
@@ -72,34 +73,40 @@ def drive(
                 raise InputError(f"{folder} was just taken by another driver. Choose another --out.")
 
         record = open_record(plan, folder, previous)
-        with _shown(record, stop) if views else nullcontext(), _coordinated(record, lenders, stop) as coordinator:
-            if record.head.study.trial.train.precision == "auto":  # the time was up before a node could settle it
+        with _shown(record, stop) if views else nullcontext(), _coordinated(record, reusable, stop) as coordinator:
+            if record.manifest.study.trial.train.precision == "auto":  # the time was up before a node could settle it
                 return
             if coordinator.advance() is None and coordinator.done:
                 return
             if cluster is None:
                 _cache_pixels(plan)
             del plan  # the backbones are in the record now
-            if single or not ray:
-                run_inline(coordinator, share, stop)
-            else:
+            if ray and kind.needs_ray:
                 _run_on_ray(coordinator, cluster, share, stop)
+            else:
+                run_inline(coordinator, share, stop)
 
 
 def dry_run(
-    study: Study, folder: Path, *, address: str | None = None, single: bool = False, accept_code: bool = False
+    study: Study,
+    folder: Path,
+    *,
+    address: str | None = None,
+    kind: type[StudyKind] | None = None,
+    accept_code: bool = False,
 ) -> dict[str, object]:
     """Make every check of `drive`, and describe the work and its cost. Nothing is left in `folder`."""
+    kind = kind or default_kind(study)
     check_out_folder(folder)
     previous = Record.open(folder, lenient=True) if is_study(folder) else None
     with ExitStack() as stack:
-        plan, cluster, share = _prepare(stack, study, folder, previous, address, Stop(study.search.time), single=single)
+        plan, cluster, share = _prepare(stack, study, folder, previous, address, Stop(study.search.time), kind)
         if cluster:
-            cluster.examine()
+            cluster.check_nodes()
         _resolve_precision(plan, previous, cluster, share)
         refuse_incomparable(plan, previous, accept_code=accept_code)
-        sizes = [node.size for node in cluster.fit_nodes()] if cluster else [local_size()]
-        limit = 1 if single else study.resources.max_concurrent or sys.maxsize
+        sizes = [node.size for node in cluster.usable_nodes()] if cluster else [local_resources()]
+        limit = (study.resources.max_concurrent or sys.maxsize) if kind.needs_ray else 1
         at_a_time = min(limit, sum(slots(size, share) for size in sizes))
         return describe_plan(plan, previous, cluster, share, max(1, at_a_time))
 
@@ -111,20 +118,17 @@ def _prepare(
     previous: Record | None,
     address: str | None,
     stop: Stop,
-    *,
-    single: bool,
-) -> tuple[Plan, Cluster | None, Size]:
-    kind: StudyKind = "train" if single else "ablation" if study.arms else "search"
-    if single:
-        study = study.without_variation()
-    address = None if single else address or os.environ.get("RAY_ADDRESS") or _callers_ray()
-    if address and address != "local":
+    kind: type[StudyKind],
+) -> tuple[Plan, Cluster | None, ResourceBundle]:
+    """The plan, the cluster that was joined if any, and each trial's share of the CPUs and GPUs."""
+    address = address or os.environ.get("RAY_ADDRESS") or _callers_ray()
+    if kind.needs_ray and address and address != "local":
         plan = make_plan(study, kind, folder, previous)
-        cluster = stack.enter_context(joined(address, plan.head, folder, stop))
+        cluster = stack.enter_context(joined(address, plan.manifest, folder, stop))
         return plan, cluster, cluster.share
-    share = choose_share(study.resources, [local_size()])
-    if single and study.resources.cpus == "auto":
-        share = Size(local_size().cpus, share.gpus)
+    share = choose_share(study.resources, [local_resources()])
+    if not kind.needs_ray and study.resources.cpus == "auto":
+        share = ResourceBundle(local_resources().cpus, share.gpus)
     plan = make_plan(study, kind, folder, previous)
     if share.gpus and (problem := gpu_problem()):
         raise InputError(f"{problem} To train on the CPUs instead, set resources.gpus: 0.")
@@ -137,30 +141,30 @@ def _callers_ray() -> str | None:
 
 
 def _precision_is_open(plan: Plan, previous: Record | None) -> bool:
-    return plan.head.study.trial.train.precision == "auto" and not (previous and previous.trials)
+    return plan.manifest.study.trial.train.precision == "auto" and not (previous and previous.trials)
 
 
-def _resolve_precision(plan: Plan, previous: Record | None, cluster: Cluster | None, share: Size) -> None:
-    """`auto` is settled once, so that a study that moves to other hardware keeps its arithmetic."""
-    study = plan.head.study
+def _resolve_precision(plan: Plan, previous: Record | None, cluster: Cluster | None, share: ResourceBundle) -> None:
+    """Replace `train.precision: auto`. It is done once, so that a study keeps its arithmetic on other hardware."""
+    study = plan.manifest.study
     if study.trial.train.precision != "auto":
         return
     if previous and previous.trials:
-        precision = previous.head.study.trial.train.precision
+        precision = previous.manifest.study.trial.train.precision
     elif cluster:
-        offered = {cluster.verdicts[node].precision for node in cluster.fit_nodes()}
+        offered = {cluster.checks[node].precision for node in cluster.usable_nodes()}
         if not offered:
             return
         precision = "fp32" if "fp32" in offered else "bf16"
     else:
         precision = hardware.resolve_precision("auto", hardware.pick_device(None if share.gpus else "cpu"))
-    plan.head.study = study.updated(trial=study.trial.replace({"train.precision": precision}))
+    plan.manifest.study = study.updated(trial=study.trial.replace({"train.precision": precision}))
 
 
 @contextmanager
 def _shown(record: Record, stop: Stop) -> Iterator[None]:
-    """However the body ends, the report and MLflow are left telling the truth."""
-    tracker, page = Tracker(record.folder, write_best), Refresher(record.folder)
+    """Keep the progress display, the report and MLflow up to date, and finish them however the body ends."""
+    tracker, page = Tracker(record.folder, write_best), ReportRefresher(record.folder)
     try:
         with Progress(record) as progress:
             record.listeners = [tracker.trial_changed, page.trial_changed, progress.trial_changed]
@@ -178,26 +182,26 @@ def _hurried(stop: Stop) -> bool:
 
 
 @contextmanager
-def _coordinated(record: Record, lenders: list[Record], stop: Stop) -> Iterator[Coordinator]:
-    """However the body ends, the record is left telling the truth."""
-    head, coordinator = record.head, Coordinator(record, lenders)
+def _coordinated(record: Record, reusable: list[Record], stop: Stop) -> Iterator[Coordinator]:
+    """Yield the record's coordinator, and store the study's state however the body ends."""
+    manifest, coordinator = record.manifest, Coordinator(record, reusable)
     try:
-        drop_unneeded_files(record, done=False)
+        delete_unneeded_checkpoints(record, done=False)
         yield coordinator
         if coordinator.done and not any(trial.state == "complete" for trial in record.trials):
             raise StudyFailed(f"No trial completed. Trial 0: {record.trials[0].error}")
     except StudyFailed as error:
-        head.state, head.error = "failed", str(error)
+        manifest.state, manifest.error = "failed", str(error)
         raise
     finally:
-        if head.state != "failed":
-            head.state = "finished" if coordinator.done else "interrupted"
-        head.launches[-1].ended = time.time()
+        if manifest.state != "failed":
+            manifest.state = "finished" if coordinator.done else "interrupted"
+        manifest.launches[-1].ended = time.time()
         hurried = _hurried(stop)
         try:
-            sweep(record)
+            delete_stale_files(record)
             coordinator.release_all()
-            record.save_head()
+            record.save_manifest()
         except OSError:  # on a full disk the record stays as it is, and resumes
             if not hurried:
                 raise
@@ -208,24 +212,24 @@ def _coordinated(record: Record, lenders: list[Record], stop: Stop) -> Iterator[
 
 
 def _cache_pixels(plan: Plan) -> None:
-    """Workers would do it, but one after the other and with nothing to show for the wait."""
-    trial = plan.head.study.trial
-    for target in plan.targets.values():
+    """Decode the images into the cache now, with a progress bar. Workers would wait for each other in silence."""
+    trial = plan.manifest.study.trial
+    for target in plan.data.targets.values():
         evaluation_pixels(target.dataset, trial.backbone.image_size)
-    if plan.source and trial.train.epochs and trial.train.augment == "batched":
-        training_pixels(plan.source, trial.backbone.image_size)
+    if plan.data.source and trial.train.epochs and trial.train.augment == "batched":
+        training_pixels(plan.data.source, trial.backbone.image_size)
 
 
-def _run_on_ray(coordinator: Coordinator, cluster: Cluster | None, share: Size, stop: Stop) -> None:
-    limit = coordinator.head.study.resources.max_concurrent or sys.maxsize
+def _run_on_ray(coordinator: Coordinator, cluster: Cluster | None, share: ResourceBundle, stop: Stop) -> None:
+    limit = coordinator.manifest.study.resources.max_concurrent or sys.maxsize
     with ExitStack() as stack:
         if cluster:
-            cluster.require_fitness()
+            cluster.require_usable_nodes()
         else:
-            stack.enter_context(local_ray(local_size()))
-        here = slots(local_size(), share)
+            stack.enter_context(local_ray(local_resources()))
+        here = slots(local_resources(), share)
         from search.runner.tune import run_tune  # Ray is imported only once its environment is set
 
         stack.enter_context(stop.on_signals(at_once=False))
-        briefing = cluster.briefing if cluster else None
-        run_tune(coordinator, share, lambda: min(limit, cluster.capacity() if cluster else here), stop, briefing)
+        driver_env = cluster.driver_env if cluster else None
+        run_tune(coordinator, share, lambda: min(limit, cluster.capacity() if cluster else here), stop, driver_env)

@@ -1,14 +1,14 @@
-"""The images that trained or chose what a study starts from. They cannot test it fairly."""
+"""Finding the images that trained or chose the model or settings that a study starts from. They cannot test it."""
 
 import logging
 from pathlib import Path
 from typing import NamedTuple
 
 from cdcls.errors import InputError
-from cdcls.fewshot.benchmark import selection_digests
+from cdcls.fewshot.benchmark import used_digests
 from cdcls.model.loading import find_export
-from search.record import Record, is_study, read_head
-from search.record.images import read_used_images, spent_images
+from search.record import Record, is_study, read_manifest
+from search.record.images import all_used_images, read_used_images
 from search.study import Study
 from search.study.space import extremes
 
@@ -21,27 +21,34 @@ class Inheritance(NamedTuple):
 
 
 def inheritance_of(study: Study, previous: Record | None) -> Inheritance:
-    """A resumed study has its own list, so it does not need the folders that it started from."""
+    """The images that trained or chose what the study starts from.
+
+    A resumed study has its own list, so it does not need the folders that it started from.
+    """
     images, unread = set(), []
     for name in dict.fromkeys([*study.chosen_by, *_models(study)]):
         if is_study(Path(name)):
-            images |= spent_images(Path(name), read_head(Path(name)))
+            images |= all_used_images(Path(name), read_manifest(Path(name)))
         elif export := find_export(name):
-            images |= selection_digests(export.splits)
+            images |= used_digests(export.splits)
         elif name in study.chosen_by and not _was_read(name, previous):
             log.warning("chosen_by: %s is neither a study's folder nor an export, so its images are unknown.", name)
             unread.append(name)
     if previous and previous.trials:
         try:
-            images |= read_used_images(previous.folder, previous.head).inherited
+            images |= read_used_images(previous.folder, previous.manifest).inherited
         except InputError as error:
-            if len(images) < previous.head.inherited_images:
+            if len(images) < previous.manifest.inherited_images:
                 raise InputError(f"{error} That needs the study or the export that this one started from.") from None
     return Inheritance(images, unread)
 
 
 def _was_read(name: str, previous: Record | None) -> bool:
-    return previous is not None and name in previous.head.study.chosen_by and name not in previous.head.unread_origins
+    return (
+        previous is not None
+        and name in previous.manifest.study.chosen_by
+        and name not in previous.manifest.unread_origins
+    )
 
 
 def _models(study: Study) -> list[str]:

@@ -1,4 +1,4 @@
-"""From a plan to the record that a launch works on: a new one, or the old one if its scores still compare."""
+"""Creating a study's record, or reopening it for a resume if the study's changes leave its scores comparable."""
 
 import logging
 import platform
@@ -11,17 +11,16 @@ import numpy as np
 
 from cdcls import __version__
 from cdcls.canonical import ARITHMETIC
-from cdcls.errors import InputError, some
+from cdcls.errors import InputError, first_few
+from search.kinds import kind_of
 from search.launch.plan import Plan
-from search.record import Launch, Record, Trial, is_study
+from search.record import Launch, Record, Trial, is_study, ranking
 from search.record.arrays import write_arrays
 from search.record.changes import changed_code, incomparable
 from search.record.folder import backbone_path, target_path
 from search.record.images import write_used_images
 from search.record.lock import LEASE_NAME, LOCK_NAME
-from search.record.upkeep import is_whole, mend, sweep
-from search.schedule import ranking
-from search.schedule.design import first_trials
+from search.record.repair import delete_stale_files, is_intact, repair
 from search.study.space import contains
 
 log = logging.getLogger(__name__)
@@ -42,64 +41,64 @@ def check_out_folder(folder: Path) -> None:
 
 
 def refuse_incomparable(plan: Plan, previous: Record | None, *, accept_code: bool) -> None:
-    if previous and previous.trials and (differences := incomparable(previous, plan.head)):
+    if previous and previous.trials and (differences := incomparable(previous, plan.manifest)):
         raise InputError(
             f"{previous.folder} was started with other settings or data, so its scores would not compare:\n  "
             + "\n  ".join(differences)
             + "\nUndo the change, or choose a new --out."
         )
-    if previous and not accept_code and (modules := changed_code(previous, plan.head)):
+    if previous and not accept_code and (modules := changed_code(previous, plan.manifest)):
         raise InputError(
-            f"{previous.folder} has trials that ran other code: {some(modules)} changed since. Undo the change, or "
-            "choose a new --out. If it computes the same, add --accept-code."
+            f"{previous.folder} has trials that ran other code: {first_few(modules)} changed since. "
+            "Undo the change, or choose a new --out. If it computes the same, add --accept-code."
         )
 
 
 def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
-    record = previous or Record(folder, plan.head)
+    record = previous or Record(folder, plan.manifest)
     if previous:
-        old = previous.head
+        old = previous.manifest
         if previous.trials:
             history = {
                 "exhausted": old.exhausted,
                 "verdicts": old.verdicts,
-                "code": old.code | plan.head.code,
-                "accepted_changes": sorted({*old.accepted_changes, *changed_code(previous, plan.head)}),
-                "backbones": old.backbones | plan.head.backbones,
+                "code": old.code | plan.manifest.code,
+                "accepted_changes": sorted({*old.accepted_changes, *changed_code(previous, plan.manifest)}),
+                "backbones": old.backbones | plan.manifest.backbones,
             }
-            record.head = plan.head.model_copy(update=history)
+            record.manifest = plan.manifest.model_copy(update=history)
             _retry_failures(record, all_of_them=old.state == "failed")
         else:
-            record.head = plan.head
-        record.head.first_format = old.first_format
-        record.head.id, record.head.name, record.head.launches = old.id, old.name, old.launches
+            record.manifest = plan.manifest
+        record.manifest.first_format = old.first_format
+        record.manifest.id, record.manifest.name, record.manifest.launches = old.id, old.name, old.launches
     versions = {"cdcls": __version__, "python": platform.python_version()} | {
         name: version(name) for name in _LIBRARIES
     }
-    record.head.launches.append(
+    record.manifest.launches.append(
         Launch(id=uuid.uuid4().hex, started=time.time(), versions=versions, arithmetic=ARITHMETIC)
     )
-    record.save_head()  # first, because it is what makes the folder a study
+    record.save_manifest()  # first, because it is what makes the folder a study
 
     for digest, backbone in plan.backbones.items():
-        if not is_whole(backbone_path(folder, digest)):
+        if not is_intact(backbone_path(folder, digest)):
             backbone.save(backbone_path(folder, digest))
-    for name, target in plan.targets.items():
+    for name, target in plan.data.targets.items():
         dataset, rows = target.dataset, {part: pool.rows for part, pool in target.pools.items()}
         described = {"labels": dataset.labels, "units": dataset.units, "digests": np.array(dataset.digests, "S")}
-        write_arrays(target_path(folder, record.head, name), described | rows)
-    write_used_images(folder, plan.images)
-    mend(record)
+        write_arrays(target_path(folder, record.manifest, name), described | rows)
+    write_used_images(folder, plan.data.used)
+    repair(record)
     _follow_study(record)
-    sweep(record)
+    delete_stale_files(record)
     return record
 
 
 def _retry_failures(record: Record, *, all_of_them: bool) -> None:
-    """A failed test always gets another try. So does every failure of a study that gave up: it may be mended now."""
+    """Reopen the failed tests. In a study that gave up, reopen all failures: their cause may be fixed now."""
     for training in list(record.trainings.values()):
         if training.error and all_of_them:
-            record.save_training(training.model_copy(update={"error": None}))
+            record.save_training(training.model_copy(update={"error": None, "cause": None}))
     for trial in record.trials:
         if trial.state == "failed" and all_of_them:
             trial.retried = True
@@ -110,23 +109,23 @@ def _retry_failures(record: Record, *, all_of_them: bool) -> None:
 
 def _follow_study(record: Record) -> None:
     """Drop the unfinished trials that an edit has left outside the study, and take up those that it brings back."""
-    points = {wanted.identity for wanted in first_trials(record.head)}
+    points = {request.identity for request in kind_of(record).opening_trials() if request.identity}
     for trial in record.trials:
         if trial.unfinished and trial.identity not in points and not _is_asked_for(record, trial):
             log.warning("Trial %d is dropped, %s.", trial.number, _NOT_ASKED_FOR)
-            record.end_trial(trial, "dropped", _NOT_ASKED_FOR)
-        elif trial.error == _NOT_ASKED_FOR and (trial.identity in points or _is_asked_for(record, trial)):
+            record.end_trial(trial, "dropped", _NOT_ASKED_FOR, "left the study")
+        elif trial.cause == "left the study" and (trial.identity in points or _is_asked_for(record, trial)):
             record.reopen_trial(trial)
 
 
 def _is_asked_for(record: Record, trial: Trial) -> bool:
-    study, fixed = record.head.study, record.head.study.trial.dotted()
+    study, fixed = record.manifest.study, record.manifest.study.trial.dotted()
     match trial.kind:
         case "search":
             axes = {name: study.space.get(name, [fixed.get(name)]) for name in trial.params}
             return all(contains(axis, trial.params[name]) for name, axis in axes.items())
         case "arm":
-            return trial in ranking.arms(record).get(trial.name, [])
+            return trial in kind_of(record).candidates().get(trial.name, [])
         case "confirm":
             return study.confirm.finalists > 0 and trial in ranking.seeds_of(record, ranking.original(record, trial))
         case _:

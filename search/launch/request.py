@@ -1,21 +1,23 @@
-"""The study that a command names."""
+"""Loading the study that a command names, with its `--set` overrides."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
-from search.record import is_study, read_head
+from search.record import is_study, read_manifest
 from search.study import Study, load_study, override
 from search.study.layers import Layer
 
 
 def requested_study(name: str | Layer, out: Path, overrides: Iterable[str] = (), basis: Study | None = None) -> Study:
-    """`name` is a file, a shipped study, a study's folder, or a mapping. `basis` lends its data and fixed settings.
+    """The study to run.
+
+    `name` is a file, a shipped study, a study's folder, or a mapping. `basis` lends its data and fixed settings.
 
     A study in `out` goes on with the shipped studies as they were when it was started.
     """
     if isinstance(name, str) and is_study(Path(name)):
-        study = read_head(Path(name)).study
+        study = read_manifest(Path(name)).study
         if study.chosen_by and Path(name).resolve() != out.resolve():
             study = study.taken_from(Path(name))  # it has the list of images, also if its own origin is gone
         return override(study, overrides, name)
-    return load_study(name, overrides, basis, read_head(out).first_format if is_study(out) else None)
+    return load_study(name, overrides, basis, read_manifest(out).first_format if is_study(out) else None)

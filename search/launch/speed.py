@@ -19,16 +19,16 @@ from cdcls.adapt.base import HEADS
 from cdcls.data import Dataset
 from cdcls.fewshot import Episodes
 from cdcls.fewshot.evaluation import predictions
-from cdcls.fewshot.pooled import SMALL_POOL, Features
+from cdcls.fewshot.pool_features import SMALL_POOL, PoolFeatures
 from cdcls.fewshot.tuning import combinations
 from cdcls.methods.base import Batch
 from cdcls.model import Backbone, Encoder, build_model
 from cdcls.model.features import Piece, pieces_of
 from cdcls.settings import TrialSettings
 from cdcls.training import Source, Trainer
-from search.record import Head
-from search.runner.resources import Size, gpu_slots
-from search.schedule.forecast import Work, pool_sizes
+from search.design.work import Work, pool_sizes
+from search.record import Manifest
+from search.runner.resources import ResourceBundle, gpu_slots
 from search.study import Study
 
 _MOST_PATCHES_A_SIDE = 28  # in the steps that are timed; larger images are calculated from those
@@ -41,17 +41,22 @@ class Speed(NamedTuple):
     tuning: float = 0  # seconds to score all combinations on the selection images
     rung_tuning: float = 0  # and on a rung's
 
-    def seconds(self, work: Work, share: Size, at_a_time: int) -> float:
-        """Trials that share a GPU share its speed too. Checkpoints are written meanwhile, unless they take longer."""
-        devices = math.ceil(at_a_time / gpu_slots(Size(0, 1), share.gpus)) if share.gpus else at_a_time
+    def seconds(self, work: Work, share: ResourceBundle, at_a_time: int) -> float:
+        """How long the work takes.
+
+        Trials that share a GPU share its speed too. Checkpoints are written meanwhile, unless they take longer.
+        """
+        devices = math.ceil(at_a_time / gpu_slots(ResourceBundle(0, 1), share.gpus)) if share.gpus else at_a_time
         computing = work.trained / self.trained + work.embedded / self.embedded
         computing += work.tunings * self.tuning + work.rung_tunings * self.rung_tuning
         return max(computing / devices, work.epochs * self.checkpoint / at_a_time)
 
 
-def measure_speed(head: Head, backbone: Backbone, source: Dataset | None, share: Size) -> tuple[str, Speed]:
-    """On the device and the threads that a trial gets on this machine. The user's own code is not run."""
-    study, device = head.study, hardware.pick_device(None if share.gpus else "cpu")
+def measure_speed(
+    manifest: Manifest, backbone: Backbone, source: Dataset | None, share: ResourceBundle
+) -> tuple[str, Speed]:
+    """Time each kind of work on the device and the threads that a trial gets. The user's own code is not run."""
+    study, device = manifest.study, hardware.pick_device(None if share.gpus else "cpu")
     torch.set_num_threads(min(math.ceil(share.cpus), joblib.cpu_count()))
     size, patch = study.trial.backbone.image_size, backbone.architecture.patch_size
     timed = min(size, patch * _MOST_PATCHES_A_SIDE)
@@ -62,7 +67,7 @@ def measure_speed(head: Head, backbone: Backbone, source: Dataset | None, share:
 
     def tuning(per_class: int | None) -> float:
         # Beyond a small pool, the time no longer depends on the number of images.
-        return sum(time_pool(min(images, SMALL_POOL + 1)) for images in pool_sizes(head, "select", per_class))
+        return sum(time_pool(min(images, SMALL_POOL + 1)) for images in pool_sizes(manifest, "select", per_class))
 
     return hardware.describe(device), Speed(
         trained=steps.trained / slower,
@@ -74,13 +79,13 @@ def measure_speed(head: Head, backbone: Backbone, source: Dataset | None, share:
 
 
 def _operations(backbone: Backbone, size: int) -> int:
-    """In proportion to a block's: its linear layers, and attention."""
+    """A number proportional to the operations of a block: its linear layers, and attention."""
     tokens = (size // backbone.architecture.patch_size) ** 2 + 1
     return tokens * (12 * backbone.architecture.width + 2 * tokens)
 
 
 def _time_steps(settings: TrialSettings, backbone: Backbone, source: Dataset | None, device: torch.device) -> Speed:
-    """From a few steps on blank images. No cache is built for it."""
+    """Time a few training steps on blank images, which need no cache."""
     settings = settings.replace({"train.augment": "exact", "train.objective": "classifier"})
     size = settings.backbone.image_size
     encoder = Encoder(build_model(backbone, settings).to(device), settings.train.precision)
@@ -99,7 +104,7 @@ def _time_steps(settings: TrialSettings, backbone: Backbone, source: Dataset | N
 
 
 def _time_tuning(study: Study, backbone: Backbone, device: torch.device, images: int) -> float:
-    """For one pool of so many images, from a few episodes on random features."""
+    """Time the tuning for one pool of so many images, from a few episodes on random features."""
     evaluation, depth, width = study.evaluation, backbone.architecture.depth, backbone.architecture.width
     heads = [name for name in study.tune.get("adapt.method", [study.trial.adapt.method]) if name in HEADS]
     grid = study.tune | {"adapt.method": heads or ["prototypes"], "adapt.cls": ["fix"], "cls.block": [1]}
@@ -113,7 +118,7 @@ def _time_tuning(study: Study, backbone: Backbone, device: torch.device, images:
     pieces: dict[Piece, torch.Tensor] = defaultdict(lambda: torch.randn(images, width, device=device))
     seconds = 0.0
     for features, group in groupby(sorted(candidates, key=lambda each: str(each.features)), lambda each: each.features):
-        pooled = Features([pieces[piece] for piece in pieces_of(features, depth, 1)])
+        pooled = PoolFeatures([pieces[piece] for piece in pieces_of(features, depth, 1)])
         for settings, episodes in product(group, draws):
             # The first run also makes what the pool's later episodes share.
             first, again = _times(partial(predictions, pooled, episodes, settings.adapt), 2)

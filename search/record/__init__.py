@@ -1,17 +1,27 @@
 """A study's folder. It is the truth: the sampler, the rungs, MLflow and the report are rebuilt from it."""
 
-from search.record.entries import Comparison, DataFacts, Head, Launch, Point, Result, Training, Trial, Verdict
-from search.record.folder import Record, is_study, is_writable, read_head
+from search.record.entries import (
+    Comparison,
+    DatasetInfo,
+    EpochResult,
+    EvalResult,
+    Launch,
+    Manifest,
+    Training,
+    Trial,
+    Verdict,
+)
+from search.record.folder import Record, is_study, is_writable, read_manifest
 from search.record.lock import driver_lock, has_driver
 
 __all__ = [
     "Comparison",
-    "DataFacts",
-    "Head",
+    "DatasetInfo",
+    "EpochResult",
+    "EvalResult",
     "Launch",
-    "Point",
+    "Manifest",
     "Record",
-    "Result",
     "Training",
     "Trial",
     "Verdict",
@@ -19,5 +29,5 @@ __all__ = [
     "has_driver",
     "is_study",
     "is_writable",
-    "read_head",
+    "read_manifest",
 ]

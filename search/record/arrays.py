@@ -8,12 +8,12 @@ from zipfile import BadZipFile
 import numpy as np
 
 from cdcls.errors import InputError
-from cdcls.storage import staged
-from search.record.folder import MENDS
+from cdcls.storage import atomic_write
+from search.record.folder import HOW_TO_REPAIR
 
 
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
-    with staged(path) as draft, draft.open("wb") as file:
+    with atomic_write(path) as draft, draft.open("wb") as file:
         np.savez_compressed(file, **arrays)
 
 
@@ -22,7 +22,7 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             return dict(arrays)
     except (FileNotFoundError, EOFError, ValueError, BadZipFile, zlib.error):
-        raise InputError(f"{path} is missing or damaged. {MENDS}") from None
+        raise InputError(f"{path} is missing or damaged. {HOW_TO_REPAIR}") from None
 
 
 def outcome_key(targets: Any, target: str, shot: int) -> str:

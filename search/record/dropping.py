@@ -11,14 +11,14 @@ BY_HAND = "by `cdcls drop`"
 
 
 def drop_trial(folder: Path, number: int) -> bool:
-    """Whether it is done. If not, the running driver has been asked."""
+    """Drop a trial and return True, or ask the running driver to do it and return False."""
     _unfinished(Record.open(folder), number)
     if has_driver(folder):
         (folder / f"drop-{number}").touch()
         return False
     with driver_lock(folder):
         record = Record.open(folder, driving=True)
-        record.end_trial(_unfinished(record, number), "dropped", BY_HAND)
+        record.end_trial(_unfinished(record, number), "dropped", BY_HAND, "dropped by hand")
     return True
 
 

@@ -7,19 +7,20 @@ from pydantic import BaseModel, model_validator
 from cdcls.data.scale import IMAGE_BY_IMAGE, Scale
 from cdcls.score import Accuracies, mean_accuracy
 from cdcls.settings import BackboneSettings, Part, TrialSettings
+from search.record.formats import FORMAT, with_cause, with_original_reader
 from search.study import Study
 
-FORMAT = 3
 STOCK_CONTROLS = ("untrained", "export", "prototypes")  # never tuned. A search's first is the model that one came with
 CLUSTERING_BASELINE = "clustering baseline"  # the name of a control that is only there for its clusters
 
-StudyKind = Literal["search", "ablation", "train"]
 StudyState = Literal["running", "interrupted", "finished", "failed"]
 TrialKind = Literal["search", "control", "confirm", "arm", "lost"]  # a lost one keeps its number from being used again
 TrialState = Literal["waiting", "running", "interrupted", "complete", "pruned", "failed", "dropped"]
 
+Cause = Literal["error", "diverged", "dropped by hand", "left the study"]
 
-class Point(BaseModel):
+
+class EpochResult(BaseModel):
     """One finished epoch."""
 
     losses: dict[str, float]
@@ -27,7 +28,7 @@ class Point(BaseModel):
     score: float | None = None  # on the rungs' subset of the selection images
 
 
-class Result(BaseModel):
+class EvalResult(BaseModel):
     """An evaluation on one part of the targets."""
 
     accuracies: Accuracies
@@ -45,16 +46,29 @@ class Result(BaseModel):
         return mean_accuracy(self.uneven) if self.uneven else None
 
 
-class Training(BaseModel):
+class CanFail(BaseModel):
+    error: str | None = None  # a sentence for the user
+    cause: Cause | None = None  # the same for the program
+
+    @model_validator(mode="before")
+    @classmethod
+    def _read_earlier_formats(cls, stored: Any) -> Any:
+        return with_cause(stored)
+
+
+class Training(CanFail):
+    """One run of source training. Trials that differ only in how they are evaluated share it."""
+
     key: str
-    curve: list[Point] = []
+    curve: list[EpochResult] = []
     epoch: int = 0  # that `weights` are from
     weights: str | None = None
     optimizer: str | None = None  # while the training may go on
-    error: str | None = None
 
 
-class Trial(BaseModel):
+class Trial(CanFail):
+    """One setting of the hyperparameters, with one seed. It is complete yet has an error if a later job failed."""
+
     number: int
     name: str
     kind: TrialKind
@@ -67,9 +81,8 @@ class Trial(BaseModel):
     clusters_from: int | None = None  # the baseline whose classifier groups the classes
     clusters: list[int] | None = None
     training: str | None = None  # its key; unknown until the clusters are
-    curve: list[Point] = []
-    results: dict[Part, Result] = {}
-    error: str | None = None  # why it failed or was dropped; or why a later job of a complete trial failed
+    curve: list[EpochResult] = []
+    results: dict[Part, EvalResult] = {}
     retried: bool = False  # after a failure
     created: float
     ended: float | None = None
@@ -83,12 +96,8 @@ class Trial(BaseModel):
         return self.state in ("waiting", "running", "interrupted")
 
     @property
-    def diverged(self) -> bool:
-        return "NaN" in (self.error or "")
-
-    @property
     def untuned(self) -> dict[str, list[Any]]:
-        """What has yet to be chosen."""
+        """The part of `tune` that has yet to be chosen."""
         return {} if "select" in self.results else self.tune
 
     @property
@@ -106,6 +115,8 @@ class Trial(BaseModel):
 
 
 class Comparison(BaseModel):
+    """The difference in accuracy between two groups of trials, in points, with its confidence interval."""
+
     name: str
     against: str
     target: str | None
@@ -133,8 +144,19 @@ class Verdict(BaseModel):
     pairs: list[tuple[str, str]]
     comparisons: list[Comparison] | None = None
 
+    @property
+    def overall(self) -> list[Comparison]:
+        """The comparisons over all targets together."""
+        return [each for each in self.comparisons or [] if each.target is None]
 
-class DataFacts(BaseModel):
+    @property
+    def varies_seeds(self) -> bool:
+        return any(len(seeds) > 1 for seeds in self.groups.values())
+
+
+class DatasetInfo(BaseModel):
+    """What is recorded of a source or a target."""
+
     fingerprint: str
     layout: str
     images: int
@@ -150,6 +172,8 @@ class DataFacts(BaseModel):
 
 
 class Launch(BaseModel):
+    """One run of the command on the study's folder."""
+
     id: str
     started: float
     ended: float | None = None
@@ -158,17 +182,19 @@ class Launch(BaseModel):
     hardware: list[str] = []  # empty if no worker reported
 
 
-class Head(BaseModel):
+class Manifest(BaseModel):
+    """The content of `study.json`."""
+
     format: int = FORMAT
     first_format: int = 1  # of the release that started it, whose shipped studies it goes on with
     id: str
     name: str
-    kind: StudyKind
+    kind: str  # the name of its class in `search.kinds`
     state: StudyState = "running"
     error: str | None = None
     study: Study
-    source: DataFacts | None
-    targets: dict[str, DataFacts]
+    source: DatasetInfo | None
+    targets: dict[str, DatasetInfo]
     shared_images: int = 0  # among both the selection and the test images
     source_in_targets: dict[Part, int] = {}  # how many images of each part are also the source's
     inherited_images: int = 0  # that trained or chose the model, or the settings, that the study starts from
@@ -184,9 +210,8 @@ class Head(BaseModel):
     trial_count: int = 0  # so that a missing file is missed
 
     @model_validator(mode="after")
-    def _keep_reading_as_then(self) -> Self:
-        if self.first_format == 1:
-            self.study = self.study.under_first_rules()
+    def _keep_original_reader(self) -> Self:
+        self.study = with_original_reader(self.study, self.first_format)
         return self
 
     @property
@@ -197,7 +222,7 @@ class Head(BaseModel):
         return self.backbones[backbone_key(settings.backbone)]
 
     def has(self, part: Part) -> bool:
-        return any(part in facts.parts for facts in self.targets.values())
+        return any(part in info.parts for info in self.targets.values())
 
 
 def backbone_key(backbone: BackboneSettings) -> str:

@@ -12,12 +12,13 @@ from pydantic import BaseModel
 
 from cdcls.errors import InputError
 from cdcls.storage import write_text
-from search.record.entries import FORMAT, Head, Training, Trial, TrialState
+from search.record.entries import Cause, Manifest, Training, Trial, TrialState
+from search.record.formats import FORMAT
 from search.record.lock import confirm_lease, has_driver
 
 Entry = TypeVar("Entry", bound=BaseModel)
 
-MENDS = "Restore it from a copy, or run the study's command again, which computes again what it can."
+HOW_TO_REPAIR = "Restore it from a copy, or run the study's command again, which computes again what it can."
 
 
 def is_study(folder: Path) -> bool:
@@ -29,10 +30,10 @@ def is_writable(folder: Path, *inside: str) -> bool:
     return all(os.access(path, os.W_OK) for path in (folder, *map(folder.joinpath, inside)) if path.exists())
 
 
-def read_head(folder: Path) -> Head:
+def read_manifest(folder: Path) -> Manifest:
     if not is_study(folder):
         raise InputError(f"{folder} is not a study's folder: it has no study.json. Give the --out of a search.")
-    return _read(folder / "study.json", Head, "Restore it from a copy.")
+    return _read(folder / "study.json", Manifest, "Restore it from a copy.")
 
 
 def read_trial(folder: Path, number: int) -> Trial:
@@ -57,14 +58,16 @@ def backbone_path(folder: Path, digest: str) -> Path:
     return folder / "backbones" / f"{digest}.safetensors"
 
 
-def target_path(folder: Path, head: Head, name: str) -> Path:
-    """Named by position among the sorted names, which may hold any character."""
-    return folder / "targets" / f"{sorted(head.targets).index(name)}.npz"
+def target_path(folder: Path, manifest: Manifest, name: str) -> Path:
+    """The file of a target's split. It is named by position, since a target's name may hold any character."""
+    return folder / "targets" / f"{sorted(manifest.targets).index(name)}.npz"
 
 
 class Record:
-    def __init__(self, folder: Path, head: Head) -> None:
-        self.folder, self.head = folder, head
+    """A study's folder in memory: its manifest, its trials and its trainings."""
+
+    def __init__(self, folder: Path, manifest: Manifest) -> None:
+        self.folder, self.manifest = folder, manifest
         self.trials: list[Trial] = []
         self.trainings: dict[str, Training] = {}
         self.unreadable: list[Path] = []  # files that `open` was told to do without
@@ -72,23 +75,23 @@ class Record:
 
     @classmethod
     def open(cls, folder: Path, *, driving: bool = False, lenient: bool = False) -> Self:
-        """What a dead driver left running is read as interrupted.
+        """Read a study's folder. What a dead driver left running is read as interrupted.
 
         A trial's or a training's file that is missing or damaged is an error, unless `lenient`.
         """
         alive = not driving and has_driver(folder)  # asked first: a driver may finish while we read
-        record = cls(folder, head := read_head(folder))
+        record = cls(folder, manifest := read_manifest(folder))
         numbers = [int(path.stem) for path in (folder / "trials").glob("*.json") if path.stem.isdecimal()]
-        numbers += [number for verdict in head.verdicts for group in verdict.groups.values() for number in group]
+        numbers += [number for verdict in manifest.verdicts for group in verdict.groups.values() for number in group]
         if lenient:  # a copy that was made while the study ran may have these alone
             numbers += [number for number, _ in attempts(folder)]
-        for number in range(max(head.trial_count, 1 + max(numbers, default=-1))):
+        for number in range(max(manifest.trial_count, 1 + max(numbers, default=-1))):
             trial = record._read_or_skip(_trial_path(folder, number), Trial, lenient=lenient)
-            record.trials.append(trial or _lost_trial(head, number))
+            record.trials.append(trial or _lost_trial(manifest, number))
         for path in (folder / "trainings").glob("[!.]*.json"):
             if training := record._read_or_skip(path, Training, lenient=lenient):
                 record.trainings[training.key] = training
-        entries: list[Head | Trial] = [record.head, *record.trials]
+        entries: list[Manifest | Trial] = [record.manifest, *record.trials]
         for entry in entries:
             if entry.state == "running" and not alive:
                 entry.state = "interrupted"
@@ -103,28 +106,29 @@ class Record:
             self.unreadable.append(path)
             return None
 
-    def save_head(self) -> None:
-        self.head.trial_count = len(self.trials)
-        self._write(self.folder / "study.json", self.head)
+    def save_manifest(self) -> None:
+        self.manifest.trial_count = len(self.trials)
+        self._write(self.folder / "study.json", self.manifest)
 
     def save_trial(self, trial: Trial) -> None:
         self._write(_trial_path(self.folder, trial.number), trial)
         if trial.number == len(self.trials):
             self.trials.append(trial)
-            self.save_head()
+            self.save_manifest()
         for listener in self.listeners:
             listener(trial.number)
 
-    def end_trial(self, trial: Trial, state: TrialState, error: str | None = None) -> None:
-        trial.state, trial.error, trial.ended = state, error, trial.ended or time.time()
+    def end_trial(self, trial: Trial, state: TrialState, error: str | None = None, cause: Cause = "error") -> None:
+        trial.state, trial.ended = state, trial.ended or time.time()
+        trial.error, trial.cause = error, cause if error else None
         self.save_trial(trial)
 
     def reopen_trial(self, trial: Trial) -> None:
-        trial.state, trial.error, trial.ended = "waiting", None, None
+        trial.state, trial.error, trial.cause, trial.ended = "waiting", None, None, None
         self.save_trial(trial)
 
     def save_training(self, training: Training) -> None:
-        """The files that the training no longer names are removed, once the record says so."""
+        """Store the training, and then remove the files that it no longer names."""
         self._write(training_path(self.folder, training.key), training)
         before = self.trainings.get(training.key, training)
         self.trainings[training.key] = training
@@ -137,14 +141,14 @@ class Record:
         write_text(path, entry.model_dump_json(indent=1))
 
     def file(self, name: str) -> Path:
-        """A worker's file that the record names. A folder that came from elsewhere must not reach outside."""
+        """The path of a worker's file. It has to be inside the folder, which may have come from someone else."""
         parts = Path(name).parts
         if parts[:1] != ("attempts",) or ".." in parts:
             raise InputError(f"{self.folder} names the file {name!r} outside attempts/. Restore it from a copy.")
         return self.folder / name
 
     def trial(self, number: int) -> Trial:
-        """The one that a user named."""
+        """The trial whose number a user gave."""
         if not 0 <= number < len(self.trials):
             raise InputError(f"{self.folder} has no trial {number}. `cdcls status {self.folder}` lists them.")
         return self.trials[number]
@@ -164,7 +168,7 @@ def _trial_path(folder: Path, number: int) -> Path:
     return folder / "trials" / f"{number:04}.json"
 
 
-def _lost_trial(head: Head, number: int) -> Trial:
+def _lost_trial(manifest: Manifest, number: int) -> Trial:
     gone = {
         "state": "dropped",
         "error": "because the record's file was lost",
@@ -172,14 +176,14 @@ def _lost_trial(head: Head, number: int) -> Trial:
         "ended": time.time(),
     }
     return Trial.model_validate(
-        {"number": number, "name": "lost", "kind": "lost", "settings": head.study.trial, "identity": ""} | gone
+        {"number": number, "name": "lost", "kind": "lost", "settings": manifest.study.trial, "identity": ""} | gone
     )
 
 
-def _read(path: Path, kind: type[Entry], remedy: str = MENDS) -> Entry:
+def _read(path: Path, kind: type[Entry], remedy: str = HOW_TO_REPAIR) -> Entry:
     try:
         content = json.loads(path.read_bytes())
-        if kind is Head and content["format"] > FORMAT:
+        if kind is Manifest and content["format"] > FORMAT:
             raise InputError(f"{path} has format {content['format']}, from a newer cdcls. Upgrade cdcls.")
         return kind.model_validate(content)
     except InputError:

@@ -10,15 +10,15 @@ import fcntl
 import logging
 import os
 import socket
-import threading
 import time
 import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
 from cdcls.errors import InputError
+from search.polling import Poller
 
 log = logging.getLogger(__name__)
 
@@ -41,7 +41,7 @@ class _Lease(NamedTuple):
         return f"process {self.process} on {self.host}"
 
     def seconds_left(self, *, has_locks: bool) -> float:
-        """Asked once the kernel's lock is found free, which proves a driver on this machine dead."""
+        """How long the lease still holds. For a driver on this machine it is over, since the kernel's lock is free."""
         if has_locks and self.host == socket.gethostname():
             return 0
         return self.renewed + LEASE_SECONDS - time.time()
@@ -65,7 +65,7 @@ def driver_lock(folder: Path) -> Iterator[None]:
 
 @contextmanager
 def mlflow_lock(folder: Path) -> Iterator[None]:
-    """Two that write a study to MLflow at once would each create its runs, so the second waits for the first."""
+    """Wait for the sole right to write the study to MLflow. Two writers would each create its runs."""
     with (folder / "mlflow.lock").open("a") as file:
         while _try_lock(file.fileno(), fcntl.LOCK_EX) is False:
             time.sleep(0.1)
@@ -85,42 +85,37 @@ def has_driver(folder: Path) -> bool:
 
 
 def lost_lease(folder: Path) -> bool:
-    """A driver that was suspended or cut off for too long may have a successor, and must then write nothing."""
+    """Whether another driver may have taken over, after this one was suspended or cut off for too long."""
     token = _held.get(folder)
     return token is not None and not _holds(folder, token)
 
 
 def confirm_lease(folder: Path) -> None:
-    """Comes before each write to the record."""
+    """Raise unless this driver still holds the lease. It is called before each write to the record."""
     if lost_lease(folder):
         raise OSError(f"{folder} is no longer this driver's: another took it over, or it was moved. This one stops.")
 
 
 @contextmanager
 def _leased(folder: Path, *, has_locks: bool) -> Iterator[None]:
-    path, token, released = folder / LEASE_NAME, uuid.uuid4().hex, threading.Event()
+    path, token = folder / LEASE_NAME, uuid.uuid4().hex
     while not _create(path, f"{token} {socket.gethostname()} {os.getpid()}\n"):
         _wait_until_lapsed(folder, has_locks=has_locks)
         path.unlink(missing_ok=True)
-
-    def renew() -> None:
-        while not released.wait(RENEWAL_SECONDS):
-            with suppress(OSError):  # the file system may be back for the next try
-                os.utime(path)
-
     _held[folder] = token
-    threading.Thread(target=renew, name="lease", daemon=True).start()
+    renewal = Poller("lease", RENEWAL_SECONDS, lambda: os.utime(path))
+    renewal.start()
     try:
         yield
     finally:
-        released.set()
+        renewal.stopping.set()
         del _held[folder]
         if _holds(folder, token):
             path.unlink()
 
 
 def _wait_until_lapsed(folder: Path, *, has_locks: bool) -> None:
-    """Raises at the holder's first sign of life."""
+    """Wait for another driver's lease to run out. Raises if that driver renews it."""
     first = _read_lease(folder)
     if first is None or (seconds := min(first.seconds_left(has_locks=has_locks), LEASE_SECONDS)) <= 0:
         return
@@ -135,7 +130,7 @@ def _wait_until_lapsed(folder: Path, *, has_locks: bool) -> None:
 
 
 def _create(path: Path, text: str) -> bool:
-    """False if it exists. Every shared file system lets just one of two machines create a file."""
+    """Create the file, or return False if it exists. On a shared file system only one machine can succeed."""
     try:
         with path.open("x") as file:
             file.write(text)
@@ -159,7 +154,7 @@ def _holds(folder: Path, token: str) -> bool:
 
 
 def _try_lock(descriptor: int, mode: int) -> bool | None:
-    """None where the file system has no locks, as Lustre without its flock option."""
+    """Whether the lock was taken; None on a file system without locks, such as Lustre without flock."""
     try:
         fcntl.flock(descriptor, mode | fcntl.LOCK_NB)
     except BlockingIOError:

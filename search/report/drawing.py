@@ -25,7 +25,7 @@ def panel(width: float = 3.2, height: float = 2.7) -> tuple[Figure, Axes]:
 
 
 def legend(figure: Figure) -> None:
-    """Under the axes, in as many columns as fit. The figure grows to hold it."""
+    """Put a legend under the axes, in as many columns as fit. The figure grows to hold it."""
     axes = figure.axes[0]
     drawn = {str(each.get_label()): each for each in (*axes.collections, *axes.lines)}
     if named := {label: each for label, each in drawn.items() if not label.startswith(("_child", "_nolegend"))}:
@@ -36,7 +36,7 @@ def legend(figure: Figure) -> None:
 
 
 def label_ticks(axes: Axes, places: Sequence[float], texts: Sequence[str], width: float) -> None:
-    """Along `width` inches. Labels too close to another are left out, and those too long to stand in line slant."""
+    """Label an axis of `width` inches. Crowded labels are left out, and long ones slant."""
     span = (max(places) - min(places)) or 1
     kept: dict[float, str] = {}
     for place, text in sorted(zip(places, texts, strict=True)):
@@ -50,5 +50,5 @@ def label_ticks(axes: Axes, places: Sequence[float], texts: Sequence[str], width
 
 
 def clipped(text: str, length: int) -> str:
-    """Names that differ mostly do so at either end."""
+    """The text without its middle, if it is too long. Names mostly differ at either end."""
     return text if len(text) <= length else f"{text[: length // 2 - 1]}…{text[-length // 2 :]}"

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import stats
 
-from search.record import Record
-from search.schedule import ranking
+from search.record import Record, ranking
 from search.study import Axis, Range
 
 FEWEST_TO_FIT, FEWEST_TO_RANK = 6, 12
@@ -55,7 +54,7 @@ def comparable_scores(record: Record) -> Scores:
     by_epoch[None] = {trial.number: trial.results["select"].score for trial in ranking.ranked(searched)}
     common = max(by_epoch, key=lambda epoch: (len(by_epoch[epoch]), epoch or np.inf))
     trials, values = [record.trials[number] for number in by_epoch[common]], {}
-    for name in record.head.study.space:
+    for name in record.manifest.study.space:
         since = _searched_since(record, name)
         values[name] = [(each.params if each.created >= since else each.settings.dotted()).get(name) for each in trials]
     return Scores(common, np.array([*by_epoch[common].values()]), values)
@@ -64,7 +63,7 @@ def comparable_scores(record: Record) -> Scores:
 def _searched_since(record: Record, name: str) -> float:
     """The start of the first launch with this axis. Before, the setting was fixed, and is not among the `params`."""
     first = next((trial.created for trial in record.trials if name in trial.params), 0)
-    return max((launch.started for launch in record.head.launches if launch.started <= first), default=0)
+    return max((launch.started for launch in record.manifest.launches if launch.started <= first), default=0)
 
 
 def tried_values(axis: Axis, values: list[Any]) -> list[Any]:
@@ -151,4 +150,4 @@ def _posterior(
         squares = (y - weights @ design.T) ** 2
         noise = inverse_gamma(seen.sum(1, keepdims=True) / 2 + 1, (trust * squares).sum(1, keepdims=True) / 2 + 0.01)
         trust = seen / inverse_gamma((_NOISE_FREEDOM + 1) / 2, (_NOISE_FREEDOM + squares / noise) / 2)
-    return np.array(draws[_BURN_IN:]) * scores.std() + scores.mean() * (groups == 0)
+    return np.array(draws[_BURN_IN:]) * scores.std() + np.where(groups == 0, scores.mean(), 0)

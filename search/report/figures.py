@@ -13,12 +13,13 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from cdcls.plotting import BLUE, GREEN, GREY, RED
-from search.record import Record, Trial
+from search.kinds import kind_of
+from search.record import Record, Trial, ranking
 from search.report.drawing import SCORE, Plot, clipped, legend, panel
 from search.report.search_figures import CONTROL_STYLES, search_plots
 from search.report.sweeps import sweep_plot, sweeps_of
-from search.results.answer import coverage_text, distinct_comparisons, level_text
-from search.schedule import ranking
+from search.results.tables import distinct_comparisons
+from search.wording.sentences import coverage_text, level_text
 
 Curve = Callable[[Trial], dict[int, float]]  # epoch → value
 
@@ -26,18 +27,18 @@ _ARMS_PER_PANEL = 12
 
 
 def all_plots(record: Record) -> dict[str, Plot]:
-    """The most telling first. The ranking of axes stays without a figure too, to say why it has none."""
+    """The study's plots, the most telling first. One may have no figure, only a note that says why."""
     plots = {"differences": _differences(record)}
-    if record.head.kind == "search":
-        plots |= dict(search_plots(record)) | {"curves": _trial_curves(record)}
-    else:
+    if ranking.of_kind(record, "arm"):
         plots |= {"sweep": sweep_plot(record), "curves": _arm_curves(record)}
+    else:
+        plots |= dict(search_plots(record)) | {"curves": _trial_curves(record)}
     return {name: plot for name, plot in plots.items() if plot.panels or name == "ranking"}
 
 
 def _differences(record: Record) -> Plot:
-    ablation = record.head.kind == "ablation"
-    shown = [each for each in distinct_comparisons(record) if each.target is None or not ablation]
+    overall_only = kind_of(record).has_many_comparisons
+    shown = [each for each in distinct_comparisons(record) if each.target is None or not overall_only]
     if not shown:
         return Plot("Paired differences", "", [])
     figure, axes = panel(5.6, 0.9 + 0.26 * len(shown))
@@ -49,11 +50,12 @@ def _differences(record: Record) -> Plot:
     names = [each.target or f"{each.name} − {each.against}" for each in shown]
     axes.set_yticks(range(len(shown)), [clipped(name, 48) for name in names])
     for label, each in zip(axes.get_yticklabels(), shown, strict=True):
-        label.set_fontweight("normal" if each.target or ablation else "bold")
+        label.set_fontweight("normal" if each.target or overall_only else "bold")
     axes.axvline(0, color="black", linewidth=0.8)
     axes.xaxis.set_major_locator(MaxNLocator(5))
     axes.set(xlabel="difference on test (points)", ylim=(len(shown) - 0.5, -0.5))
-    note = f"The {level_text(shown[0])} intervals cover {coverage_text(record)}. Grey ones include zero."
+    covered = coverage_text(kind_of(record).current_verdict())
+    note = f"The {level_text(shown[0])} intervals cover {covered}. Grey ones include zero."
     return Plot("Paired differences", note, [figure])
 
 
@@ -86,8 +88,8 @@ def _trial_curves(record: Record) -> Plot:
 
 
 def _arm_curves(record: Record) -> Plot:
-    """The arms of a sweep share a panel, in shades that follow its number."""
-    trials, sweeps = ranking.arms(record), sweeps_of(record)
+    """The learning curves of the arms. Those of a sweep share a panel, in shades that follow its number."""
+    trials, sweeps = kind_of(record).candidates(), sweeps_of(record)
     series = [list(arms) for arms in sweeps[0].series.values()] if sweeps else []
     others = [arm for arm in trials if not any(arm in arms for arms in series)]
     colours = [dict(zip(arms, colormaps["viridis"](np.linspace(0, 0.9, len(arms))), strict=True)) for arms in series]

@@ -13,14 +13,14 @@ import yaml
 from matplotlib.figure import Figure
 
 from cdcls.plotting import figure_style
-from cdcls.storage import remove, require_vacant, staged, write_text
+from cdcls.storage import atomic_write, remove, require_empty_folder, write_text
+from search.kinds import kind_of
 from search.record import Record
 from search.report import sheets
 from search.report.figures import all_plots
-from search.results.answer import answer
 from search.results.cautions import cautions
-from search.results.labels import duration_text
 from search.results.tables import Table, all_tables, varied_settings
+from search.wording.labels import duration_text
 
 HEARTBEAT = 15.0  # seconds from one writing of the page to the next, while a study runs
 
@@ -34,7 +34,7 @@ def page_path(out: Path) -> Path:
     page = out if out.suffix.lower() in (".html", ".htm") else out / "report.html"
     if not (page.is_file() and " · cdcls</title>".encode() in page.read_bytes()):
         for path in (page, page.with_suffix("")):
-            require_vacant(path)
+            require_empty_folder(path)
     return page
 
 
@@ -55,20 +55,21 @@ def draw(record: Record) -> Generator[tuple[str, Pictures], None, None]:
 
 def write_report(record: Record, path: Path | None = None, plots: dict[str, Pictures] | None = None) -> Path:
     """Write the page, and replace the folder of its name."""
-    head, path = record.head, path or record.folder / "report.html"
+    manifest, path = record.manifest, path or record.folder / "report.html"
     undrawn, plots = plots == {}, dict(draw(record)) if plots is None else plots
     tables = {name: _lasting(table) for name, table in all_tables(record).items()}
     _write_files(path.with_suffix(""), tables, plots)
     if "contrasts" in tables and len(tables["contrasts"].rows) == len(tables["comparisons"].rows):
         del tables["comparisons"]
     page = _TEMPLATES.get_template("report.html").render(
-        head=head,
+        manifest=manifest,
         written=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
         fresh_until=time.time() + 3 * HEARTBEAT,
+        command=kind_of(record).command,
         heartbeat=HEARTBEAT,
         trials=len(record.trials),
         compute=duration_text(sum(trial.seconds for trial in record.trials)),
-        answer=answer(record),
+        answer=kind_of(record).answer(),
         cautions=cautions(record),
         tables=tables,
         sheets=sheets,
@@ -77,9 +78,9 @@ def write_report(record: Record, path: Path | None = None, plots: dict[str, Pict
         files=path.stem,
         varied=varied_settings(record),
         data=_data_table(record),
-        hardware=sorted({name for launch in head.launches for name in launch.hardware}),
+        hardware=sorted({name for launch in manifest.launches for name in launch.hardware}),
         study=yaml.safe_dump(
-            head.study.model_dump(mode="json", exclude=_inert_keys(record), exclude_none=True),
+            manifest.study.model_dump(mode="json", exclude=kind_of(record).unused_keys, exclude_none=True),
             sort_keys=False,
             allow_unicode=True,
         ),
@@ -89,7 +90,7 @@ def write_report(record: Record, path: Path | None = None, plots: dict[str, Pict
 
 
 def _lasting(table: Table) -> Table:
-    """A file outlives a driver that is killed, so it must not say of a trial that it is running."""
+    """The record as a file may show it: with no trial running, since the file outlives a killed driver."""
     states = {column for column, title in enumerate(table.header) if title.startswith(("state", "seed "))}
     rows = [
         ["unfinished" if cell == "running" and i in states else cell for i, cell in enumerate(row)]
@@ -99,7 +100,7 @@ def _lasting(table: Table) -> Table:
 
 
 def _data_address(figure: Figure) -> str:
-    """As an image, an SVG keeps its ids and styles to itself, and can run nothing."""
+    """The figure as a data URL. In an img element, an SVG keeps its styles to itself and can run nothing."""
     svg = io.BytesIO()
     figure.savefig(svg, format="svg", metadata={"Date": None})
     figure.set_layout_engine("none")  # the PDF takes the same layout, and finding it is half the work
@@ -113,7 +114,7 @@ def _pdf(figure: Figure) -> bytes:
 
 
 def _write_files(folder: Path, tables: dict[str, Table], plots: dict[str, Pictures]) -> None:
-    with staged(folder) as draft:
+    with atomic_write(folder) as draft:
         draft.mkdir()
         for name, table in tables.items():
             for suffix, text_of in sheets.FORMATS.items():
@@ -125,9 +126,9 @@ def _write_files(folder: Path, tables: dict[str, Table], plots: dict[str, Pictur
 
 
 def _data_table(record: Record) -> Table:
-    head = record.head
-    named = [("source", "training", head.source)] if head.source else []
-    named += [(name, head.study.targets[name].role, facts) for name, facts in head.targets.items()]
+    manifest = record.manifest
+    named = [("source", "training", manifest.source)] if manifest.source else []
+    named += [(name, manifest.study.targets[name].role, info) for name, info in manifest.targets.items()]
     rows = [
         [
             name,
@@ -135,26 +136,22 @@ def _data_table(record: Record) -> Table:
             *(
                 str(count or "")
                 for count in (
-                    len(facts.classes),
-                    facts.images,
-                    facts.parts.get("select"),
-                    facts.parts.get("test"),
-                    facts.groups,
-                    facts.skipped_images,
+                    len(info.classes),
+                    info.images,
+                    info.parts.get("select"),
+                    info.parts.get("test"),
+                    info.groups,
+                    info.skipped_images,
                 )
             ),
-            facts.fingerprint,
+            info.fingerprint,
         ]
-        for name, role, facts in named
+        for name, role, info in named
     ]
-    notes = " ".join(f"{name}: {note}" for name, _, facts in named for note in facts.notes)
+    notes = " ".join(f"{name}: {note}" for name, _, info in named for note in info.notes)
     return Table(
         "Data",
         ["dataset", "role", "classes", "images", "select", "test", "groups", "skipped", "fingerprint"],
         rows,
         notes,
     )
-
-
-def _inert_keys(record: Record) -> set[str]:
-    return {"space", "confirm"} if record.head.study.arms else {"arms", "seeds", "published"}

@@ -11,10 +11,10 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from cdcls.cli.console import printable
-from search.record import Record, Trial
-from search.results.labels import duration_text, params_text, score_text
-from search.schedule import ranking
-from search.schedule.forecast import epoch_images, forecast
+from search.design.work import epoch_images
+from search.kinds import kind_of
+from search.record import Record, Trial, ranking
+from search.wording.labels import duration_text, params_text, score_text
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +25,9 @@ _QUIET_SECONDS = 60  # off a terminal, an epoch is worth a line only after so lo
 class Progress:
     def __init__(self, record: Record) -> None:
         self.record, self.started, self.spoke = record, time.monotonic(), time.monotonic()
-        self.expected = sum(work.images + _BACKWARD * work.trained for work in forecast(record.head).values())
+        self.kind = kind_of(record)
+        stages = self.kind.forecast().values()
+        self.expected = sum(work.images + _BACKWARD * work.trained for work in stages)
         self.done_before = self._done()
         self.left: tuple[float, float] | None = None  # seconds, and when that was estimated
         self.announced = {trial.number for trial in record.trials if not trial.unfinished}
@@ -65,17 +67,17 @@ class Progress:
             log.info("%s%s", _describe(trial), "" if self.live else f" [{self._standing()}]")
 
     def _done(self) -> int:
-        """In forward passes."""
-        head, trials = self.record.head, self.record.trials
+        """The work done so far, in forward passes."""
+        manifest, trials = self.record.manifest, self.record.trials
         trained = {
-            trial.training: len(trial.curve) * epoch_images(head, trial.settings) for trial in trials if trial.curve
+            trial.training: len(trial.curve) * epoch_images(manifest, trial.settings) for trial in trials if trial.curve
         }
         return sum(trial.images for trial in trials) + _BACKWARD * sum(trained.values())
 
     def _standing(self) -> str:
-        record, best = self.record, ranking.best_trial(self.record)
-        searched = ranking.of_kind(record, "search" if record.head.kind == "search" else "arm")
-        total = record.head.study.search.trials if record.head.kind == "search" else len(searched)
+        record, best = self.record, kind_of(self.record).best_trial()
+        searched = ranking.of_kind(record, self.kind.trial_kind)
+        total = self.kind.expected_trials()
         parts = [f"{sum(not trial.unfinished for trial in searched)}/{total} trials"]
         if best:
             parts.append(f"best {score_text(best.score)} ({best.name})")

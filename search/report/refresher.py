@@ -1,55 +1,46 @@
 """Keeping the report fresh while a study runs, from a thread that reads the record on disk."""
 
-import logging
-import threading
 import time
 from contextlib import closing, suppress
 from pathlib import Path
 
+from search.polling import Poller
 from search.record import Record
 from search.record.lock import lost_lease
 from search.report import page
 
-log = logging.getLogger(__name__)
-
 _REST = 20  # times as long as drawing took, so that it stays a twentieth of one core
 
 
-class Refresher:
+class ReportRefresher:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._plots: dict[str, page.Pictures] = {}
-        self._changed, self._ending = True, threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="report", daemon=True)
+        self._changed = True
+        self._next_drawing = time.monotonic() + 3 * page.HEARTBEAT  # a short launch draws only at its end
+        self._poller = Poller("report", page.HEARTBEAT, self._refresh)
 
     def trial_changed(self, number: int) -> None:
         self._changed = True
 
     def start(self) -> None:
-        self._thread.start()
+        self._poller.start()
 
     def finish(self, record: Record, *, hurried: bool) -> None:
-        """In a hurry, the text and the tables are brought up to date, beside the figures last drawn."""
-        self._ending.set()
-        if self._thread.is_alive():
-            self._thread.join()  # Matplotlib's style is global, and a process that ends while a thread draws can abort
+        """Write the final report. If `hurried`, it keeps the figures that were last drawn."""
+        self._poller.stop()  # Matplotlib's style is global, and a process that ends while a thread draws can abort
         if hurried:
             with suppress(OSError):
                 self._write(record, self._plots)
         else:
             self._write(record, None)
 
-    def _follow(self) -> None:
-        rested = time.monotonic() + 3 * page.HEARTBEAT  # a short launch draws only at its end
-        while not self._ending.wait(page.HEARTBEAT):
-            try:
-                if self._changed and time.monotonic() > rested:
-                    self._changed, started = False, time.thread_time()
-                    self._redraw()
-                    rested = time.monotonic() + _REST * (time.thread_time() - started)
-                self._write(Record.open(self.folder), self._plots)
-            except Exception as error:  # whatever it is, the study goes on
-                log.debug("The report could not be refreshed: %r", error)
+    def _refresh(self) -> None:
+        if self._changed and time.monotonic() > self._next_drawing:
+            self._changed, started = False, time.thread_time()
+            self._redraw()
+            self._next_drawing = time.monotonic() + _REST * (time.thread_time() - started)
+        self._write(Record.open(self.folder), self._plots)
 
     def _write(self, record: Record, plots: dict[str, page.Pictures] | None) -> None:
         if not lost_lease(self.folder):
@@ -59,7 +50,7 @@ class Refresher:
         plots = {}
         with closing(page.draw(Record.open(self.folder))) as drawing:
             for name, pictures in drawing:
-                if self._ending.is_set():
+                if self._poller.stopping.is_set():
                     return
                 plots[name] = pictures
         self._plots = plots

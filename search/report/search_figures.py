@@ -17,13 +17,12 @@ from scipy.stats import spearmanr
 
 from cdcls.errors import counted
 from cdcls.plotting import BLUE, GREEN, GREY, ORANGE, RED
-from search.record import Record, Trial
+from search.record import Record, Trial, ranking
 from search.report.drawing import SCORE, Plot, clipped, label_ticks, legend, panel
 from search.report.effects import Effect, Effects, Scores, comparable_scores, fit_effects, tried_values
-from search.results.labels import setting_text, value_text
-from search.schedule import ranking
 from search.study import Axis, Range
 from search.study.space import contains
+from search.wording.labels import setting_text, value_text
 
 CONTROL_STYLES = {
     "baseline": (ORANGE, "--"),
@@ -36,7 +35,7 @@ CONTROL_STYLES = {
 
 
 def search_plots(record: Record) -> Iterator[tuple[str, Plot]]:
-    space, data = record.head.study.space, comparable_scores(record)
+    space, data = record.manifest.study.space, comparable_scores(record)
     if len(data.scores):
         fitted = fit_effects(space, data)
         yield "effects", _effects(space, data, fitted)
@@ -58,9 +57,8 @@ def _effects(space: dict[str, Axis], data: Scores, fitted: Effects) -> Plot:
     if data.epoch:
         note += f", all at epoch {data.epoch}, before early stopping chose among them"
         note += ". Longer training may change the picture"
-    note += ". In blue, the fitted score with the other axes held at their average, and its 95% interval" * bool(
-        fitted.of_axes
-    )
+    if fitted.of_axes:
+        note += ". In blue, the fitted score with the other axes held at their average, and its 95% interval"
     return Plot("What each axis does", f"{note}.", panels)
 
 
@@ -115,7 +113,7 @@ def _ranking(data: Scores, fitted: Effects) -> Plot:
 
 
 def _parallel(record: Record) -> Plot:
-    space, searched = record.head.study.space, ranking.of_kind(record, "search")
+    space, searched = record.manifest.study.space, ranking.of_kind(record, "search")
     complete, pruned = ranking.ranked(searched)[::-1], [trial for trial in searched if trial.state == "pruned"]
     title = "Parallel coordinates"
     if len(space) < 2 or not complete:
@@ -143,11 +141,13 @@ def _parallel(record: Record) -> Plot:
     label_ticks(axes, range(len(space)), [setting_text(name) for name in space], width - 1.2)
     axes.set(xlim=(-0.1, len(space) - 0.4), ylim=(-0.06, 1.06), yticks=[], frame_on=False)
     note = "A line per trial, which passes by the axes that do not act in it."
-    return Plot(title, note + " Pruned trials have no final score, and are grey." * bool(pruned), [figure])
+    if pruned:
+        note += " Pruned trials have no final score, and are grey."
+    return Plot(title, note, [figure])
 
 
 def _height(axis: Axis, value: Any) -> float:
-    """From 0 to 1; NaN for a value that the axis does not have."""
+    """A value's place on its axis, from 0 to 1; NaN for a value that the axis does not have."""
     if not contains(axis, value):
         return math.nan
     return axis.position(value) if isinstance(axis, Range) else axis.index(value) / max(1, len(axis) - 1)
@@ -182,7 +182,7 @@ def _compute(record: Record) -> Plot:
 
 def _rungs(record: Record) -> Plot:
     panels = []
-    for rung in record.head.study.rungs():
+    for rung in record.manifest.study.rungs():
         pairs = [
             (trial.scores[rung], trial.score)
             for trial in ranking.ranked(ranking.of_kind(record, "search"))

@@ -8,11 +8,10 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from cdcls.score import mean_accuracy
+from search.kinds import kind_of
 from search.record import Record
 from search.report.drawing import Plot, clipped, label_ticks, legend, panel
-from search.results.answer import current_comparisons
-from search.results.labels import setting_text, value_text
-from search.results.tables import tested_groups
+from search.wording.labels import setting_text, value_text
 
 
 class Sweep(NamedTuple):
@@ -21,13 +20,13 @@ class Sweep(NamedTuple):
 
 
 def sweeps_of(record: Record) -> list[Sweep]:
-    """A series is of arms with equal settings but one. It takes three arms, or all that there are."""
-    study, found = record.head.study, []
+    """The series of arms that differ in one number alone. A series takes three arms, or all that there are."""
+    study, found = record.manifest.study, []
     settings = {arm: study.arm_settings(arm).dotted() for arm in study.arms}
     for name in dict.fromkeys(key for arm in study.arms for key in study.arm_values(arm)):
         alike: dict[str, dict[str, float]] = defaultdict(dict)
         for arm, values in settings.items():
-            number = record.head.classes if values.get(name) == "classes" else values.get(name)
+            number = record.manifest.classes if values.get(name) == "classes" else values.get(name)
             if type(number) in (int, float):
                 alike[repr(values | {name: None})][arm] = number  # type: ignore[assignment]
         series = [dict(sorted(arms.items(), key=lambda item: item[1])) for arms in alike.values()]
@@ -45,9 +44,9 @@ def _shared_words(names: list[str]) -> str:
 
 
 def sweep_plot(record: Record) -> Plot:
-    targets: list[Any] = [name for name, facts in record.head.targets.items() if "test" in facts.parts]
+    targets: list[Any] = [name for name, info in record.manifest.targets.items() if "test" in info.parts]
     shown = [None, *targets] if len(targets) > 1 else [None]
-    compared = current_comparisons(record)
+    compared = kind_of(record).comparisons()
     panels = [_panel(record, sweep, target) for sweep in sweeps_of(record) for target in shown if compared]
     note = (
         "Means over shots and seeds. A bar is the interval of an arm's paired difference, corrected for the number "
@@ -58,8 +57,8 @@ def sweep_plot(record: Record) -> Plot:
 
 
 def _panel(record: Record, sweep: Sweep, target: str | None) -> Figure:
-    tested = tested_groups(record)
-    compared = {each.name: each for each in current_comparisons(record) if each.target == target}
+    tested = kind_of(record).tested_groups()
+    compared = {each.name: each for each in kind_of(record).comparisons() if each.target == target}
     numbers = sorted({number for arms in sweep.series.values() for number in arms.values()})
     places = dict(zip(numbers, _places(numbers), strict=True))
     figure, axes = panel(4.4, 3.0)
@@ -77,7 +76,7 @@ def _panel(record: Record, sweep: Sweep, target: str | None) -> Figure:
         if points:
             axes.plot(*np.transpose(points), color=colour, label=label if len(sweep.series) > 1 else None)
     label_ticks(axes, list(places.values()), [value_text(number) for number in numbers], 3.6)
-    title = target or ("average" if len(record.head.targets) > 1 else "")
+    title = target or ("average" if len(record.manifest.targets) > 1 else "")
     axes.set(xlabel=setting_text(sweep.setting), ylabel="test accuracy (%)", title=clipped(title, 44))
     axes.set_ylim(*np.clip(axes.get_ylim(), 0, 100))
     legend(figure)
@@ -85,7 +84,10 @@ def _panel(record: Record, sweep: Sweep, target: str | None) -> Figure:
 
 
 def _places(numbers: list[float]) -> list[float]:
-    """From 0 to 1, on the scale that spreads them more evenly. On a logarithmic one, zero is a step to the left."""
+    """The values' positions on the axis.
+
+    From 0 to 1, on the scale that spreads them more evenly. On a logarithmic one, zero is a step to the left.
+    """
     scales = [np.array(numbers, float)]
     if numbers[0] >= 0 and len(logs := np.log([number for number in numbers if number])) > 1:
         scales.append(logs if numbers[0] else np.array([logs[0] - np.diff(logs).mean(), *logs]))

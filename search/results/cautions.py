@@ -1,93 +1,96 @@
-"""What a careful colleague would point out."""
+"""Cautions: what limits a study's answer, or may have flattered it."""
 
 from collections import Counter
 from collections.abc import Iterator
 
 from cdcls.data.published import seen_in_pretraining
-from cdcls.errors import counted, some
-from search.record import Head, Record
-from search.results.labels import value_text
-from search.schedule import ranking
+from cdcls.errors import counted, first_few
+from search.kinds import kind_of
+from search.record import Manifest, Record, ranking
 from search.study import Range
 from search.study.space import contains, size
+from search.wording.labels import value_text
 
 
 def cautions(record: Record) -> list[str]:
     return [
         *_on_trials(record),
         *_on_code(record),
-        *on_spent_images(record.head),
+        *on_used_images(record.manifest),
         *_on_data(record),
         *_on_space(record),
     ]
 
 
 def _on_trials(record: Record) -> Iterator[str]:
-    if record.head.error:
-        yield record.head.error
+    if record.manifest.error:
+        yield record.manifest.error
     endings: dict[str, list[int]] = {}
     for trial in sorted(record.trials, key=lambda trial: trial.kind != "lost"):
         if trial.error:
             ending = f"dropped {trial.error}." if trial.state == "dropped" else f"failed: {trial.error}"
             endings.setdefault(ending, []).append(trial.number)
     for ending, numbers in list(endings.items())[:5]:
-        yield f"Trial{'s' * (len(numbers) > 1)} {some(numbers)} {ending}"
+        subject = "Trials" if len(numbers) > 1 else "Trial"
+        yield f"{subject} {first_few(numbers)} {ending}"
     if any(trial.error and trial.state == "complete" for trial in record.trials):
         yield "The comparisons lack a test that failed. The same command tries it again."
-    for name, seeds in ranking.contestants(record).items():
+    for name, seeds in kind_of(record).candidates().items():
         if lost := sum(seed.state in ("failed", "dropped") for seed in seeds):
             yield f"{name} is judged without {lost} of its {counted(len(seeds), 'seed')}, which may flatter it."
 
 
 def _on_code(record: Record) -> Iterator[str]:
-    if modules := record.head.accepted_changes:
-        yield f"Your code changed while the study ran ({some(modules)}), so earlier and later trials may not compare."
-    if len({launch.arithmetic for launch in record.head.launches if launch.hardware}) > 1:
+    if modules := record.manifest.accepted_changes:
+        changed = first_few(modules)
+        yield f"Your code changed while the study ran ({changed}), so earlier and later trials may not compare."
+    if len({launch.arithmetic for launch in record.manifest.launches if launch.hardware}) > 1:
         yield "An upgrade changed the arithmetic of cdcls while the study ran, so earlier and later trials may differ."
 
 
-def on_spent_images(head: Head) -> Iterator[str]:
-    """Those that a model has met before it is scored on them."""
-    for part, count in head.source_in_targets.items():
+def on_used_images(manifest: Manifest) -> Iterator[str]:
+    """Cautions on images that a model has met before it is scored on them."""
+    for part, count in manifest.source_in_targets.items():
         if count:
             images = counted(count, "test image" if part == "test" else "selection image")
             yield f"The source holds {images} of the targets, which flatters every trained model."
-    if head.inherited_in_test:
+    if manifest.inherited_in_test:
+        images = counted(manifest.inherited_in_test, "test image")
         yield (
-            f"{counted(head.inherited_in_test, 'test image')} trained or chose the model that this study starts from, "
+            f"{images} trained or chose the model that this study starts from, "
             "which flatters it. Test on images that are new to it."
         )
-    for name in head.unread_origins:
+    for name in manifest.unread_origins:
         yield f"{name} chose these settings but was not found, so its selection images may be among the test images."
 
 
 def _on_data(record: Record) -> Iterator[str]:
-    head = record.head
-    if both := [name for name, target in head.study.targets.items() if target.role == "both"]:
-        yield f"Selection and test share images (role `both`: {some(both)}), which flatters the winner."
-    elif head.shared_images:
-        yield f"Selection and test share {counted(head.shared_images, 'image')}, which flatters the winner."
-    if head.kind == "search" and not head.has("test"):
-        yield "No target has test images, so nothing checks the winner. Its score is flattered by its selection."
-    if len(head.verdicts) > 1 and head.has("test"):
-        yield f"The test images have been used {len(head.verdicts)} times, as the study grew. Each look weakens them."
-    for name, facts in head.targets.items():
-        yield from (f"{name}: {caution}" for caution in seen_in_pretraining(facts.classes))
-        if facts.fewest_groups is not None and facts.fewest_groups < 6:
-            groups = counted(facts.fewest_groups, "group")
+    manifest = record.manifest
+    if both := [name for name, target in manifest.study.targets.items() if target.role == "both"]:
+        yield f"Selection and test share images (role `both`: {first_few(both)}), which flatters the winner."
+    elif manifest.shared_images:
+        yield f"Selection and test share {counted(manifest.shared_images, 'image')}, which flatters the winner."
+    yield from kind_of(record).cautions()
+    if len(manifest.verdicts) > 1 and manifest.has("test"):
+        uses = len(manifest.verdicts)
+        yield f"The test images have been used {uses} times, as the study grew. Each look weakens them."
+    for name, info in manifest.targets.items():
+        yield from (f"{name}: {caution}" for caution in seen_in_pretraining(info.classes))
+        if info.fewest_groups is not None and info.fewest_groups < 6:
+            groups = counted(info.fewest_groups, "group")
             yield f"{name} has a class with {groups} among its test images. Below six, intervals are too narrow."
-    for name, described in [("source", head.source), *head.targets.items()]:
+    for name, described in [("source", manifest.source), *manifest.targets.items()]:
         if described and (described.skipped_images or described.skipped_classes):
             classes = counted(len(described.skipped_classes), "class")
             yield f"{name}: skipped {counted(described.skipped_images, 'image')} and {classes}."
 
 
 def _on_space(record: Record) -> Iterator[str]:
-    best, searched = ranking.best_trial(record), ranking.of_kind(record, "search")
-    if best is None or record.head.state != "finished":
+    best, searched = kind_of(record).best_trial(), ranking.of_kind(record, "search")
+    if best is None or record.manifest.state != "finished":
         return
-    winner, study = ranking.original(record, best), record.head.study
-    exhausted, points = record.head.exhausted == ranking.space_digest(record), size(study.space)
+    winner, study = ranking.original(record, best), record.manifest.study
+    exhausted, points = record.manifest.exhausted == ranking.space_digest(record), size(study.space)
     if study.search.sampler == "grid" and not exhausted and len(searched) < points:
         yield (
             f"The grid was cut short: it has up to {points:,} points, and search.trials is {study.search.trials}. "
@@ -109,4 +112,4 @@ def _on_space(record: Record) -> Iterator[str]:
             tried = Counter(map(value_text, values))
             untried = [text for text in map(value_text, axis) if not tried[text]]
             if not exhausted and 3 * len(untried) >= len(axis):
-                yield f"{name} was hardly explored: no trial has {some(untried)}."
+                yield f"{name} was hardly explored: no trial has {first_few(untried)}."

@@ -5,7 +5,7 @@ from typing import Any
 import pandas as pd
 
 from search.record import Record, Trial
-from search.results.summary import trial_status
+from search.results.status import trial_status
 
 _COLUMNS = ("number", "name", "kind", "state", "of", "seed", "epochs", "score", "test_score", "seconds", "error")
 

@@ -4,18 +4,16 @@ from itertools import product
 from statistics import fmean
 from typing import NamedTuple
 
-from cdcls.errors import some
 from cdcls.schema import Settings
-from search.record import Comparison, Record, Trial
-from search.results.answer import coverage_text, distinct_comparisons, level_text, test_score
-from search.results.labels import score_text, setting_text, value_text
+from search.kinds import kind_of
+from search.record import Comparison, Record, Trial, ranking
 from search.results.transfer import CAVEAT, leave_one_target_out
-from search.schedule import ranking
-from search.study import Range
+from search.wording.labels import axis_text, score_text, setting_text, value_text
+from search.wording.sentences import coverage_text, level_text
 
 
 class Table(NamedTuple):
-    """A cell holds one number or one text, so that a spreadsheet can take it."""
+    """A table of text. A cell holds one number or one text, so that a spreadsheet can take it."""
 
     title: str
     header: list[str]
@@ -26,11 +24,11 @@ class Table(NamedTuple):
 
 
 def all_tables(record: Record) -> dict[str, Table]:
-    """The most telling first. Those without rows are left out."""
-    ablation = record.head.kind == "ablation"
-    tables = (
-        {"arms": accuracies(record), "contrasts": contrasts(record)} if ablation else {"accuracy": accuracies(record)}
-    )
+    """The study's tables that have rows, the most telling first."""
+    if kind_of(record).has_many_comparisons:
+        tables = {"arms": accuracies(record, "arm"), "contrasts": contrasts(record)}
+    else:
+        tables = {"accuracy": accuracies(record, "name")}
     tables |= {
         "published": published(record),
         "comparisons": comparisons(record),
@@ -47,7 +45,7 @@ def leaderboard(record: Record) -> Table:
         return (
             trial.state != "complete",
             trial.score is None,
-            -len(trial.curve) * (trial.state == "pruned"),
+            -len(trial.curve) if trial.state == "pruned" else 0,
             -(trial.score or 0),
         )
 
@@ -56,8 +54,8 @@ def leaderboard(record: Record) -> Table:
         in_effect = {name: own[name] for name in own if name in trial.params or name not in (*study.space, *trial.tune)}
         return [value_text(in_effect.get(name, "")) for name in shown]
 
-    study, best = record.head.study, ranking.best_trial(record)
-    shown = [*(study.space if record.head.kind == "search" else ["train.seed"]), *study.tune]
+    study, best = record.manifest.study, kind_of(record).best_trial()
+    shown = [*kind_of(record).leaderboard_settings(), *study.tune]
     trials = sorted((trial for trial in record.trials if trial.kind not in ("confirm", "lost")), key=order)
     rows = [
         [str(trial.number), trial.name, trial.state, str(len(trial.curve)), score_text(trial.score), *values(trial)]
@@ -90,13 +88,14 @@ def transfer(record: Record) -> Table:
 
 
 def confirmation(record: Record) -> Table:
-    verdict, rows = ranking.current_verdict(record), []
-    groups = {trial.number: seeds for trial in ranking.finalists(record) if (seeds := ranking.seeds_of(record, trial))}
+    verdict, rows = kind_of(record).current_verdict(), []
+    candidates = kind_of(record).candidates().values()
+    groups = {seeds[0].of: seeds for seeds in candidates if seeds and seeds[0].of is not None}
     most = max(map(len, groups.values()), default=0)
     for number, seeds in groups.items():
         trial = record.trials[number]
         each = [score_text(seed.score) if seed.state == "complete" else seed.state for seed in seeds]
-        tested = test_score(record, verdict.groups.get(trial.name, [])) if verdict else None
+        tested = ranking.test_score(record, verdict.groups.get(trial.name, [])) if verdict else None
         scores = map(score_text, (trial.score, ranking.mean_score(seeds)))
         rows.append([trial.name, *scores, *each, *[""] * (most - len(each)), score_text(tested)])
     header = ["name", "in the search", "confirmed", *(f"seed {index + 1}" for index in range(most)), "test"]
@@ -138,28 +137,28 @@ def _intervals(shown: list[Comparison]) -> tuple[list[str], list[list[str]]]:
 
 def _on_intervals(record: Record) -> str:
     corrected = (
-        ", and is corrected for the number of comparisons (Bonferroni)" if record.head.kind == "ablation" else ""
+        ", and is corrected for the number of comparisons (Bonferroni)" if kind_of(record).has_many_comparisons else ""
     )
-    return f"The interval covers {coverage_text(record)}{corrected}."
+    return f"The interval covers {coverage_text(kind_of(record).current_verdict())}{corrected}."
 
 
 def _target_text(target: str | None) -> str:
-    """A target that is called like one of our summaries is put in quotes."""
+    """A target's name, in quotes if it is also the name of one of our summaries."""
     return f"“{target}”" if target in ("overall", "average") else target or "overall"
 
 
-def accuracies(record: Record) -> Table:
-    targets = [name for name, facts in record.head.targets.items() if "test" in facts.parts]
-    shots = record.head.study.evaluation.shots
+def accuracies(record: Record, first_column: str) -> Table:
+    targets = [name for name, info in record.manifest.targets.items() if "test" in info.parts]
+    shots = record.manifest.study.evaluation.shots
     averaged = {_target_text(name): [name] for name in targets} | ({"average": targets} if len(targets) > 1 else {})
     columns = [(label, shot) for label in averaged for shot in shots]
     rows = []
-    for name, trials in tested_groups(record).items():
+    for name, trials in kind_of(record).tested_groups().items():
         results = [trial.results["test"].accuracies for trial in trials]
         means = [fmean(each[target][shot] for each in results for target in averaged[label]) for label, shot in columns]
         rows.append([name, str(len(trials)), *map(score_text, means)])
     header = [
-        "arm" if record.head.kind == "ablation" else "name",
+        first_column,
         "seeds",
         *(f"{label} {shot}-shot" for label, shot in columns),
     ]
@@ -175,8 +174,8 @@ def accuracies(record: Record) -> Table:
 
 
 def published(record: Record) -> Table:
-    study, rows = record.head.study, []
-    for name, trials in tested_groups(record).items():
+    study, rows = record.manifest.study, []
+    for name, trials in kind_of(record).tested_groups().items():
         by_shot = [shots for trial in trials for shots in trial.results["test"].accuracies.values()]
         for shot, figure in study.published.get(name, {}).items():
             if shot in study.evaluation.shots:
@@ -187,29 +186,23 @@ def published(record: Record) -> Table:
 
 def varied_settings(record: Record) -> Table:
     """What the short names in tables and figures stand for."""
-    study, rows = record.head.study, []
+    study, rows = record.manifest.study, []
     of_arms = {name: [] for arm in study.arms for name in study.arm_values(arm)}  # type: ignore[var-annotated]
     for name, axis in (study.space | study.tune | of_arms).items():
         group, _, key = name.partition(".")
         owner = getattr(study.trial, group)
         field = type(owner).model_fields.get(key) if isinstance(owner, Settings) else None
-        if isinstance(axis, Range):
-            values = f"{value_text(axis.low)} to {value_text(axis.high)}{', logarithmic' if axis.log else ''}"
-            values += f", in steps of {value_text(axis.step)}" if axis.step else ""
-        else:
-            values = some(map(value_text, axis), 12) or "by arm"
+        values = axis_text(axis) or "by arm"
         meaning = " ".join(((field and field.description) or "").replace("`", "").split())
         rows.append([setting_text(name), name, f"tuned: {values}" if name in study.tune else values, meaning])
     return Table("What is varied", ["name", "setting", "values", "meaning"], rows)
 
 
-def tested_groups(record: Record) -> dict[str, list[Trial]]:
-    """Each arm's seeds, or those of a search's controls and best finalist, as far as they have been tested."""
-    if record.head.kind == "ablation":
-        groups = {name: [trial.number for trial in trials] for name, trials in ranking.arms(record).items()}
-    else:
-        groups = verdict.groups if (verdict := ranking.current_verdict(record)) else {}
-    return {name: trials for name, numbers in groups.items() if (trials := ranking.tested_trials(record, numbers))}
+def distinct_comparisons(record: Record) -> list[Comparison]:
+    """The current comparisons. With one target, those on it are left out, as they repeat the overall ones."""
+    found = kind_of(record).comparisons()
+    several_targets = len({each.target for each in found if each.target}) > 1
+    return [each for each in found if several_targets or each.target is None]
 
 
 def _whole_rows(rows: list[int], header: list[str]) -> frozenset[tuple[int, int]]:

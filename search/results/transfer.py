@@ -1,12 +1,11 @@
-"""Does the choice carry over to a domain that had no part in it? From the stored selection scores."""
+"""Leave-one-target-out: how a winner chosen on the other targets does on each one, from stored selection scores."""
 
 from statistics import fmean
 from typing import NamedTuple
 
 from cdcls.score import mean_accuracy
-from search.record import Record, Trial
+from search.record import Record, Trial, ranking
 from search.record.entries import STOCK_CONTROLS
-from search.schedule import ranking
 
 CAVEAT = (
     "The sampler, early stopping and tuning saw all the targets, so this flatters what a new domain would get. "
@@ -24,7 +23,7 @@ class LeftOut(NamedTuple):
 
 
 def leave_one_target_out(record: Record) -> list[LeftOut]:
-    targets = [name for name, facts in record.head.targets.items() if "select" in facts.parts]
+    targets = [name for name, info in record.manifest.targets.items() if "select" in info.parts]
     trials = ranking.ranked(ranking.of_kind(record, "control") + ranking.of_kind(record, "search"))
     if len(targets) < 2 or len(trials) < 2:
         return []

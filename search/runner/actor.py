@@ -10,7 +10,7 @@ import ray
 from ray import tune
 
 from cdcls.errors import InputError
-from search.runner.fitness import Briefing
+from search.runner.node_check import DriverEnvironment
 from search.runner.worker import Worker
 from search.schedule.jobs import AnyReport, Job
 
@@ -35,7 +35,7 @@ class _Warnings(logging.Handler):
 
 
 class JobRunner(tune.Trainable):
-    """One step is one report. Tune asks for the next only after the driver has booked the last."""
+    """Runs one job. Each step returns one report, and the next starts only after the driver has recorded it."""
 
     worker: Worker | None = None
     reports: Iterator[AnyReport] | None = None
@@ -69,9 +69,9 @@ class JobRunner(tune.Trainable):
         return {"report": report.model_dump_json()}
 
     def _new_worker(self, job: Job) -> Worker:
-        if self.config["briefing"]:
-            briefing = Briefing.model_validate_json(self.config["briefing"])
-            briefing.set_variables()
-            if self.node not in briefing.fit:  # Ray gives a new node trials before the driver has checked it
-                briefing.check_machine()
+        if self.config["driver_env"]:
+            driver_env = DriverEnvironment.model_validate_json(self.config["driver_env"])
+            driver_env.set_variables()
+            if self.node not in driver_env.usable_nodes:  # Ray gives a new node trials before the driver has checked it
+                driver_env.check_machine()
         return Worker(Path(job.folder), job.launch)

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 import psutil
 import yaml
 
-from search.runner.resources import Size
+from search.runner.resources import ResourceBundle
 
 
 class Autoscaler(NamedTuple):
-    """The defaults describe a cluster without one."""
+    """What Ray's autoscaler may start. The defaults describe a cluster without one."""
 
-    kinds: tuple[Size, ...] = ()  # of worker. Those of Ray's local provider have no stated size
+    kinds: tuple[ResourceBundle, ...] = ()  # of worker. Those of Ray's local provider have no stated size
     promised: int = 1  # the nodes that it starts unasked, and the head
     can_grow: bool = False  # beyond those
 
@@ -20,14 +20,14 @@ class Autoscaler(NamedTuple):
     def of(cls, config: dict[str, Any]) -> Self:
         kinds = [kind for kind in config.get("available_node_types", {}).values() if kind.get("max_workers", 1)]
         return cls(
-            kinds=tuple(Size.of(kind.get("resources", {})) for kind in kinds),
+            kinds=tuple(ResourceBundle.of(kind.get("resources", {})) for kind in kinds),
             promised=1 + sum(kind.get("min_workers", 0) for kind in kinds),
             can_grow=any(kind.get("max_workers", 1) > kind.get("min_workers", 0) for kind in kinds),
         )
 
 
 def find_autoscaler(address: str) -> Autoscaler:
-    """It runs on the head, so it is found only from there."""
+    """The cluster's autoscaler, if this machine is the head on which it runs."""
     port = address.rpartition(":")[2]
     for process in psutil.process_iter(["cmdline"]):
         options = dict(

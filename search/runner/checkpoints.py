@@ -9,14 +9,14 @@ from torch import Tensor
 
 from cdcls.model import write_tensors
 from cdcls.training import Trainer
-from search.record import Point
+from search.record import EpochResult
 from search.schedule.jobs import Trained
 
 LARGE = 2**24  # bytes; a smaller checkpoint is written too soon to be worth a late report
 
 
 class Checkpoints:
-    """An epoch is reported only once its files are whole, so the record never names one that is not."""
+    """Writes checkpoints on a thread. An epoch is reported only once its files are whole."""
 
     def __init__(self, folder: Path, attempt: str) -> None:
         self.folder, self.attempt = folder, attempt
@@ -24,13 +24,13 @@ class Checkpoints:
         self._writing: Future[Trained] | None = None
 
     def start(self, trainer: Trainer, *, with_optimizer: bool) -> Path:
-        """The trainer waits only for a copy of its tensors. Returns where the weights will be."""
+        """Begin to write the trainer's state, and return where the weights will be."""
         weights = f"{self.attempt}/weights-{trainer.epoch}.safetensors"
         files, optimizer = {weights: _copied(trainer.state())}, None
         if with_optimizer:
             optimizer = f"{self.attempt}/optimizer-{trainer.epoch}.safetensors"
             files[optimizer] = _copied(trainer.optimizer_state())
-        point = Point(losses=trainer.epoch_losses, time=time.time())
+        point = EpochResult(losses=trainer.epoch_losses, time=time.time())
         report = Trained(
             epoch=trainer.epoch, point=point, weights=weights, optimizer=optimizer, images=trainer.epoch_images
         )
@@ -40,12 +40,12 @@ class Checkpoints:
         return self.folder / weights
 
     def finished(self) -> Iterator[Trained]:
-        """The last epoch's report, if it is still owed and its files are written by now."""
+        """The last epoch's report, if it has not been given yet and its files are written."""
         if self._writing and self._writing.done():
             yield from self.finish()
 
     def finish(self) -> Iterator[Trained]:
-        """The same, after waiting for the files."""
+        """Wait for the files, and give the last epoch's report if it has not been given yet."""
         writing, self._writing = self._writing, None
         if writing:
             yield writing.result()

@@ -11,35 +11,35 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple, TypeVar
 
 from cdcls.errors import InputError
-from search.record import Head
+from search.record import Manifest
 from search.runner.autoscaler import Autoscaler, find_autoscaler
-from search.runner.fitness import Briefing, Fitness, code_digest
 from search.runner.local import leave_ray
-from search.runner.quiet import QUIET_RAY, environment
-from search.runner.resources import Size, choose_share, slots
+from search.runner.node_check import DriverEnvironment, NodeCheck, code_digest
+from search.runner.ray_defaults import QUIET_RAY, environment
+from search.runner.resources import ResourceBundle, choose_share, slots
 from search.runner.stopping import Stop
 
 log = logging.getLogger(__name__)
 
-Result = TypeVar("Result")
+T = TypeVar("T")
 
 
 class Node(NamedTuple):
     id: str
     host: str
-    size: Size
+    size: ResourceBundle
 
     def __str__(self) -> str:
         return f"{self.host} ({self.id[:8]})"
 
 
-class _Check(NamedTuple):
+class _PendingCheck(NamedTuple):
     answer: Any  # Ray's reference to it
-    witness: IO[bytes]  # a temporary file, which only a node that shares the study's storage sees
+    marker: IO[bytes]  # a temporary file, which only a node that shares the study's storage sees
 
 
 @contextmanager
-def joined(address: str, head: Head, folder: Path, stop: Stop) -> Iterator["Cluster"]:
+def joined(address: str, manifest: Manifest, folder: Path, stop: Stop) -> Iterator["Cluster"]:
     _check_address(address)
     with environment(QUIET_RAY):
         import ray
@@ -52,20 +52,20 @@ def joined(address: str, head: Head, folder: Path, stop: Stop) -> Iterator["Clus
             raise InputError(f"The Ray cluster at {address} cannot be joined: {error}") from None
         try:
             with stop.on_signals(at_once=True):  # joining Ray replaced the handler of SIGTERM
-                yield Cluster(head, folder.absolute(), stop)
+                yield Cluster(manifest, folder.absolute(), stop)
         finally:
             if ours:
                 leave_ray()
 
 
 class Cluster:
-    """Every wait for a node ends when the launch's time is up."""
+    """A Ray cluster that the driver has joined. Every wait for a node ends when the launch's time is up."""
 
-    def __init__(self, head: Head, folder: Path, stop: Stop) -> None:
+    def __init__(self, manifest: Manifest, folder: Path, stop: Stop) -> None:
         import ray
 
-        self._head, self._folder, self._stop = head.model_dump_json(), folder, stop
-        resources = head.study.resources
+        self._manifest, self._folder, self._stop = manifest.model_dump_json(), folder, stop
+        resources = manifest.study.resources
         autoscaler = find_autoscaler(ray.get_runtime_context().gcs_address) if resources.autoscale else Autoscaler()
         if resources.gpus != 0:
             self._wait_for_gpus(autoscaler)
@@ -77,29 +77,31 @@ class Cluster:
         self.share = choose_share(resources, [*sizes, *autoscaler.kinds], more_may_come=more_may_come)
 
         variables = {name: value for name, value in os.environ.items() if name.startswith("CDCLS_")}
-        self.briefing = Briefing(code=code_digest(), variables=variables, gpu=self.share.gpus > 0)
-        self.verdicts: dict[Node, Fitness] = {}  # on the living nodes that a trial has room on
-        self._checks: dict[Node, _Check] = {}
+        self.driver_env = DriverEnvironment(code=code_digest(), variables=variables, gpu=self.share.gpus > 0)
+        self.checks: dict[Node, NodeCheck] = {}  # on the living nodes that a trial has room on
+        self._pending: dict[Node, _PendingCheck] = {}
         self._capacity, self._counted = 0, -1.0
 
     def nodes(self) -> list[Node]:
         import ray
 
         alive = [node for node in ray.nodes() if node["Alive"]]
-        return [Node(node["NodeID"], node["NodeManagerHostname"], Size.of(node["Resources"])) for node in alive]
+        return [
+            Node(node["NodeID"], node["NodeManagerHostname"], ResourceBundle.of(node["Resources"])) for node in alive
+        ]
 
-    def fit_nodes(self) -> list[Node]:
-        return [node for node, verdict in self.verdicts.items() if not verdict.problem]
+    def usable_nodes(self) -> list[Node]:
+        return [node for node, result in self.checks.items() if not result.problem]
 
-    def examine(self) -> None:
+    def check_nodes(self) -> None:
         """Wait for a first node that a trial has room on, and for the verdict on each such node."""
         from ray.util import remove_placement_group
 
         demand = None
-        if self._poll() or self._checks:
+        if self._poll() or self._pending:
             log.info("Checking each node's code, GPUs, data and view of the study's folder.")
-        while not self._stop() and (self._checks or not self.verdicts):
-            if not self._checks and demand is None:
+        while not self._stop() and (self._pending or not self.checks):
+            if not self._pending and demand is None:
                 log.info("Waiting for a node with %s.", self.share)
                 demand = self._reserve()  # it wakes the autoscaler
             time.sleep(0.2)
@@ -107,10 +109,10 @@ class Cluster:
         if demand:
             remove_placement_group(demand)
 
-    def require_fitness(self) -> None:
-        """Before any trial, every node has to pass."""
-        self.examine()
-        if problems := [f"Node {node}: {each.problem}" for node, each in self.verdicts.items() if each.problem]:
+    def require_usable_nodes(self) -> None:
+        """Raise unless every node passes its check."""
+        self.check_nodes()
+        if problems := [f"Node {node}: {each.problem}" for node, each in self.checks.items() if each.problem]:
             raise InputError("\n".join(problems))
 
     def capacity(self) -> int:
@@ -119,22 +121,22 @@ class Cluster:
             return self._capacity
         self._counted = time.monotonic()
         for node in self._poll():
-            if problem := self.verdicts[node].problem:
+            if problem := self.checks[node].problem:
                 log.warning("Node %s: %s No trial will run on it.", node, problem)
                 for _ in range(slots(node.size, self.share)):
                     self._reserve(node)
-        self._capacity = sum(slots(node.size, self.share) for node in self.fit_nodes())
+        self._capacity = sum(slots(node.size, self.share) for node in self.usable_nodes())
         if self.can_grow:  # trials that wait for a node are what makes an autoscaler start one
             self._capacity += max(1, self._capacity // 2)
         return self._capacity
 
-    def run(self, node: Node, function: Callable[..., Result], *arguments: Any) -> Result:
+    def run(self, node: Node, function: Callable[..., T], *arguments: Any) -> T:
         import ray
 
-        briefing = self.briefing
+        driver_env = self.driver_env
 
-        def briefed(*arguments: Any) -> Result:
-            briefing.set_variables()
+        def briefed(*arguments: Any) -> T:
+            driver_env.set_variables()
             return function(*arguments)
 
         try:
@@ -143,7 +145,7 @@ class Cluster:
             raise OSError(f"Node {node}: {_cause(error)}") from None
 
     def _wait_for_gpus(self, autoscaler: Autoscaler) -> None:
-        """`ray up` returns before a lab's workers are installed, and the GPUs may all be theirs."""
+        """Wait for a node with GPUs: `ray up` returns before a lab's workers are installed."""
 
         def undecided() -> bool:
             sizes = [node.size for node in self.nodes()]
@@ -159,42 +161,44 @@ class Cluster:
         import ray
 
         hosts = [node for node in self.nodes() if slots(node.size, self.share)]
-        self.verdicts = {node: self.verdicts[node] for node in hosts if node in self.verdicts}
-        self._checks = {
-            node: self._checks.get(node) or self._start_check(node) for node in hosts if node not in self.verdicts
+        self.checks = {node: self.checks[node] for node in hosts if node in self.checks}
+        self._pending = {
+            node: self._pending.get(node) or self._start_check(node) for node in hosts if node not in self.checks
         }
         judged = []
-        for node, check in list(self._checks.items()):
+        for node, check in list(self._pending.items()):
             if not ray.wait([check.answer], timeout=0)[0]:
                 continue
-            check.witness.close()
+            check.marker.close()
             try:
-                self.verdicts[node] = verdict = ray.get(check.answer)
+                self.checks[node] = result = ray.get(check.answer)
             except ray.exceptions.RayTaskError as error:
                 problem = f"it cannot run this cdcls ({_cause(error)}). Install the same on every node."
-                self.verdicts[node] = verdict = Fitness(problem=problem)
+                self.checks[node] = result = NodeCheck(problem=problem)
             except ray.exceptions.RayError:  # the check's process died
-                self._checks[node] = self._start_check(node)
+                self._pending[node] = self._start_check(node)
                 continue
-            del self._checks[node]
+            del self._pending[node]
             judged.append(node)
-            if verdict.remark:
-                log.warning("Node %s: %s", node, verdict.remark)
-        self.briefing.fit = [node.id for node in self.fit_nodes()]
+            if result.remark:
+                log.warning("Node %s: %s", node, result.remark)
+        self.driver_env.usable_nodes = [node.id for node in self.usable_nodes()]
         return judged
 
-    def _start_check(self, node: Node) -> _Check:
-        def check(*arguments: str) -> Fitness:  # nested, so that it is sent as code to a node that may lack ours
-            from search.runner.fitness import examine
+    def _start_check(self, node: Node) -> _PendingCheck:
+        def check(*arguments: str) -> NodeCheck:  # nested, so that it is sent as code to a node that may lack ours
+            from search.runner.node_check import check_node
 
-            return examine(*arguments)
+            return check_node(*arguments)
 
         nearest = next(folder for folder in (self._folder, *self._folder.parents) if folder.exists())
-        witness = tempfile.NamedTemporaryFile(dir=nearest, prefix=".", suffix=".partial")  # noqa: SIM115
-        return _Check(_submit(node, check, self.briefing.model_dump_json(), self._head, witness.name), witness)
+        marker = tempfile.NamedTemporaryFile(dir=nearest, prefix=".", suffix=".partial")  # noqa: SIM115
+        return _PendingCheck(
+            _submit(node, check, self.driver_env.model_dump_json(), self._manifest, marker.name), marker
+        )
 
     def _reserve(self, node: Node | None = None) -> Any:
-        """A trial's share, on this node or on any. It is held until it is removed or the driver leaves."""
+        """Reserve a trial's share, on this node or on any, until it is removed or the driver leaves."""
         from ray.util import placement_group
 
         selector = [{"ray.io/node-id": node.id}] if node else None
@@ -217,7 +221,7 @@ def _cause(error: BaseException) -> str:
 
 
 def _check_address(address: str) -> None:
-    """Ray itself would keep trying for minutes."""
+    """Raise if nothing answers at the address. Ray itself would keep trying for minutes."""
     if "://" in address:
         raise InputError(f"--address {address}: the driver has to run inside the cluster. Use `ray job submit`.")
     host, _, port = address.rpartition(":")

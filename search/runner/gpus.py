@@ -23,7 +23,7 @@ _OTHERWISE = "Check the GPU with nvidia-smi, and that no other job holds it."
 
 
 def gpu_problem() -> str | None:
-    """Why they cannot, and what to install."""
+    """Why this machine's GPUs cannot train and what to install, or None if they can."""
     if os.environ.get("CDCLS_DEVICE") == "cpu" or torch.backends.mps.is_available():
         return None
     ended = subprocess.run([sys.executable, "-P", __file__], capture_output=True, text=True, errors="replace")
@@ -39,7 +39,7 @@ def explained(error: str) -> str:
 
 
 def compiler_remark() -> str | None:
-    """What Triton needs to build its launchers."""
+    """A note if this machine lacks what Triton needs to compile."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
     if compiler and Path(sysconfig.get_path("include"), "Python.h").exists():
         return None
@@ -47,7 +47,7 @@ def compiler_remark() -> str | None:
 
 
 def takes_a_step(device: torch.device) -> bool:
-    """The kinds of kernel that a ViT's training needs: PyTorch's own, cuDNN's and cuBLAS's."""
+    """Run the kinds of kernel that a ViT's training needs: PyTorch's own, cuDNN's and cuBLAS's."""
     images = torch.ones(2, 3, 16, 16, device=device)
     patches = torch.nn.Conv2d(3, 32, kernel_size=4, stride=4, device=device)
     tokens = patches(images).flatten(2).mT.unsqueeze(1).contiguous()

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from search.runner.resources import Size
+from search.runner.resources import ResourceBundle
 from search.runner.worker import Worker
 from search.schedule.coordinator import Coordinator
 from search.schedule.jobs import Job
@@ -16,8 +16,8 @@ class _Unwanted(BaseException):
     """Leaves a job that was dropped or is out of time. No `except Exception` in a user's code holds it up."""
 
 
-def run_inline(coordinator: Coordinator, share: Size, should_stop: Callable[[], bool]) -> None:
-    worker = Worker(coordinator.record.folder, coordinator.head.launches[-1].id)
+def run_inline(coordinator: Coordinator, share: ResourceBundle, should_stop: Callable[[], bool]) -> None:
+    worker = Worker(coordinator.record.folder, coordinator.manifest.launches[-1].id)
     while not should_stop() and (job := coordinator.next_job()):
         job.gpu, job.threads = share.gpus > 0, math.ceil(share.cpus)
         with suppress(_Unwanted):
@@ -25,23 +25,23 @@ def run_inline(coordinator: Coordinator, share: Size, should_stop: Callable[[], 
 
 
 def _run_job(coordinator: Coordinator, worker: Worker, job: Job, should_stop: Callable[[], bool]) -> None:
-    def enforce() -> None:
-        coordinator.enforce()
-        if job.trial not in coordinator.busy:
+    def end_unwanted_trials() -> None:
+        coordinator.end_unwanted_trials()
+        if job.trial not in coordinator.running:
             raise _Unwanted
 
-    coordinator.watch.start(job.trial)
+    coordinator.watchdog.start(job.trial)
     reports, goes_on = worker.run(job), True
     while goes_on and not should_stop():
-        enforce()
-        with _every_second(enforce):
+        end_unwanted_trials()
+        with _every_second(end_unwanted_trials):
             report = next(reports)
-        goes_on = coordinator.book(job.trial, report)
+        goes_on = coordinator.handle_report(job.trial, report)
 
 
 @contextmanager
 def _every_second(function: Callable[[], None]) -> Iterator[None]:
-    """Interrupts the body to call it. Only the main thread can be interrupted."""
+    """Interrupt the body once a second to call a function. This works in the main thread only."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

@@ -16,7 +16,7 @@ MARK = "CDCLS_RAY_FOLDER"
 
 
 def new_folder() -> str:
-    """For Ray's temporary files. Its own default is one folder for all of a machine's users."""
+    """Make a folder for Ray's temporary files. Its default is one folder for all of a machine's users."""
     parent = os.environ.get("RAY_TMPDIR") or tempfile.gettempdir()
     short_enough = len(parent) < 25 and os.path.isdir(parent)  # for the paths of Ray's sockets
     return tempfile.mkdtemp(prefix="cdcls-", dir=parent if short_enough else "/tmp")

@@ -14,24 +14,33 @@ import torch
 
 from cdcls import hardware
 from search.runner import janitor
-from search.runner.quiet import OBJECT_STORE_BYTES, QUIET_RAY, environment, in_own_sessions, replaced, without_dashboard
-from search.runner.resources import Size
+from search.runner.ray_defaults import (
+    OBJECT_STORE_BYTES,
+    QUIET_RAY,
+    environment,
+    in_own_sessions,
+    replaced,
+    without_dashboard,
+)
+from search.runner.resources import ResourceBundle
 
 
-def local_size() -> Size:
+def local_resources() -> ResourceBundle:
     """What this process may use, under SLURM, a container's limits and CUDA_VISIBLE_DEVICES."""
     cores = joblib.cpu_count()
     if allocated := os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_ON_NODE"):
         cores = min(cores, int(allocated))  # not every site binds a job to its cores
     if hardware.pick_device().type == "mps":
-        return Size(cores, 1)
+        return ResourceBundle(cores, 1)
     if os.environ.get("CDCLS_DEVICE") == "cpu":
-        return Size(cores, 0)
-    return Size(cores, torch.cuda.device_count())  # also those that PyTorch cannot use, so that the user is told
+        return ResourceBundle(cores, 0)
+    return ResourceBundle(
+        cores, torch.cuda.device_count()
+    )  # also those that PyTorch cannot use, so that the user is told
 
 
 @contextmanager
-def local_ray(size: Size) -> Iterator[None]:
+def local_ray(size: ResourceBundle) -> Iterator[None]:
     # Read when Ray is imported. It binds every service to loopback, and so would prevent joining a cluster.
     with environment(QUIET_RAY | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}), _watched_folder() as folder:
         import ray
@@ -55,7 +64,7 @@ def local_ray(size: Size) -> Iterator[None]:
 
 
 def leave_ray() -> None:
-    """Ray ends the whole process if another thread collects one of its references while it shuts down."""
+    """Shut Ray down safely. It ends the process if another thread collects one of its references meanwhile."""
     import ray
 
     collecting = gc.isenabled()
@@ -69,7 +78,7 @@ def leave_ray() -> None:
 
 @contextmanager
 def _own_token() -> Iterator[None]:
-    """Ray would write one into the home folder, which a container or a compute node may not allow."""
+    """Give Ray an authentication token. It would write one into the home folder, which may be read-only."""
     from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     forget_token = AuthenticationTokenLoader.instance().reset_cache  # this process may use other clusters too

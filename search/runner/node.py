@@ -12,7 +12,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from search.runner import janitor
-from search.runner.quiet import OBJECT_STORE_BYTES, QUIET_RAY, without_dashboard
+from search.runner.ray_defaults import OBJECT_STORE_BYTES, QUIET_RAY, without_dashboard
 
 
 def serve(options: list[str]) -> None:

@@ -7,8 +7,8 @@ from cdcls.errors import InputError
 from search.study import Resources
 
 
-class Size(NamedTuple):
-    """Of a node, or of a trial's share."""
+class ResourceBundle(NamedTuple):
+    """A number of CPUs and GPUs: a node's, or a trial's share."""
 
     cpus: float
     gpus: float
@@ -23,13 +23,13 @@ class Size(NamedTuple):
         return f"{cpus} and {gpus}"
 
 
-def slots(node: Size, share: Size) -> int:
+def slots(node: ResourceBundle, share: ResourceBundle) -> int:
     by_cpus = math.floor(node.cpus / share.cpus + 1e-6)
     return min(by_cpus, gpu_slots(node, share.gpus)) if share.gpus else by_cpus
 
 
-def choose_share(resources: Resources, nodes: list[Size], *, more_may_come: bool = False) -> Size:
-    """`nodes` are those that the cluster has, and the kinds that it is known to be able to start."""
+def choose_share(resources: Resources, nodes: list[ResourceBundle], *, more_may_come: bool = False) -> ResourceBundle:
+    """The CPUs and GPUs that each trial gets. `nodes` are those that the cluster has or is known to be able to start."""
     gpus = float(any(node.gpus for node in nodes)) if resources.gpus == "auto" else resources.gpus
     hosts = [node for node in nodes if node.cpus and node.gpus >= gpus]
     if resources.cpus != "auto":
@@ -39,7 +39,7 @@ def choose_share(resources: Resources, nodes: list[Size], *, more_may_come: bool
         cpus = math.floor(cpus) or cpus
     else:
         cpus = min((max(1, min(8, node.cpus // 2)) for node in hosts), default=1)
-    share = Size(cpus, gpus)
+    share = ResourceBundle(cpus, gpus)
     if not more_may_come and not any(slots(node, share) for node in nodes):
         if gpus and not any(node.gpus for node in nodes):
             raise InputError(
@@ -51,5 +51,5 @@ def choose_share(resources: Resources, nodes: list[Size], *, more_may_come: bool
     return share
 
 
-def gpu_slots(node: Size, gpus: float) -> int:
+def gpu_slots(node: ResourceBundle, gpus: float) -> int:
     return int(node.gpus) * math.floor(1 / gpus + 1e-6)  # a fraction never spans two GPUs

@@ -20,7 +20,7 @@ class Stop:
 
     @contextmanager
     def on_signals(self, *, at_once: bool) -> Iterator[None]:
-        """A signal raises `KeyboardInterrupt` if `at_once`, or if it is a second Ctrl-C; else it is only noted."""
+        """Handle signals in the body. One raises `KeyboardInterrupt` if `at_once`, or if it is a second Ctrl-C."""
 
         def handle(number: int, frame: FrameType | None) -> None:
             impatient = self.signalled and number == signal.SIGINT

@@ -20,8 +20,8 @@ from ray.tune.experiment import Trial as TuneTrial
 from ray.tune.schedulers import FIFOScheduler
 
 from search.runner.actor import JobRunner
-from search.runner.fitness import Briefing
-from search.runner.resources import Size
+from search.runner.node_check import DriverEnvironment
+from search.runner.resources import ResourceBundle
 from search.schedule.coordinator import Coordinator
 from search.schedule.jobs import parse_report
 
@@ -39,10 +39,10 @@ class _Dispatch:
     """What the three hooks below share."""
 
     coordinator: Coordinator
-    share: Size
+    share: ResourceBundle
     capacity: Callable[[], int]
     should_stop: Callable[[], bool]
-    briefing: Briefing | None
+    driver_env: DriverEnvironment | None
     numbers: dict[str, int] = field(default_factory=dict)  # Tune's trial id → our trial number
     faults: dict[str, OSError] = field(default_factory=dict)  # what a worker said of its machine before it ended
     failure: OSError | None = None  # of the driver, in booking a report
@@ -65,19 +65,19 @@ class _Searcher(tune.search.Searcher):
     def suggest(self, trial_id: str) -> Any:
         self.dispatch.check_stop()  # with nothing running, Tune keeps asking here and calls no other hook
         coordinator, share = self.dispatch.coordinator, self.dispatch.share
-        job = coordinator.next_job() if len(coordinator.busy) < self.dispatch.capacity() else None
+        job = coordinator.next_job() if len(coordinator.running) < self.dispatch.capacity() else None
         if job is None:
             return self.FINISHED if coordinator.done else None
         self.dispatch.numbers[trial_id] = job.trial
         job.gpu, job.threads = share.gpus > 0, math.ceil(share.cpus)
-        briefing = self.dispatch.briefing
-        return {"job": job.model_dump_json(), "briefing": briefing and briefing.model_dump_json()}
+        driver_env = self.dispatch.driver_env
+        return {"job": job.model_dump_json(), "driver_env": driver_env and driver_env.model_dump_json()}
 
     def on_trial_complete(self, trial_id: str, result: dict[str, Any] | None = None, error: bool = False) -> None:
-        """The scheduler has booked it."""
+        """Nothing to do: the scheduler has recorded the result."""
 
     def save(self, checkpoint_path: str) -> None:
-        """The record is the state."""
+        """Nothing to save: the record holds the state."""
 
 
 class _Scheduler(FIFOScheduler):
@@ -91,11 +91,8 @@ class _Scheduler(FIFOScheduler):
         self.added[trial] = time.monotonic()
 
     def choose_trial_to_run(self, tune_controller: Any) -> TuneTrial | None:
-        """Tune gives this trial the next free worker, and ends the one that was starting for it.
-
-        Were that always the oldest, short trials would keep a slot empty for good. So it is the newest, unless an
-        older one has waited for longer than a worker takes to start.
-        """
+        """The trial that gets the next free worker: the newest, unless an older one has waited for too long."""
+        # Tune ends the worker that was starting for the chosen trial. With the oldest, a slot would stay empty.
         self.added = {trial: since for trial, since in self.added.items() if trial.status == TuneTrial.PENDING}
         overdue = [trial for trial, since in self.added.items() if time.monotonic() > since + _WORKER_START_SECONDS]
         return overdue[0] if overdue else next(reversed(self.added), None)
@@ -113,7 +110,7 @@ class _Scheduler(FIFOScheduler):
             return self.CONTINUE
         number, report = self.dispatch.numbers[trial.trial_id], parse_report(result["report"])
         try:
-            goes_on = self.dispatch.coordinator.book(number, report)
+            goes_on = self.dispatch.coordinator.handle_report(number, report)
         except OSError as error:  # raised from this hook, Tune would turn it into the text of a traceback
             self.dispatch.failure = error
             return self.STOP
@@ -128,7 +125,7 @@ class _Watcher(tune.Callback):
 
     def on_trial_start(self, iteration: int, trials: list[TuneTrial], trial: TuneTrial, **info: Any) -> None:
         if trial.trial_id in self.dispatch.numbers:
-            self.dispatch.coordinator.watch.start(self.dispatch.numbers[trial.trial_id])
+            self.dispatch.coordinator.watchdog.start(self.dispatch.numbers[trial.trial_id])
 
     def on_step_begin(self, iteration: int, trials: list[TuneTrial], **info: Any) -> None:
         if iteration == 0 and threading.current_thread() is threading.main_thread():
@@ -137,16 +134,16 @@ class _Watcher(tune.Callback):
         for trial in trials:  # `on_trial_error` misses an actor that dies while it is being reused
             if trial.status == TuneTrial.ERROR and trial.trial_id in self.dispatch.numbers:
                 cause = self.dispatch.faults.pop(trial.trial_id, None)
-                if (number := self.dispatch.numbers.pop(trial.trial_id)) in self.dispatch.coordinator.busy:
-                    self.dispatch.coordinator.lose(number, cause)
+                if (number := self.dispatch.numbers.pop(trial.trial_id)) in self.dispatch.coordinator.running:
+                    self.dispatch.coordinator.handle_lost_worker(number, cause)
         self._end_unwanted_workers(trials)
 
     def _end_unwanted_workers(self, trials: list[TuneTrial]) -> None:
-        """Tune's own way to stop a trial waits for its step, and that may be what hangs."""
+        """Kill the workers of dropped trials. Tune's own way waits for their step, which may be what hangs."""
         numbers, coordinator = self.dispatch.numbers, self.dispatch.coordinator
-        coordinator.enforce()
+        coordinator.end_unwanted_trials()
         for trial in trials:
-            unwanted = trial.trial_id in numbers and numbers[trial.trial_id] not in coordinator.busy
+            unwanted = trial.trial_id in numbers and numbers[trial.trial_id] not in coordinator.running
             if unwanted and trial.status == TuneTrial.RUNNING and (worker := trial.temporary_state.ray_actor):
                 del numbers[trial.trial_id]
                 ray.kill(worker)
@@ -154,13 +151,13 @@ class _Watcher(tune.Callback):
 
 def run_tune(
     coordinator: Coordinator,
-    share: Size,
+    share: ResourceBundle,
     capacity: Callable[[], int],
     should_stop: Callable[[], bool],
-    briefing: Briefing | None,
+    driver_env: DriverEnvironment | None,
 ) -> None:
-    """Returns when the study is done, or `should_stop` says so. Workers of a local Ray need no `briefing`."""
-    dispatch = _Dispatch(coordinator, share, capacity, should_stop, briefing)
+    """Run jobs on Ray until the study is done or has to stop. Workers of a local Ray need no `driver_env`."""
+    dispatch = _Dispatch(coordinator, share, capacity, should_stop, driver_env)
     logging.getLogger("ray.tune").setLevel(logging.CRITICAL)
     with warnings.catch_warnings(action="ignore"), suppress(_Stopped):
         tune.Tuner(

@@ -14,36 +14,36 @@ from cdcls.canonical import token_form
 from cdcls.data import Dataset, DataSpec, evaluation_pixels, open_dataset
 from cdcls.digests import digest
 from cdcls.errors import InputError
-from cdcls.fewshot import Evaluator, Pool, split_target, uneven_twin
+from cdcls.fewshot import Evaluator, Pool, split_target, uneven_evaluation
 from cdcls.fewshot.tuning import best_combination
 from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation
 from cdcls.plugins import changed_modules, code_digests, import_named, use_imports
 from cdcls.score import mean_accuracy
 from cdcls.settings import Part, TrialSettings
 from cdcls.training import Source, Trainer, restore_model
-from search.record import DataFacts, Result, read_head
+from search.record import DatasetInfo, EvalResult, read_manifest
 from search.record.arrays import outcome_key, write_arrays
 from search.record.folder import backbone_path
 from search.record.images import read_used_images
-from search.runner.blame import blame, gpu_fault
 from search.runner.checkpoints import Checkpoints
+from search.runner.failures import failure_report, gpu_fault
 from search.schedule.jobs import AnyReport, Evaluated, Job, Scored
 
 
 class Worker:
-    """Building one checks that this machine has the study's folder and data."""
+    """Trains and evaluates trials. Building one checks that this machine has the study's folder and data."""
 
     def __init__(self, folder: Path, launch: str) -> None:
-        self.folder, self.launch, self.head = folder, launch, read_head(folder)
-        head, study = self.head, self.head.study
-        if head.launches[-1].id != launch:
+        self.folder, self.launch, self.manifest = folder, launch, read_manifest(folder)
+        manifest, study = self.manifest, self.manifest.study
+        if manifest.launches[-1].id != launch:
             raise InputError(f"{folder} is not the driver's folder, but a copy. Put --out on shared storage.")
         use_imports(study.imports)
-        self.source = study.source and head.source and same_dataset(study.source, head.source, as_source=True)
-        any_moved = any(facts.split for facts in head.targets.values())
-        spent = read_used_images(folder, head).inherited if any_moved else set()
+        self.source = study.source and manifest.source and same_dataset(study.source, manifest.source, as_source=True)
+        any_moved = any(info.split for info in manifest.targets.values())
+        used = read_used_images(folder, manifest).inherited if any_moved else set()
         self.targets = {
-            name: split_target(same_dataset(spec, head.targets[name]), spec.role, study.evaluation, spent)
+            name: split_target(same_dataset(spec, manifest.targets[name]), spec.role, study.evaluation, used)
             for name, spec in study.targets.items()
         }
         per_class = max(study.search.rung_images, study.evaluation.images_per_class)
@@ -55,22 +55,21 @@ class Worker:
         self._backbone: tuple[str, Backbone] | None = None
         self._evaluator: tuple[str, Evaluator] | None = None
         self._checked_code: set[str] = set()
-        self._own_modules = {reference.partition(":")[0] for reference in head.code}.union(*head.code.values())
+        self._own_modules = {reference.partition(":")[0] for reference in manifest.code}.union(*manifest.code.values())
         self._in_training = False
 
     def check_code(self, references: set[str]) -> None:
         """A module is imported once, so what is on disk at that moment is what all later trials run."""
-        for reference in (references & self.head.code.keys()) - self._checked_code:
-            check_code(reference, self.head.code[reference])
+        for reference in (references & self.manifest.code.keys()) - self._checked_code:
+            check_code(reference, self.manifest.code[reference])
             self._checked_code.add(reference)
 
     def pools(self, part: Part) -> dict[str, Pool]:
         return {name: target.pools[part] for name, target in self.targets.items() if part in target.pools}
 
     def run(self, job: Job) -> Iterator[AnyReport]:
-        """Nothing is computed until the next report is asked for, so the driver books each one first.
-
-        A fault of the trial becomes a report. A fault of the machine is raised, and the trial is retried.
+        """Carry out a job. It pauses at each report, so that the driver can record it and perhaps end the job. A fault
+        of the trial becomes a report. A fault of the machine is raised, and the trial is retried.
         """
         self.check_code({*job.settings.own_code(), *job.tune.get("adapt.method", ())})
         if job.threads:
@@ -91,7 +90,7 @@ class Worker:
             except StopIteration:
                 return
             except (Exception, SystemExit) as error:
-                report = blame(error, self._own_modules, in_training=self._in_training)
+                report = failure_report(error, self._own_modules, in_training=self._in_training)
             report.seconds, report.node = time.monotonic() - started, socket.gethostname()
             report.hardware = hardware.describe(device)
             report.peak_memory = (
@@ -122,7 +121,7 @@ class Worker:
         yield self._evaluate(self._evaluator[1], pools, job) if pools else Evaluated(result=None)
 
     def backbone(self, settings: TrialSettings) -> Backbone:
-        name = self.head.backbone(settings)
+        name = self.manifest.backbone(settings)
         if self._backbone is None or self._backbone[0] != name:
             self._backbone = name, Backbone.open(backbone_path(self.folder, name))
         return self._backbone[1]
@@ -130,12 +129,12 @@ class Worker:
     def _source(self, settings: TrialSettings) -> Source:
         assert self.source
         pools, styles = self.pools("select"), settings.train.styles
-        lenders = [pools[name] for name in (sorted(pools) if styles == "targets" else styles)]
+        style_targets = [pools[name] for name in (sorted(pools) if styles == "targets" else styles)]
         size = settings.backbone.image_size
-        return Source(self.source, [(evaluation_pixels(pool.dataset, size), pool.rows) for pool in lenders])
+        return Source(self.source, [(evaluation_pixels(pool.dataset, size), pool.rows) for pool in style_targets])
 
     def _train(self, trainer: Trainer, job: Job) -> Generator[AnyReport, None, Path]:
-        """Returns the file of the last weights."""
+        """Train the remaining epochs, with a report for each, and return the file of the last weights."""
         epochs, checkpoints = job.settings.train.epochs, Checkpoints(self.folder, job.attempt)
         try:
             while trainer.epoch < epochs:
@@ -157,11 +156,11 @@ class Worker:
 
     def _score(self, model: ClsViT, job: Job) -> Scored:
         evaluator = _evaluator(model, job.settings)
-        best = best_combination(evaluator, self.rung_pools, self.head.study.evaluation, job.settings, job.tune)
+        best = best_combination(evaluator, self.rung_pools, self.manifest.study.evaluation, job.settings, job.tune)
         return Scored(score=mean_accuracy(best.accuracies), images=evaluator.images)
 
     def _evaluate(self, evaluator: Evaluator, pools: dict[str, Pool], job: Job) -> Evaluated:
-        before, evaluation = evaluator.images, self.head.study.evaluation
+        before, evaluation = evaluator.images, self.manifest.study.evaluation
         best = best_combination(evaluator, pools, evaluation, job.settings, job.tune)
         file = f"{job.attempt}/outcomes-{job.part}.npz"
         arrays = {
@@ -170,15 +169,15 @@ class Worker:
             for shot, outcomes in shots.items()
         }
         write_arrays(self.folder / file, arrays)
-        result = Result(accuracies=best.accuracies, chosen=best.chosen, outcomes=file, time=time.time())
-        if twin := uneven_twin(evaluation, best.settings.adapt):
+        result = EvalResult(accuracies=best.accuracies, chosen=best.chosen, outcomes=file, time=time.time())
+        if twin := uneven_evaluation(evaluation, best.settings.adapt):
             result.uneven = best_combination(evaluator, pools, twin, best.settings, {}).accuracies
         return Evaluated(result=result, images=evaluator.images - before)
 
 
-def same_dataset(spec: DataSpec, facts: DataFacts, *, as_source: bool = False) -> Dataset:
+def same_dataset(spec: DataSpec, info: DatasetInfo, *, as_source: bool = False) -> Dataset:
     dataset = open_dataset(spec, as_source=as_source)
-    if dataset.fingerprint != facts.fingerprint:
+    if dataset.fingerprint != info.fingerprint:
         raise InputError(f"{spec.path} has other images than the study started with. Give every node the same data.")
     return dataset
 
@@ -188,7 +187,7 @@ def _evaluator(model: ClsViT, settings: TrialSettings) -> Evaluator:
 
 
 def _ready_gpu(device: torch.device) -> None:
-    """A GPU that failed in an earlier job stays broken for this process, whoever was to blame."""
+    """Raise if the GPU has failed in an earlier job. It stays broken for this process."""
     try:
         torch.cuda.synchronize(device)
     except RuntimeError as error:

@@ -5,10 +5,13 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from cdcls.settings import Part, TrialSettings
-from search.record import Point, Result, Training
+from search.record import EpochResult, EvalResult, Training
+from search.record.entries import Cause
 
 
 class Job(BaseModel):
+    """An order to a worker: train a trial as far as needed, then score it on one part of the targets."""
+
     folder: str  # the study's
     launch: str
     trial: int
@@ -43,7 +46,7 @@ class Report(BaseModel):
 class Trained(Report):
     kind: Literal["trained"] = "trained"
     epoch: int
-    point: Point
+    point: EpochResult
     weights: str
     optimizer: str | None
 
@@ -55,12 +58,13 @@ class Scored(Report):
 
 class Evaluated(Report):
     kind: Literal["evaluated"] = "evaluated"
-    result: Result | None  # None where the study has no such images
+    result: EvalResult | None  # None where the study has no such images
 
 
 class Failed(Report):
     kind: Literal["failed"] = "failed"
     reason: str
+    cause: Cause = "error"
     in_training: bool
     out_of_memory: bool = False
 

@@ -13,9 +13,10 @@ from optuna.trial import FrozenTrial, TrialState
 
 from cdcls.errors import InputError
 from cdcls.settings import TrialSettings
+from search.design.keys import identity
+from search.design.requests import searched_values, tuning_grid
 from search.record import Record, Trial
-from search.schedule.design import grid_of, identity, searched_values
-from search.schedule.ranking import of_kind
+from search.record.ranking import of_kind
 from search.study import Axis, Range
 from search.study.space import contains, every_value, rounded, size
 
@@ -33,16 +34,16 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 class Sampler:
     def __init__(self, record: Record) -> None:
-        self.record, self.space = record, record.head.study.space
+        self.record, self.space = record, record.manifest.study.space
         self.distributions = {name: _distribution(axis) for name, axis in self.space.items()}
         self._ended: dict[int, FrozenTrial] = {}
         self._walk = self._grid()
 
     def suggest(self) -> TrialSettings | None:
         """Settings that no trial has had in effect, or None if the space holds no more."""
-        head = self.record.head
+        manifest = self.record.manifest
         tried = {trial.identity: trial for trial in self.record.trials}
-        if head.study.search.sampler != "grid" and self.space:
+        if manifest.study.search.sampler != "grid" and self.space:
             with warnings.catch_warnings(action="ignore"):
                 study, rng = self.optuna_study(), np.random.default_rng(self._seed())
                 for attempt in range(_GUIDED_TRIES + _RANDOM_TRIES):
@@ -66,7 +67,7 @@ class Sampler:
     def optuna_study(self) -> optuna.Study:
         study = optuna.create_study(direction="maximize", sampler=self._sampler())
         trials = [self._frozen(trial) for trial in of_kind(self.record, "search")]
-        if self.record.head.study.search.sampler == "gp":
+        if self.record.manifest.study.search.sampler == "gp":
             # It ignores pruned trials, and would go back to them for ever. They count as the worst so far.
             worst = min((trial.value for trial in trials if trial.value is not None), default=0.0)
             trials = [
@@ -79,9 +80,9 @@ class Sampler:
         return study
 
     def stored_study(self, storage: str | None) -> optuna.Study:
-        """For people to look at. It replaces an earlier copy of this study in the storage, and no other."""
-        head = self.record.head
-        name = f"{head.name}-{head.id[:8]}"
+        """A copy of the Optuna study in a storage, for people to look at. It replaces only its own earlier copy."""
+        manifest = self.record.manifest
+        name = f"{manifest.name}-{manifest.id[:8]}"
         if storage and name in optuna.get_all_study_names(storage):
             optuna.delete_study(study_name=name, storage=storage)
         study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
@@ -89,22 +90,25 @@ class Sampler:
         return study
 
     def _identity(self, settings: TrialSettings) -> str:
-        return identity(self.record.head, settings, grid_of(self.record.head.study, settings))
+        return identity(self.record.manifest, settings, tuning_grid(self.record.manifest.study, settings))
 
     def _kept_defaults(self, rng: np.random.Generator) -> dict[str, Any]:
-        """Were every axis drawn each time, one that is mostly harmful (`cls.block`) would hide the others' effects."""
-        study = self.record.head.study
+        """The axes that stay at their defaults in this trial.
+
+        Were every axis drawn each time, one that is mostly harmful (`cls.block`) would hide the others' effects.
+        """
+        study = self.record.manifest.study
         first = len(of_kind(self.record, "search")) < _FIRST_TRIALS
         if not first or study.search.start == "uniform" or study.search.sampler == "random":
             return {}
         return {name: value for name, value in self._encoded(study.trial.dotted()).items() if rng.random() < 0.5}
 
     def _seed(self) -> int:
-        entropy = [self.record.head.study.search.seed, len(of_kind(self.record, "search"))]
+        entropy = [self.record.manifest.study.search.seed, len(of_kind(self.record, "search"))]
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
     def _sampler(self) -> optuna.samplers.BaseSampler:
-        match self.record.head.study.search.sampler:
+        match self.record.manifest.study.search.sampler:
             case "tpe":
                 return optuna.samplers.TPESampler(
                     n_startup_trials=_FIRST_TRIALS, seed=self._seed(), multivariate=True, group=True, constant_liar=True
@@ -118,7 +122,7 @@ class Sampler:
         if trial.number in self._ended:
             return self._ended[trial.number]
         # Not from its `params`, which lack the axes that were added after it.
-        params = self._encoded(searched_values(self.record.head.study, trial.settings, trial.tune))
+        params = self._encoded(searched_values(self.record.manifest.study, trial.settings, trial.tune))
         frozen = optuna.create_trial(
             state=_STATES.get(trial.state, TrialState.RUNNING),
             value=trial.score if trial.state == "complete" else None,
@@ -132,7 +136,7 @@ class Sampler:
         return frozen
 
     def _encoded(self, values: dict[str, Any]) -> dict[str, Any]:
-        """Those that lie in the space, as Optuna's parameters."""
+        """The values that lie in the space, as Optuna's parameters."""
         return {
             name: values[name] if isinstance(axis, Range) else _choice(values[name])
             for name, axis in self.space.items()
@@ -158,15 +162,15 @@ class Sampler:
                     yield settings
 
     def _settings(self, params: dict[str, Any]) -> TrialSettings | None:
-        """None for values that are valid one by one but not together."""
+        """The trial settings for some values, or None if they are valid one by one but not together."""
         try:
-            return self.record.head.study.settings_at(params)
+            return self.record.manifest.study.settings_at(params)
         except InputError:
             return None
 
 
 def _choice(value: Any) -> Any:
-    """Optuna takes no list as a choice."""
+    """A value in a form that Optuna takes as a choice. It takes no list."""
     return json.dumps(value) if isinstance(value, list) else value
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from cdcls.data import BUILTIN_PREFIX
 from cdcls.errors import InputError, suggest
 from cdcls.schema import flatten, nest
-from search.study.reader import parse_scalar, parse_yaml, read_yaml
+from search.study.yaml_reader import parse_scalar, parse_yaml, read_yaml
 
 Layer = dict[str, Any]
 
@@ -18,7 +18,10 @@ _NAMES_CODE = re.compile(r"'[\w.]+:[\w.]+'")  # a value such as "module:Class"
 
 
 def shipped_studies(as_of_format: int | None = None) -> dict[str, Path]:
-    """`format-N/` keeps those that have changed since the release that wrote study folders of format N."""
+    """The shipped studies' files, by name.
+
+    `format-N/` keeps those that have changed since the release that wrote study folders of format N.
+    """
     checkout, installed = Path(__file__).parents[2] / "spaces", Path(__file__).parent / "spaces"
     folders = [installed if installed.is_dir() else checkout]
     if as_of_format:
@@ -149,7 +152,7 @@ def anchor_paths(layer: Layer, home: Path) -> Layer:
 
 
 def _tidy(layer: Layer, origin: str, *, keep_null: bool = False) -> Layer:
-    """Settings may be nested or dotted anywhere. `trial` becomes nested, and the axes and each arm dotted."""
+    """The layer with `trial` nested, and with the axes and each arm dotted. Users may write either form anywhere."""
     if not keep_null and layer.get("trial", ...) is None:  # a heading whose lines were commented out
         del layer["trial"]
     if isinstance(layer.get("trial"), dict):
@@ -188,7 +191,7 @@ def _with_environment(value: Any, origin: str) -> Any:
 
 
 def _merge_mappings(base: Layer, layer: Layer) -> Layer:
-    """`null` removes a key."""
+    """One mapping laid over another. `null` removes a key."""
     merged = dict(base)
     for key, value in layer.items():
         if value is None:

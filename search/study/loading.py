@@ -15,7 +15,10 @@ from search.study.schema import Study
 def load_study(
     name: str | Layer, overrides: Iterable[str] = (), basis: Study | None = None, as_of_format: int | None = None
 ) -> Study:
-    """`name` is a file, a shipped study, or what a file would hold. `basis` lends its data and fixed settings."""
+    """Read a study.
+
+    `name` is a file, a shipped study, or what a file would hold. `basis` lends its data and fixed settings.
+    """
     shipped = shipped_studies(as_of_format)
     if isinstance(name, str):
         origin, (*inherited, own) = name, read_layers(name, Path.cwd(), shipped)

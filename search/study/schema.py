@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from cdcls.data import DataSpec
-from cdcls.errors import some, suggest
+from cdcls.errors import first_few, suggest
 from cdcls.schema import Settings, flatten
 from cdcls.settings import AFTER_TRAINING, AdaptSettings, EvaluationSettings, Role, Seed, TrialSettings
 from search.study.space import Axis, Condition, extremes, read_axis, size
@@ -74,7 +74,11 @@ class ConfirmSettings(Settings):
     seeds: int = Field(3, ge=1, le=100)
     """Fresh seeds for each of them."""
     max_seeds: Annotated[int, Field(ge=1, le=100)] | None = None
-    """Add seeds, up to so many, where their luck keeps a comparison of the winner open."""
+    """Add seeds, up to so many, where the spread between seeds keeps a comparison of the winner undecided."""
+
+    @property
+    def most_seeds(self) -> int:
+        return max(self.seeds, self.max_seeds or 0)
 
 
 class Resources(Settings):
@@ -122,7 +126,7 @@ class Study(Settings):
     seeds: int = Field(3, ge=1, le=100)
     """How many seeds each arm is trained with, counted up from `train.seed`. An ablation has at most 10,000 trials."""
     max_seeds: Annotated[int, Field(ge=1, le=100)] | None = None
-    """Add seeds, up to so many, to the arms whose luck keeps a comparison open."""
+    """Add seeds, up to so many, to the arms whose spread between seeds keeps a comparison undecided."""
     test: bool = False
     """For `cdcls train`: score the trial on the test images too."""
     clusters: tuple[Annotated[int, Field(ge=0)], ...] | None = None
@@ -142,7 +146,7 @@ class Study(Settings):
     @model_validator(mode="before")
     @classmethod
     def _take_conditions(cls, given: Any) -> Any:
-        """Each `when` moves out of its axis, which leaves a plain list or range."""
+        """Move each `when` out of its axis, which leaves a plain list or range."""
         if not isinstance(given, dict) or not isinstance(given.get("space"), dict):
             return given
         space, when = {}, given.get("when", {})
@@ -201,7 +205,9 @@ class Study(Settings):
             raise ValueError(f"tune has {count:,} combinations. Keep at most {MOST_COMBINATIONS:,}.")
         shaping = {name: extremes(axis) for name, axis in self.space.items() if name.startswith(_CHECKED_TOGETHER)}
         if (count := size(shaping)) > 10 * MOST_COMBINATIONS:
-            raise ValueError(f"space lists {count:,} combinations of {some(shaping)}. Give ranges in place of lists.")
+            raise ValueError(
+                f"space lists {count:,} combinations of {first_few(shaping)}. Give ranges in place of lists."
+            )
         for point in self.first_points():
             if odd := [name for name in point if name not in self.space]:
                 raise ValueError(f"search.first sets {odd[0]}, which is no axis. Add it to `space`, or remove it.")
@@ -212,15 +218,6 @@ class Study(Settings):
             raise ValueError("the grid sampler cannot walk a continuous range. Give each such axis as a list.")
         return self
 
-    @property
-    def least_seeds(self) -> int:
-        """Of an arm, or of a finalist."""
-        return self.seeds if self.arms else self.confirm.seeds
-
-    @property
-    def most_seeds(self) -> int:
-        return max(self.least_seeds, (self.max_seeds if self.arms else self.confirm.max_seeds) or 0)
-
     def first_points(self) -> list[dict[str, Any]]:
         return [flatten(point) for point in self.search.first]
 
@@ -229,7 +226,7 @@ class Study(Settings):
         return all(values.get(key) in allowed for key, allowed in self.when.get(name, {}).items())
 
     def settings_at(self, point: dict[str, Any]) -> TrialSettings:
-        """For a value of each axis. One whose `when` does not hold stays as it is fixed."""
+        """The trial settings for a value of each axis. An axis whose `when` does not hold keeps its fixed value."""
         values = self.trial.dotted() | {name: value for name, value in point.items() if name not in self.when}
         for name in self.when:
             if self.searches(name, values):
@@ -263,19 +260,13 @@ class Study(Settings):
         return rungs
 
     def without_variation(self, **changes: Any) -> Self:
-        """For a single training."""
+        """The study without its space and its arms, for a single training."""
         return self.updated(space={}, arms={}, search=self.search.replace({"first": ()}), **changes)
 
     def taken_from(self, folder: Path) -> Self:
-        """With the note that the study in this folder chose its settings."""
+        """The study, with a note that the study in this folder chose its settings."""
         return self.updated(chosen_by=[os.path.abspath(folder)])
 
-    def under_first_rules(self) -> Self:
-        """With its data read as the release of format 1 read them."""
-        source = self.source and self.source.model_copy(update={"rules": 1})
-        targets = {name: spec.model_copy(update={"rules": 1}) for name, spec in self.targets.items()}
-        return self.model_copy(update={"source": source, "targets": targets})
-
     def updated(self, **changes: Any) -> Self:
-        """What was left unsaid stays so: a `model` brings its own image size unless the study gives one."""
+        """A copy with some keys changed. Keys that were never given stay unset, so that a `model` can still fill them."""
         return self.parse(self.model_dump(mode="json", exclude_unset=True) | changes)

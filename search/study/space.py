@@ -81,7 +81,7 @@ def read_axis(name: str, given: Any, trial: TrialSettings, section: str) -> Axis
 
 
 def rounded(value: Any) -> Any:
-    """0.1 + 0.2 → 0.3"""
+    """The number without its floating-point noise: 0.1 + 0.2 → 0.3."""
     return float(f"{value:.12g}") if isinstance(value, float) else value
 
 

@@ -6,11 +6,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from cdcls.markup import markdown_table, markdown_text
-from search.record import Head, Record, Trial
+from search.kinds import kind_of
+from search.record import Manifest, Record, Trial, ranking
 from search.results import tables
-from search.results.answer import answer, test_score
-from search.results.labels import params_text
-from search.schedule import ranking
+from search.wording.labels import params_text
 
 STUDY_TAG, TRIAL_TAG, ORDER_TAG, PARENT_TAG = "cdcls.study", "trial", "standing", "mlflow.parentRunId"
 NOTE_TAG = "mlflow.note.content"
@@ -39,15 +38,15 @@ class RunContent(NamedTuple):
     seconds: float  # in workers
 
 
-def trial_content(trial: Trial, head: Head, verdict: str | None) -> RunContent:
-    """Only the best trial comes with the study's `verdict`, in Markdown."""
+def trial_content(trial: Trial, manifest: Manifest, verdict: str | None) -> RunContent:
+    """What a trial's run shows. Only the best trial comes with the study's `verdict`, in Markdown."""
     # Every point has the time that the record gives it, so sending it again adds nothing.
     metrics = []
     for epoch, point in enumerate(trial.curve, start=1):
         at = _milliseconds(point.time)
         metrics += [(f"loss/{_metric_name(name)}", value, at, epoch) for name, value in point.losses.items()]
         metrics += _scores({"score": point.score}, point.time, epoch)
-    names = target_names(head)
+    names = target_names(manifest)
     for part, result in trial.results.items():
         values = {_SCORES[part]: result.score, f"{_SCORES[part]}_uneven": result.uneven_score}
         for target, shots in result.accuracies.items():
@@ -64,62 +63,60 @@ def trial_content(trial: Trial, head: Head, verdict: str | None) -> RunContent:
     if verdict is not None:
         name, tags = f"★ {name}", tags | {"best": "true", NOTE_TAG: verdict}
     # What varies is shown where it has an effect. A parameter cannot be changed, so a tuned one waits for its choice.
-    hidden = (head.study.space | trial.tune).keys() - trial.params.keys()
+    hidden = (manifest.study.space | trial.tune).keys() - trial.params.keys()
     settled = {key: value for key, value in trial.settings.dotted().items() if key not in hidden}
     params = {_metric_name(key): _text(value) for key, value in (settled | rates).items() if trial.kind != "lost"}
     return RunContent(name, trial.state, tags, params, metrics, trial.created, trial.seconds)
 
 
 def _standing(trial: Trial, *, best: bool) -> str:
-    """Sorted as text, from the top: the best trial, the study, complete trials, and the others epoch by epoch."""
+    """A text by which MLflow sorts the runs: the best trial, the study, complete trials, then the rest by epoch."""
     if best or trial.state == "complete":
         return f"{4 if best else 2} {trial.score or 0:06.2f}"
     return "0" if trial.score is None else f"1 {max(trial.scores):06} {trial.score:06.2f}"
 
 
 def study_content(record: Record, name: str) -> RunContent:
-    """What may change when a study is extended is in tags, because parameters cannot."""
-    head, best = record.head, ranking.best_trial(record)
-    parts = [*answer(record), head.study.description]
+    """What the study's parent run shows.
+
+    What may change when a study is extended is in tags, because parameters cannot.
+    """
+    manifest, best = record.manifest, kind_of(record).best_trial()
+    parts = [*kind_of(record).answer(), manifest.study.description]
     description = [markdown_text(text) for text in parts if text]
     if (comparisons := tables.comparisons(record)).rows:
         description.append(markdown_table(comparisons.header, comparisons.rows))
-    tags = {"kind": "study", "state": head.state, ORDER_TAG: "3"}
+    tags = {"kind": "study", "state": manifest.state, ORDER_TAG: "3"}
     tags[NOTE_TAG] = "\n\n".join(description)[:4900]
     metrics = []
     if best:
         tags |= {"best.trial": str(best.number), "best.name": best.name}
         tags |= {f"best.{_metric_name(key)}": _text(value) for key, value in best.params.items()}
-        seeds = _seeds_of_best(record, best)
-        tested = test_score(record, [trial.number for trial in seeds])
+        seeds = kind_of(record).best_seeds()
+        tested = ranking.test_score(record, [trial.number for trial in seeds])
         latest = max(result.time for trial in record.trials for result in trial.results.values())
         scores = {"best_score": ranking.mean_score(seeds), "best_test_score": tested}
-        metrics = _scores(scores, max([latest, *(verdict.time for verdict in head.verdicts)]), len(record.trials))
+        metrics = _scores(scores, max([latest, *(verdict.time for verdict in manifest.verdicts)]), len(record.trials))
         if tested is not None:
             name += f": {tested:.2f} on test" + (f", {len(seeds)} seeds" if len(seeds) > 1 else "")
-    params = {f"evaluation.{key}": _text(value) for key, value in head.study.evaluation.dotted().items()}
+    params = {f"evaluation.{key}": _text(value) for key, value in manifest.study.evaluation.dotted().items()}
     seconds = sum(trial.seconds for trial in record.trials)
     return RunContent(
-        name, head.state, tags, params if record.trials else {}, metrics, head.launches[0].started, seconds
+        name, manifest.state, tags, params if record.trials else {}, metrics, manifest.launches[0].started, seconds
     )
 
 
-def _seeds_of_best(record: Record, best: Trial) -> list[Trial]:
-    """The trials whose mean is the best score."""
-    verdict = ranking.current_verdict(record)
-    if verdict and verdict.winner:
-        return [record.trials[number] for number in verdict.groups[verdict.winner]]
-    return [best] if record.head.kind == "search" else ranking.ranked(ranking.arms(record)[best.name])
-
-
 def _scores(values: Mapping[str, float | None], time: float, step: int) -> list[tuple[str, float, int, int]]:
-    """MLflow's table shows every digit. A millisecond later, a point replaces the first release's unrounded one."""
+    """The scores as metrics, rounded.
+
+    MLflow's table shows every digit. A millisecond later, a point replaces the first release's unrounded one.
+    """
     return [(key, round(value, 2), _milliseconds(time) + 1, step) for key, value in values.items() if value is not None]
 
 
-def target_names(head: Head) -> dict[str, str]:
+def target_names(manifest: Manifest) -> dict[str, str]:
     """Each target's name as it can stand in a metric's, and still be its own."""
-    names = {name: _metric_name(name).replace("/", "_").replace(".", "_")[:100] for name in sorted(head.targets)}
+    names = {name: _metric_name(name).replace("/", "_").replace(".", "_")[:100] for name in sorted(manifest.targets)}
     safe = list(names.values())
     return {name: own if safe.count(own) == 1 else f"{own}-{i + 1}" for i, (name, own) in enumerate(names.items())}
 

@@ -11,8 +11,8 @@ from typing import Any
 
 from cdcls.digests import digest
 from cdcls.errors import InputError
-from search.record import Head, Record, Trial
-from search.schedule import ranking
+from search.kinds import kind_of
+from search.record import Manifest, Record, Trial
 from search.tracking.content import (
     NOTE_TAG,
     PARENT_TAG,
@@ -33,17 +33,17 @@ _PASSING_TAGS = ("error", "best")  # that a run can lose again
 WriteBest = Callable[[Record, Trial, Path], None]  # fills a folder with the files of the best trial
 
 
-def experiment_name(head: Head) -> str:
-    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or f"cdcls {head.name}"
+def experiment_name(manifest: Manifest) -> str:
+    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or f"cdcls {manifest.name}"
 
 
 class Mirror:
     def __init__(self, store: Store, record: Record, name: str | None = None) -> None:
         """With a `name`, the study goes by that, in an experiment of its own."""
         store.prepare()
-        self.store, self.head, self.client = store, record.head, store.client()
-        self.name = name or self.head.name
-        self.experiment = self._experiment(f"cdcls {name}" if name else experiment_name(self.head))
+        self.store, self.manifest, self.client = store, record.manifest, store.client()
+        self.name = name or self.manifest.name
+        self.experiment = self._experiment(f"cdcls {name}" if name else experiment_name(self.manifest))
         self._runs: dict[str, tuple[str, dict[str, str]]] = {}  # trial number or "study" → run id, tags
         self._sent: dict[str, set[Any]] = {}
         self._verdicts: dict[int, str] = {}  # on the best trial alone
@@ -55,8 +55,8 @@ class Mirror:
         return self._runs["study"][0]
 
     def write_study(self, record: Record) -> None:
-        """The parent run, and the mark on the best trial."""
-        self.head, content, best = record.head, study_content(record, self.name), ranking.best_trial(record)
+        """Write the parent run, and mark the best trial."""
+        self.manifest, content, best = record.manifest, study_content(record, self.name), kind_of(record).best_trial()
         self._write("study", self._retracting_scores(content), {})
         if self._runs["study"][1].get("cdcls.inputs") is None:
             self._log_datasets(self.parent)
@@ -66,18 +66,18 @@ class Mirror:
             self.write_trial(record.trials[number])
 
     def write_trial(self, trial: Trial) -> None:
-        content = trial_content(trial, self.head, self._verdicts.get(trial.number))
+        content = trial_content(trial, self.manifest, self._verdicts.get(trial.number))
         content.tags[PARENT_TAG] = self.parent  # which is made anew if someone deletes it
         self._write(str(trial.number), content, {TRIAL_TAG: str(trial.number)})
 
     def write_artifacts(self, record: Record, write_best: WriteBest) -> None:
-        """The report, and the best trial's settings and export. The weights are sent once per winner."""
+        """Upload the report, and the best trial's settings and export. The weights are sent once per winner."""
         if (report := record.folder / "report.html").exists():
             self.client.log_artifact(self.parent, str(report))
-        if (best := ranking.best_trial(record)) is None:
+        if (best := kind_of(record).best_trial()) is None:
             return
         revision, owners = (
-            digest([best.number, sorted(best.results), len(record.head.verdicts)]),
+            digest([best.number, sorted(best.results), len(record.manifest.verdicts)]),
             ("study", str(best.number)),
         )
         if all(self._runs[key][1].get(_EXPORTED) == revision for key in owners):
@@ -94,7 +94,7 @@ class Mirror:
         self.write_study(record)
         for trial in record.trials:
             self.write_trial(trial)
-        if record.head.state != "running":
+        if record.manifest.state != "running":
             try:
                 self.write_artifacts(record, write_best)
             except InputError as error:
@@ -123,11 +123,11 @@ class Mirror:
         return found.experiment_id if found else self.client.create_experiment(name, self.store.artifact_location, kind)
 
     def _find_runs(self) -> None:
-        if not self.head.id.isalnum():
-            raise InputError(f"The study's id {self.head.id!r} was not written by cdcls. Restore study.json.")
+        if not self.manifest.id.isalnum():
+            raise InputError(f"The study's id {self.manifest.id!r} was not written by cdcls. Restore study.json.")
         token = None
         while True:
-            query = f"tags.`{STUDY_TAG}` = '{self.head.id}'"
+            query = f"tags.`{STUDY_TAG}` = '{self.manifest.id}'"
             page = self.client.search_runs([self.experiment], query, max_results=200, page_token=token)
             for run in page:
                 key = run.data.tags.get(TRIAL_TAG, "study")
@@ -142,7 +142,7 @@ class Mirror:
         content.tags["study"] = self.name
         revision = digest(content)
         if key not in self._runs:
-            tags = identity | {STUDY_TAG: self.head.id}
+            tags = identity | {STUDY_TAG: self.manifest.id}
             run = self.client.create_run(self.experiment, int(1000 * content.started), tags, content.name)
             self._runs[key] = run.info.run_id, tags
         run_id, tags = self._runs[key]
@@ -188,26 +188,26 @@ class Mirror:
         tags[name] = value
 
     def _log_datasets(self, run: str) -> None:
-        """Names, counts and fingerprints. No image goes to MLflow."""
+        """Log the datasets' names, counts and fingerprints. No image goes to MLflow."""
         from mlflow.entities import Dataset, DatasetInput, InputTag
 
-        study, source = self.head.study, self.head.source
+        study, source = self.manifest.study, self.manifest.source
         used = [
-            (name, study.targets[name].path, facts, f"target ({study.targets[name].role})")
-            for name, facts in self.head.targets.items()
+            (name, study.targets[name].path, info, f"target ({study.targets[name].role})")
+            for name, info in self.manifest.targets.items()
         ]
         used += [("source", study.source.path, source, "training")] if study.source and source else []
         inputs = [
             DatasetInput(
                 Dataset(
                     name,
-                    facts.fingerprint,
+                    info.fingerprint,
                     "local",
                     json.dumps({"uri": path}),
-                    profile=json.dumps({"num_rows": facts.images, "classes": len(facts.classes)}),
+                    profile=json.dumps({"num_rows": info.images, "classes": len(info.classes)}),
                 ),
                 [InputTag("mlflow.data.context", context)],
             )
-            for name, path, facts, context in used
+            for name, path, info, context in used
         ]
         self.client.log_inputs(run, inputs)

@@ -32,7 +32,7 @@ if (!location.hash) history.replaceState(null, "", {{ view.page | tojson }});
 
 
 def listening(wanted: int | None) -> socket.socket:
-    """On the wanted port, or the next free one."""
+    """A socket on the wanted port, or on the next free one."""
     first = wanted or DEFAULT_PORT
     for port in range(first, min(first + 100, 65536)):
         with suppress(OSError):
@@ -44,7 +44,7 @@ def listening(wanted: int | None) -> socket.socket:
 
 
 def serve(view: View, listener: socket.socket) -> None:
-    """Until a signal. Without its job runner and further workers, it needs a fraction of the memory."""
+    """Run MLflow's server until a signal. Without its job runner and more workers, it needs far less memory."""
     os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
     import uvicorn
 

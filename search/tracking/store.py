@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
-from cdcls.storage import staged
+from cdcls.storage import atomic_write
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -84,7 +84,7 @@ class Store:
         from mlflow.store.model_registry.sqlalchemy_store import SqlAlchemyStore as Registry
         from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-        with staged(self.database) as draft:
+        with atomic_write(self.database) as draft:
             SqlAlchemyStore(_address(draft), str(self.artifact_location)).engine.dispose()
         # MLflow keeps its connections for good, and those of this process may be to a file that is gone.
         SqlAlchemyStore._get_or_create_engine(self.uri).dispose()
@@ -103,7 +103,7 @@ class Store:
             return str(error)
 
     def _follow_move(self) -> None:
-        """MLflow stores where artifacts are as absolute paths, and has no call to change them."""
+        """Rewrite the artifacts' paths after the folder has moved. MLflow stores them absolute, and has no call for it."""
         here = str(self.artifact_location)
         with closing(sqlite3.connect(self.database)) as database, database:
             ours = (

@@ -5,6 +5,7 @@ import threading
 import time
 from pathlib import Path
 
+from search.polling import Poller
 from search.record import Record
 from search.record.folder import read_trial
 from search.record.lock import lost_lease, mlflow_lock
@@ -22,9 +23,11 @@ class Tracker:
     def __init__(self, folder: Path, write_best: WriteBest) -> None:
         self.folder, self.store, self.write_best = folder, Store(folder), write_best
         self._behind: set[int] = set()
-        self._lock, self._ending = threading.Lock(), threading.Event()
-        self._thread = threading.Thread(target=self._follow, name="mlflow", daemon=True)
-        self._with_artifacts = self._uploading = self._caught_up = False
+        self._lock = threading.Lock()
+        self._poller = Poller("mlflow", _ROUND, self._update, last_poll=lambda: self._update(last=True))
+        self._mirror: Mirror | None = None
+        self._next_description = time.monotonic() + _DESCRIBE
+        self._with_artifacts = self._uploading = self._caught_up = self._warned = False
         self._problem = "it is slow to answer"
 
     def trial_changed(self, number: int) -> None:
@@ -32,45 +35,44 @@ class Tracker:
             self._behind.add(number)
 
     def start(self) -> None:
-        self._thread.start()
+        self._poller.start()
 
     def finish(self, *, hurried: bool) -> None:
-        self._with_artifacts = not hurried
-        self._ending.set()
-        if not self._thread.is_alive():
+        if not self._poller.is_alive():
             return
-        self._thread.join(_HURRIED_PATIENCE if hurried else _PATIENCE if self.store.external else None)
+        self._with_artifacts = not hurried
+        if hurried:
+            self._poller.stop(_HURRIED_PATIENCE)
+        else:
+            self._poller.stop(_PATIENCE if self.store.external else None)
         if self._uploading:
-            self._thread.join(_UPLOAD_PATIENCE)
+            self._poller.join(_UPLOAD_PATIENCE)
         if not self._caught_up and not lost_lease(self.folder):
             log.warning("MLflow is behind: %s. The same command, or `cdcls ui`, brings it up to date.", self._problem)
 
-    def _follow(self) -> None:
-        """Reads the record from disk, where each file is always whole, and shares no object with the driver."""
-        mirror, warned, described = None, False, time.monotonic()
-        while not lost_lease(self.folder):
-            last = self._ending.is_set()
-            try:
-                mirror = mirror or self._connect()
-                self._send_trials(mirror)
-                if last or time.monotonic() > described + _DESCRIBE:
-                    mirror.write_study(record := Record.open(self.folder))
-                    described = time.monotonic()
-                if last and self._with_artifacts:
-                    self._uploading = True
-                    mirror.write_artifacts(record, self.write_best)
-                self._caught_up = last
-            except Exception as error:  # whatever it is, the study goes on
-                mirror, self._problem = None, self.store.redacted(error).partition("\n")[0][:300]
-                if not warned and not last:
-                    log.warning("MLflow cannot be written to, and will catch up later: %s", self._problem)
-                warned = True
-            if last:
-                return
-            self._ending.wait(_ROUND if mirror else _RETRY)
+    def _update(self, *, last: bool = False) -> None:
+        """Send what has changed. It is read from disk, so that no object is shared with the driver's thread."""
+        if lost_lease(self.folder):
+            return
+        try:
+            self._mirror = mirror = self._mirror or self._connect()
+            self._send_trials(mirror)
+            if last or time.monotonic() > self._next_description:
+                mirror.write_study(record := Record.open(self.folder))
+                self._next_description = time.monotonic() + _DESCRIBE
+            if last and self._with_artifacts:
+                self._uploading = True
+                mirror.write_artifacts(record, self.write_best)
+            self._caught_up, self._poller.interval = last, _ROUND
+        except Exception as error:  # the client passes on its HTTP and database libraries' errors
+            self._mirror, self._poller.interval = None, _RETRY
+            self._problem = self.store.redacted(error).partition("\n")[0][:300]
+            if not self._warned and not last:
+                log.warning("MLflow cannot be written to, and will catch up later: %s", self._problem)
+            self._warned = True
 
     def _connect(self) -> Mirror:
-        """Every trial is looked at again: its run, its parent or the whole database may be gone."""
+        """Connect to MLflow, and queue every trial: its run, its parent or the whole database may be gone."""
         with mlflow_lock(self.folder):  # a `cdcls ui` that started before this driver may still be writing
             record = Record.open(self.folder)
             with self._lock:

@@ -5,19 +5,20 @@ import logging
 import os
 import re
 import tempfile
-import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from cdcls.digests import digest
 from cdcls.errors import InputError
-from search.record import Head, Record, has_driver, is_writable, read_head
+from search.kinds import kind_of
+from search.polling import Poller
+from search.record import Manifest, Record, has_driver, is_writable, read_manifest
 from search.record.lock import StudyInUseError, mlflow_lock
-from search.schedule import ranking
 from search.tracking.content import ORDER_TAG, STUDY_TAG
 from search.tracking.mirror import Mirror, WriteBest, experiment_name
 from search.tracking.store import Store
@@ -40,7 +41,7 @@ class View(NamedTuple):
         return f"/#/compare-experiments/s?experiments={quote(json.dumps(self.experiments))}"
 
     def shared_link(self) -> str:
-        """For a server that is not ours. Columns cannot be chosen in an address, but a view that it stores can be."""
+        """A link to our view of the table on someone else's server. The view is stored there."""
         key = f"cdcls-{digest(self.table['searchFilter'])[:8]}"
         tag = f"mlflow.sharedViewState.{key}"
         self.store.client().set_experiment_tag(self.experiments[0], tag, json.dumps(self.table))
@@ -50,7 +51,7 @@ class View(NamedTuple):
 @contextmanager
 def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
     """Bring MLflow up to date with a study that has no driver. One that starts meanwhile takes over afterwards."""
-    read_head(folder)
+    read_manifest(folder)
     with mlflow_lock(folder):
         if has_driver(folder):
             raise StudyInUseError(folder)
@@ -69,15 +70,15 @@ def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
 
 @contextmanager
 def viewing(folders: list[Path], write_best: WriteBest) -> Iterator[View]:
-    """One study is shown from its own store. Several, or one that is read-only, are copied to a temporary one."""
+    """Yield what the UI is to show. Several studies, or a read-only one, are copied to a temporary store."""
     folders = list({folder.resolve(): folder for folder in folders}.values())
     records = [Record.open(folder) for folder in folders]
     if len(folders) == 1 and is_writable(folders[0], "mlflow.lock", "mlflow", "mlflow/mlflow.db"):
         with suppress(StudyInUseError), caught_up(folders[0], write_best):
             pass
-        store, head = Store(folders[0]), records[0].head
-        only_ours = f"tags.`{STUDY_TAG}` = '{head.id}'" if store.external else ""
-        yield View(store, [_experiment_of(store, head)], _table(records) | {"searchFilter": only_ours})
+        store, manifest = Store(folders[0]), records[0].manifest
+        only_ours = f"tags.`{STUDY_TAG}` = '{manifest.id}'" if store.external else ""
+        yield View(store, [_experiment_of(store, manifest)], _table(records) | {"searchFilter": only_ours})
         return
     log.info("Copying the runs to a temporary store. What you change in the UI is not kept.")
     with tempfile.TemporaryDirectory(prefix="cdcls-ui-", ignore_cleanup_errors=True) as scratch:
@@ -85,8 +86,9 @@ def viewing(folders: list[Path], write_best: WriteBest) -> Iterator[View]:
         for folder, record, name in zip(folders, records, _names(folders), strict=True):
             mirrors[folder] = Mirror(store, record, name)
             mirrors[folder].catch_up(record, write_best)
-        running = {record.folder for record in records if record.head.state == "running"}
-        threading.Thread(target=_follow, args=(mirrors, running, write_best), daemon=True).start()
+        running = {record.folder for record in records if record.manifest.state == "running"}
+        for folder, mirror in mirrors.items():
+            Poller("mlflow", _POLL, partial(_follow, folder, mirror, running, write_best)).start()
         yield View(store, [mirror.experiment for mirror in mirrors.values()], _table(records))
 
 
@@ -96,33 +98,30 @@ def _names(folders: list[Path]) -> list[str]:
     return [str(folder.resolve().relative_to(shared)) for folder in folders]
 
 
-def _follow(mirrors: dict[Path, Mirror], running: set[Path], write_best: WriteBest) -> None:
-    while True:
-        time.sleep(_POLL)
-        for folder, mirror in mirrors.items():
-            with suppress(Exception):  # the next round tries again
-                if folder in running or has_driver(folder):
-                    running.add(folder)
-                    mirror.catch_up(record := Record.open(folder), write_best)
-                    if record.head.state != "running":
-                        running.remove(folder)
+def _follow(folder: Path, mirror: Mirror, running: set[Path], write_best: WriteBest) -> None:
+    """Copy a study's news while it runs, and once more when it has ended."""
+    if folder in running or has_driver(folder):
+        running.add(folder)
+        mirror.catch_up(record := Record.open(folder), write_best)
+        if record.manifest.state != "running":
+            running.remove(folder)
 
 
-def _experiment_of(store: Store, head: Head) -> str:
+def _experiment_of(store: Store, manifest: Manifest) -> str:
     for _ in range(120):  # a driver that has just started is still creating it
         ready = store.external or store.database.exists()
         with suppress(Exception):
-            if ready and (experiment := store.client().get_experiment_by_name(experiment_name(head))):
+            if ready and (experiment := store.client().get_experiment_by_name(experiment_name(manifest))):
                 return experiment.experiment_id
         time.sleep(0.5)
     raise OSError(store.redacted(f"MLflow at {store.uri} does not have this study yet. Try again later."))
 
 
 def _table(records: list[Record]) -> dict[str, Any]:
-    """Few settings fit on a screen, so those in which the winner departs from the fixed ones come first."""
+    """The columns and order of MLflow's table. Settings in which the winner departs from the fixed ones come first."""
     varied: dict[str, bool] = {}
     for record in records:
-        study, best = record.head.study, ranking.best_trial(record)
+        study, best = record.manifest.study, kind_of(record).best_trial()
         fixed, won = study.trial.dotted(), (best.settings if best else study.trial).dotted()
         for name in [*study.space, *study.tune, *(key for arm in study.arms for key in study.arm_values(arm))]:
             varied[name] = varied.get(name, False) or won.get(name) != fixed.get(name)

@@ -78,7 +78,7 @@ def test_from_ray_up_to_a_model_then_with_other_code_then_down_and_up(hosts, clo
         gate.touch()
         wait_for(lambda: not has_driver(out))
         assert "finished" in run("cdcls status")
-        return Record.open(out).head.launches[-1]
+        return Record.open(out).manifest.launches[-1]
 
     run("ray up")
     listed = re.findall(r"(?m)^(n\d)\.lab\.example .* (\w+)$", run("--dry-run"))

@@ -11,7 +11,7 @@ import pytest
 from cdcls import InputError
 from search.exporting import write_best
 from search.record import driver_lock, has_driver, lock
-from search.report.refresher import Refresher
+from search.report.refresher import ReportRefresher
 from search.tracking import Tracker
 from tests.clusters.studies import held_trials, write_held_study
 from tests.toys import ROOT, run_here, wait_for, write_study
@@ -73,7 +73,7 @@ def test_a_driver_with_a_successor_leaves_the_report_and_mlflow_alone(toys, tmp_
     with driver_lock(record.folder):
         leave_lease(record.folder, "elsewhere")
         before = set(record.folder.iterdir())
-        tracker, page = Tracker(record.folder, write_best), Refresher(record.folder)
+        tracker, page = Tracker(record.folder, write_best), ReportRefresher(record.folder)
         tracker.start()
         page.finish(record, hurried=hurried)
         tracker.finish(hurried=hurried)

@@ -11,7 +11,7 @@ import yaml
 from cdcls import InputError
 from search.runner import gpus
 from search.runner.autoscaler import Autoscaler
-from search.runner.fitness import Briefing, code_digest, examine
+from search.runner.node_check import DriverEnvironment, check_node, code_digest
 from search.runner.worker import Worker
 from tests.system.clusters import loopback_cluster
 from tests.toys import ROOT, cli, launch_here, needs_cuda, write_study
@@ -27,8 +27,8 @@ def test_a_node_is_checked_for_the_code_the_folder_the_weights_and_the_data(toys
     _, worker = launch_here(write_study(tmp_path / "study.yaml", toys, {"targets.far": str(tmp_path / "far")}), out)
 
     def problem(code=None, witness="study.json"):
-        briefing = Briefing(code=code or code_digest(), variables={}, gpu=False)
-        return examine(briefing.model_dump_json(), worker.head.model_dump_json(), str(out / witness)).problem
+        driver_env = DriverEnvironment(code=code or code_digest(), variables={}, gpu=False)
+        return check_node(driver_env.model_dump_json(), worker.manifest.model_dump_json(), str(out / witness)).problem
 
     assert problem() is None
     assert "other code" in problem(code="older")
@@ -40,12 +40,14 @@ def test_a_node_is_checked_for_the_code_the_folder_the_weights_and_the_data(toys
         Worker(out, "another launch")
     shutil.rmtree(out / "backbones")
     with pytest.raises(InputError, match="safetensors is missing"):
-        worker.backbone(worker.head.study.trial)
+        worker.backbone(worker.manifest.study.trial)
 
 
 def test_a_nodes_own_variables_stand(monkeypatch):
     monkeypatch.setattr(os, "environ", {"CDCLS_CACHE": "the node's"})
-    Briefing(code="", variables={"CDCLS_CACHE": "the driver's", "CDCLS_CUDA_GRAPHS": "0"}, gpu=False).set_variables()
+    DriverEnvironment(
+        code="", variables={"CDCLS_CACHE": "the driver's", "CDCLS_CUDA_GRAPHS": "0"}, gpu=False
+    ).set_variables()
     assert os.environ == {"CDCLS_CACHE": "the node's", "CDCLS_CUDA_GRAPHS": "0"}
 
 

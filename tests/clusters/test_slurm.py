@@ -86,13 +86,13 @@ def test_a_search_uses_both_nodes_and_outlives_its_time_limit(slurm, hosts, toys
     minutes_used = int(slurm.job("TimeUsed").partition(":")[0])
     slurm(f"scontrol update JobId=1 TimeLimit={minutes_used + 3}")  # so the warning is due
     wait_for(lambda: slurm.job("RestartCnt") == "1")
-    assert Record.open(out).head.state == "interrupted"
+    assert Record.open(out).manifest.state == "interrupted"
     slurm("scontrol update JobId=1 TimeLimit=60")
     gate.touch()
     wait_for(lambda: slurm.job("State") in ("COMPLETED", "FAILED"), seconds=600)
 
     record = Record.open(out)
-    assert (slurm.job("State"), record.head.state, len(record.head.launches)) == ("COMPLETED", "finished", 2)
+    assert (slurm.job("State"), record.manifest.state, len(record.manifest.launches)) == ("COMPLETED", "finished", 2)
     for before in held:
         after = record.trials[before.number]
         assert (after.state, len(after.curve), after.curve[0]) == ("complete", 3, before.curve[0])

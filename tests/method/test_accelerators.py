@@ -12,7 +12,7 @@ from cdcls.data import DataSpec, open_dataset
 from cdcls.fewshot import Evaluator, Pool
 from cdcls.model import load_model
 from cdcls.settings import AdaptSettings, EvaluationSettings
-from cdcls.training import Source, Trainer, replay
+from cdcls.training import Source, Trainer, cuda_graph
 from tests.toys import PROBE, PROTONET, TRAINING, cli, needs_cuda, write_backbone
 
 RANDOM = {"domains.assign": "random", "cls.redraw": True}
@@ -82,7 +82,7 @@ def test_a_replayed_step_gives_the_plain_ones_gradients(trainer, monkeypatch, ch
     monkeypatch.setenv("CDCLS_CUDA_GRAPHS", "0")
     plain = trainer(change, device="cuda")
     torch.testing.assert_close(gradients_of_two_epochs(ours), gradients_of_two_epochs(plain), rtol=1e-3, atol=1e-3)
-    assert ours.replayer.graph and not plain.replayer
+    assert ours.graph_step.graph and not plain.graph_step
 
 
 @needs_cuda
@@ -94,11 +94,11 @@ def test_a_long_training_is_compiled_if_it_can_be(trainer, monkeypatch, caplog, 
     if broken:
         torch.compiler.reset()
         monkeypatch.setattr("torch._inductor.compile_fx.compile_fx", no_compiler)
-    monkeypatch.setattr(replay.log, "handlers", [caplog.handler])
+    monkeypatch.setattr(cuda_graph.log, "handlers", [caplog.handler])
     ours, plain = trainer({"train.epochs": 1000}, device="cuda"), trainer(device="cuda")
     torch.testing.assert_close(gradients_of_two_epochs(ours), gradients_of_two_epochs(plain), rtol=1e-3, atol=1e-3)
-    assert ours.replayer.graph and not plain.replayer.compiles
-    assert ours.replayer.compiles != broken and ("goes on without it" in caplog.text) == broken
+    assert ours.graph_step.graph and not plain.graph_step.compiles
+    assert ours.graph_step.compiles != broken and ("goes on without it" in caplog.text) == broken
 
 
 @needs_cuda
@@ -118,7 +118,7 @@ def test_a_gpu_with_little_to_spare_records_no_graph(trainer, monkeypatch):
     expected = gradients_of_two_epochs(trainer(device="cuda"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**20, 2**30))
     torch.testing.assert_close(gradients_of_two_epochs(ours := trainer(device="cuda")), expected, rtol=1e-3, atol=1e-3)
-    assert ours.replayer.graph is None
+    assert ours.graph_step.graph is None
 
 
 @needs_cuda

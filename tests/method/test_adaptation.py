@@ -14,7 +14,7 @@ from cdcls.data import evaluation_pixels
 from cdcls.data.episodes import sample_episodes
 from cdcls.fewshot import Evaluator, Pool
 from cdcls.fewshot.evaluation import predictions
-from cdcls.fewshot.pooled import Features
+from cdcls.fewshot.pool_features import PoolFeatures
 from cdcls.model import random_tokens
 from cdcls.settings import AdaptSettings, EvaluationSettings
 from tests.toys import timm_vit
@@ -28,7 +28,9 @@ def test_prototypes_predict_as_nearest_centroid(normalization):
     rng, labels = np.random.default_rng(0), np.arange(120) // 20
     features = 30 + rng.normal(size=(6, 8))[labels] + 1.5 * rng.normal(size=(120, 8))
     episodes = sample_episodes(labels, 4, 3, 5, 40, 0)
-    given = predictions(Features([torch.tensor(features).float()]), episodes, AdaptSettings(normalize=normalization))
+    given = predictions(
+        PoolFeatures([torch.tensor(features).float()]), episodes, AdaptSettings(normalize=normalization)
+    )
     ours = given == episodes.answers(labels)
     assert 0.3 < ours.mean() < 0.95
     for outcomes, support, query in zip(ours, *(rows.reshape(40, -1) for rows in episodes), strict=True):

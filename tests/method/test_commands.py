@@ -5,6 +5,8 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+from PIL import Image
 from sklearn.metrics import balanced_accuracy_score, confusion_matrix
 from sklearn.neighbors import NearestCentroid
 
@@ -104,24 +106,18 @@ def test_help_and_status_load_neither_torch_nor_ray(searched):
         assert expected in python_without(["torch", "ray", "mlflow", "optuna"], code)
 
 
-def test_dinov2_gives_the_reference_figures():
-    """The figures were computed with Transformers' Dinov2Model and torchvision's transforms."""
-    data = sample("CropDiseases")
+def test_dinov2_gives_the_features_of_transformers_and_torchvision_on_real_images():
+    from torchvision import transforms
+    from transformers import Dinov2Model
+
+    paths = sorted(sample("CropDiseases").glob("*/*"))[::125]
     try:
-        cdcls.load("facebook/dinov2-small")
+        encoder = cdcls.load("facebook/dinov2-small", image_size=112)
     except cdcls.InputError:
         pytest.skip("the model hub is out of reach")
-    result = cli(
-        "evaluate",
-        "facebook/dinov2-small",
-        "--data",
-        data,
-        "--image-size",
-        112,
-        "--episodes",
-        20_000,
-        "--precision",
-        "fp32",
-        "--json",
-    )
-    assert [cell["accuracy"] for cell in result.json()["results"]] == pytest.approx([74.80, 89.57], abs=0.4)
+    steps = [transforms.Resize((128, 128)), transforms.CenterCrop(112), transforms.ToTensor()]
+    prepare = transforms.Compose([*steps, transforms.Normalize((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))])
+    images = torch.stack([prepare(Image.open(path).convert("RGB")) for path in paths])
+    with torch.no_grad():
+        expected = Dinov2Model.from_pretrained("facebook/dinov2-small")(images).pooler_output
+    np.testing.assert_allclose(encoder.embed(paths), expected, atol=2e-3)

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.coverage import ADVANTAGE, simulate
+from benchmarks.statistics.coverage import ADVANTAGE, simulate
 from cdcls.data.episodes import sample_episodes
-from cdcls.fewshot import Cell, paired_interval
+from cdcls.fewshot import PairedOutcomes, paired_interval
 from cdcls.fewshot.intervals import wants_seeds
 
 
@@ -12,7 +12,7 @@ def random_cell(seed=0, seeds=3):
     rng, labels = np.random.default_rng(seed), np.arange(72) // 12
     groups, episodes = rng.integers(0, 30, 72), sample_episodes(labels, 3, 2, 4, 80, seed)
     reference, arm = (rng.random((seeds, 80, 3, 4)) < rng.random(72)[episodes.query] for _ in range(2))
-    return Cell(episodes, labels, groups, reference, arm)
+    return PairedOutcomes(episodes, labels, groups, reference, arm)
 
 
 @pytest.mark.parametrize("shared_luck", [False, True])
@@ -63,7 +63,7 @@ def test_a_class_that_is_one_group_gives_a_finite_interval():
 
 
 def test_added_seeds_keep_the_coverage_and_find_a_difference():
-    """benchmarks/coverage.py at a size where only a gross fault shows."""
+    """benchmarks/statistics/coverage.py at a size where only a gross fault shows."""
     figures = simulate({"per_class": 60, "luck": ADVANTAGE / 2}, runs=15)
     assert figures.covered > 0.8 and figures.alarms < 0.2 and figures.found > 0.75 and figures.seeds.min() > 6
 

@@ -95,8 +95,8 @@ def test_a_users_parameters_learn_at_their_rate(trainer):
     ("change", "replayable"), [({}, True), (ATTENTION, True), (REGISTERS, False), (PROBE, False)], ids=str
 )
 def test_only_methods_that_say_so_are_replayed(trainer, monkeypatch, change, replayable):
-    monkeypatch.setattr("cdcls.training.loop.can_replay", lambda device: True)
-    assert (trainer(change).replayer is not None) == replayable
+    monkeypatch.setattr("cdcls.training.loop.can_use_cuda_graphs", lambda device: True)
+    assert (trainer(change).graph_step is not None) == replayable
 
 
 def test_methods_act_only_in_training(trainer):

@@ -8,9 +8,10 @@ import search
 from cdcls.adapt import make_head
 from search.explain import explaining_study
 from search.exporting import export_of
+from search.kinds import kind_of
 from search.launch import driver
+from search.record import ranking
 from search.results import tables
-from search.schedule import ranking
 from search.study import load_study, shipped_studies
 from tests.toys import ROOT, cli, mlflow_runs, run_here, write_backbone, write_study
 
@@ -35,8 +36,8 @@ def ablate(searched, tmp_path):
             "trial.train.queries=2",
             "evaluation.queries=1",
         ]
-        record = run_here(load_study(name, [*toy, *overrides], searched.head.study), tmp_path / "out")
-        trials = {arm: runs[0] for arm, runs in ranking.arms(record).items()}
+        record = run_here(load_study(name, [*toy, *overrides], searched.manifest.study), tmp_path / "out")
+        trials = {arm: runs[0] for arm, runs in kind_of(record).candidates().items()}
         assert all(trial.state == "complete" and "test" in trial.results for trial in trials.values())
         assert len({trial.identity for trial in trials.values()}) == len(trials)
         assert len(search.status(record.folder)["comparisons"]) == 3 * (len(trials) - 1)
@@ -113,7 +114,7 @@ def test_block_position(ablate, deep):
 def test_cluster_count(ablate):
     record, _, exports = ablate("cluster-count", "seeds=2")
     assert [len(export.extras["token_of_class"].unique()) for export in exports.values()] == [6, 1, 2, 4]
-    baselines = [record.trials[trial.clusters_from] for trial in ranking.arms(record)["2 domains"]]
+    baselines = [record.trials[trial.clusters_from] for trial in kind_of(record).candidates()["2 domains"]]
     assert [(trial.settings.domains.count, trial.settings.train.seed) for trial in baselines] == [(0, 0), (0, 1)]
 
 
@@ -122,7 +123,7 @@ def test_backbones(ablate, tmp_path, monkeypatch):
     monkeypatch.setenv("CDCLS_VIT_B", str(write_backbone(tmp_path / "base", embed_dim=32)))
     record, _, exports = ablate("backbones")
     assert [export.extras["domain_tokens"].shape for export in exports.values()] == [(0, 16), (6, 16), (0, 32), (6, 32)]
-    assert record.head.verdicts[0].pairs[-1] == ("ViT-B paper", "ViT-B baseline")
+    assert record.manifest.verdicts[0].pairs[-1] == ("ViT-B paper", "ViT-B baseline")
 
 
 def test_protonet(ablate):
@@ -142,7 +143,7 @@ def test_successors(ablate):
     assert [arm for arm, trial in trials.items() if "orthogonality" in trial.curve[0].losses] == [
         arm for arm in trials if "CD-CLS" in arm
     ]
-    assert not any(same_blocks(exports[arm], exports[against]) for arm, against in record.head.study.pairs())
+    assert not any(same_blocks(exports[arm], exports[against]) for arm, against in record.manifest.study.pairs())
 
 
 def test_styles(ablate):
@@ -169,13 +170,13 @@ def test_shipped_searches_run_at_toy_size(toys, deep, tmp_path, name):
         "confirm.seeds=1",
     )
     assert [trial.state for trial in ranking.of_kind(record, "search")] == ["complete"] * 3
-    assert record.head.verdicts[0].comparisons
+    assert record.manifest.verdicts[0].comparisons
 
 
 def test_intervals_are_corrected_for_the_number_of_comparisons(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys, arms={"a": {}, "b": {"cls.block": 2}}, seeds=2)
-    alone = run_here(study, tmp_path / "out").head.verdicts[-1].comparisons[0]
-    among_two = run_here(study, tmp_path / "out", "arms.c.cls.block=3").head.verdicts[-1].comparisons[0]
+    alone = run_here(study, tmp_path / "out").manifest.verdicts[-1].comparisons[0]
+    among_two = run_here(study, tmp_path / "out", "arms.c.cls.block=3").manifest.verdicts[-1].comparisons[0]
     assert (alone.level, among_two.level) == (0.95, 0.975)
     assert among_two.difference == alone.difference and among_two.high > alone.high
 
@@ -183,19 +184,19 @@ def test_intervals_are_corrected_for_the_number_of_comparisons(toys, tmp_path):
 def test_a_winner_is_explained_by_putting_each_setting_back(toys, tmp_path):
     space = {"cls.block": [1], "cls.init": ["pretrained"], "adapt.normalize": ["center"]}
     record = run_here(write_study(tmp_path / "s.yaml", toys, space=space), tmp_path / "search")
-    record.head.verdicts, record.trials = (
-        [],
-        [trial for trial in record.trials if trial.kind == "search"],
-    )  # make it the winner
+    record.manifest.verdicts = []
+    for control in ranking.of_kind(record, "control"):  # so that the searched trial wins
+        control.state = "dropped"
     explained = run_here(explaining_study(record), tmp_path / "out", "seeds=1")
     arms = {
         name: (runs[0].settings.cls.init, runs[0].settings.adapt.normalize)
-        for name, runs in ranking.arms(explained).items()
+        for name, runs in kind_of(explained).candidates().items()
     }
     assert arms == {
         "winner": ("pretrained", "center"),
         "cls.init = random": ("random", "center"),
         "adapt.normalize = none": ("pretrained", "none"),
+        "without CD-CLS": ("pretrained", "center"),
     }
 
 

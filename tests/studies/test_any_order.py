@@ -16,12 +16,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import search
 from cdcls import InputError
+from search.design.keys import identity
+from search.kinds import kind_of
 from search.record import Record
 from search.record.dropping import drop_trial
 from search.runner.stopping import Stop
-from search.schedule import ranking
 from search.schedule.coordinator import Coordinator
-from search.schedule.design import identity
 from search.schedule.jobs import Failed, Trained
 from tests.stand_in import work
 from tests.toys import run_here, write_study
@@ -52,8 +52,8 @@ EDITS = {
 }
 
 
-def score_of(head, settings):
-    return int(identity(head, settings), 16) % 1000 / 10
+def score_of(manifest, settings):
+    return int(identity(manifest, settings), 16) % 1000 / 10
 
 
 class Search(RuleBasedStateMachine):
@@ -68,24 +68,24 @@ class Search(RuleBasedStateMachine):
         with suppress(search.StudyFailed):
             run_here(self.study, self.out, *self.overrides, stop=Stop(1e-9))
         self.record = Record.open(self.out)
-        self.coordinator, self.jobs, self.stopped = Coordinator(self.record), {}, self.record.head.error
+        self.coordinator, self.jobs, self.stopped = Coordinator(self.record), {}, self.record.manifest.error
 
     @contextmanager
     def driving(self):
         try:
             yield
         except search.StudyFailed as error:
-            self.record.head.state, self.stopped, self.jobs = "failed", str(error), {}
-            self.record.save_head()
+            self.record.manifest.state, self.stopped, self.jobs = "failed", str(error), {}
+            self.record.save_manifest()
 
     @rule()
     def fill_slots(self):
         with self.driving():
             while not self.stopped and len(self.jobs) < WORKERS and (job := self.coordinator.next_job()):
                 if job.training.epoch < job.settings.train.epochs:
-                    busy = [other.training.key for other in self.coordinator.busy.values()]
-                    assert busy.count(job.training.key) == 1
-                self.jobs[job.trial] = work(job, self.record.head, score_of(self.record.head, job.settings))
+                    running = [other.training.key for other in self.coordinator.running.values()]
+                    assert running.count(job.training.key) == 1
+                self.jobs[job.trial] = work(job, self.record.manifest, score_of(self.record.manifest, job.settings))
 
     @rule(workers=st.lists(st.integers(0, WORKERS - 1), min_size=3, max_size=12))
     def report(self, workers):
@@ -93,19 +93,21 @@ class Search(RuleBasedStateMachine):
             self.fill_slots()
             if self.jobs:
                 number = self.pick(worker)
-                self.book(number, next(self.jobs[number]))
+                self.handle_report(number, next(self.jobs[number]))
 
     @precondition(lambda self: self.jobs)
     @rule(worker=st.integers(0, WORKERS - 1), reason=st.sampled_from(["NaN", "a bug", "memory"]), late=st.booleans())
     def fail(self, worker, reason, late):
-        self.book(self.pick(worker), Failed(reason=reason, in_training=not late, out_of_memory=reason == "memory"))
+        self.handle_report(
+            self.pick(worker), Failed(reason=reason, in_training=not late, out_of_memory=reason == "memory")
+        )
 
     @precondition(lambda self: self.jobs)
     @rule(worker=st.integers(0, WORKERS - 1), error=st.sampled_from([None, OSError("The GPU failed")]))
     def lose_a_worker(self, worker, error):
         next(self.jobs.pop(number := self.pick(worker)))  # it leaves files that are never booked
         with self.driving():
-            self.coordinator.lose(number, error)
+            self.coordinator.handle_lost_worker(number, error)
 
     @rule(edit=st.integers(0, 6), drop=st.booleans())
     def kill_edit_and_resume(self, edit, drop):
@@ -122,19 +124,19 @@ class Search(RuleBasedStateMachine):
     def pick(self, worker):
         return sorted(self.jobs)[worker % len(self.jobs)]
 
-    def book(self, number, report):
+    def handle_report(self, number, report):
         if isinstance(report, Trained):
-            key = self.coordinator.busy[number].training.key
+            key = self.coordinator.running[number].training.key
             assert report.epoch == self.finished.get(key, 0) + 1, "an epoch was trained twice, or skipped"
             self.finished[key] = report.epoch
-        if not self.coordinator.book(number, report):
+        if not self.coordinator.handle_report(number, report):
             del self.jobs[number]
         self.no_finished_epoch_is_lost()
 
     @invariant()
     def no_finished_epoch_is_lost(self):
         def may_go(trial):
-            given_up = trial.state in ("failed", "dropped") and (trial.diverged or self.record.head.verdicts)
+            given_up = trial.state in ("failed", "dropped") and (trial.diverged or self.record.manifest.verdicts)
             return given_up or trial.state == "pruned" or (trial.state, trial.kind) == ("complete", "search")
 
         for key, epoch in list(self.finished.items()):
@@ -147,13 +149,13 @@ class Search(RuleBasedStateMachine):
 
     @invariant()
     def each_result_belongs_to_its_settings(self):
-        head = self.record.head
+        manifest = self.record.manifest
         for trial in self.record.trials:
-            assert {result.score for result in trial.results.values()} <= {score_of(head, trial.settings)}
+            assert {result.score for result in trial.results.values()} <= {score_of(manifest, trial.settings)}
             assert trial.params.items() <= trial.settings.dotted().items()
-        for name in head.study.arms:
-            for trial in ranking.arms(self.record)[name]:
-                assert trial.settings.replace({"train.seed": 0}) == head.study.arm_settings(name)
+        for name in manifest.study.arms:
+            for trial in kind_of(self.record).candidates()[name]:
+                assert trial.settings.replace({"train.seed": 0}) == manifest.study.arm_settings(name)
 
     def teardown(self):
         """With sound workers the study finishes. One launch may stop at the failures that it inherits."""
@@ -164,7 +166,7 @@ class Search(RuleBasedStateMachine):
                 self.report([0, 1, 2])
                 self.fill_slots()
         assert self.coordinator.done, self.stopped
-        assert ranking.current_verdict(self.record).comparisons is not None
+        assert kind_of(self.record).current_verdict().comparisons is not None
         assert search.status(self.out)["answer"]
         self.each_result_belongs_to_its_settings()
         shutil.rmtree(self.out)

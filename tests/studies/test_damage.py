@@ -10,11 +10,11 @@ from safetensors.numpy import load_file
 
 import search
 from cdcls import InputError
+from search.kinds import kind_of
 from search.record import Record
 from search.record.arrays import read_arrays
 from search.record.folder import target_path, training_path
 from search.report.page import write_report
-from search.schedule import ranking
 from tests.stand_in import favouring
 from tests.toys import run_here, write_study
 
@@ -27,7 +27,7 @@ DAMAGES = {
 
 def subject(record):
     """The winner, or the trial that was interrupted."""
-    return next((trial for trial in record.trials if trial.curve and trial.unfinished), ranking.best_trial(record))
+    return next((trial for trial in record.trials if trial.curve and trial.unfinished), kind_of(record).best_trial())
 
 
 FILES = {
@@ -38,9 +38,9 @@ FILES = {
     "weights": lambda record: record.file(record.training_of(subject(record)).weights),
     "optimiser": lambda record: record.file(record.training_of(subject(record)).optimizer),
     "baseline's weights": lambda record: record.weights_of(record.trials[0]),
-    "outcomes": lambda record: record.file([*ranking.best_trial(record).results.values()][-1].outcomes),
+    "outcomes": lambda record: record.file([*kind_of(record).best_trial().results.values()][-1].outcomes),
     "backbone": lambda record: next(record.folder.glob("backbones/*")),
-    "split": lambda record: target_path(record.folder, record.head, "near"),
+    "split": lambda record: target_path(record.folder, record.manifest, "near"),
     "lock": lambda record: record.folder / "driver.lock",
 }
 
@@ -64,9 +64,9 @@ def studies(toys, tmp_path_factory, winner):
 
 
 def outcome(record):
-    best, verdict = ranking.best_trial(record), ranking.current_verdict(record)
+    best, verdict = kind_of(record).best_trial(), kind_of(record).current_verdict()
     differences = {(each.against, each.target): (each.low, each.high) for each in verdict.comparisons}
-    return record.head.state, best.settings, best.score, best.results["test"].score, differences
+    return record.manifest.state, best.settings, best.score, best.results["test"].score, differences
 
 
 def exported(folder, out):

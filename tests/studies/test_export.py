@@ -10,7 +10,7 @@ import cdcls
 import search
 from cdcls.model import Export, load_model, write_timm
 from cdcls.settings import TrialSettings
-from search.schedule import ranking
+from search.kinds import kind_of
 from tests.toys import cli, python_without, write_backbone
 
 NO_SEARCH = ["ray", "optuna", "mlflow", "search"]
@@ -20,7 +20,7 @@ def test_an_export_reproduces_its_scores_where_ray_is_not_installed(toys, search
     search.export(searched.folder, tmp_path / "model")
     shutil.copytree(toys.far, tmp_path / "moved")
     best, evaluate = (
-        ranking.best_trial(searched),
+        kind_of(searched).best_trial(),
         ["evaluate", tmp_path / "model", "--data", toys.near, "--data", tmp_path / "moved", "--json"],
     )
     code = f"sys.argv[1:] = {[*map(str, evaluate), '--part', 'select']}; import cdcls.__main__"

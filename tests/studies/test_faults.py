@@ -10,12 +10,12 @@ from safetensors.numpy import load_file
 import search
 from cdcls import InputError
 from cdcls.model import ClsViT
+from search.kinds import SingleTraining, kind_of
 from search.launch import driver
 from search.launch.request import requested_study
 from search.record import Record, is_study
-from search.results.answer import answer
 from search.results.cautions import cautions
-from search.schedule import ranking, watch
+from search.schedule import watchdog
 from search.schedule.coordinator import MOST_LOSSES
 from tests.stand_in import scoring
 from tests.toys import TUNE, cli, faulty, launch_here, run_here, wait_for, write_study
@@ -34,10 +34,10 @@ def test_a_finalist_is_judged_by_the_seeds_that_completed(toys, tmp_path, failed
     with scoring(score):
         study = write_study(tmp_path / "s.yaml", toys, {"confirm.finalists": 1}, space={"cls.block": [2]})
         record = run_here(study, tmp_path / "out")
-    text = " ".join(answer(record) + cautions(record))
+    text = " ".join(kind_of(record).answer() + cautions(record))
     assert f"trial-3 is judged without {len(failed)} of its 3 seeds" in text and "No searched trial beat" not in text
     if len(failed) == 1:
-        best = ranking.best_trial(record)
+        best = kind_of(record).best_trial()
         assert (best.of, best.settings.train.seed) == (3, 1001) and "70.00 over 2 fresh seeds" in text
     else:
         assert "no searched finalist completed a confirmation" in text
@@ -47,7 +47,7 @@ def test_a_finalist_is_judged_by_the_seeds_that_completed(toys, tmp_path, failed
 def test_an_arms_name_keeps_its_meaning_while_the_arm_is_out(toys, tmp_path):
     arms = {"clustering baseline": {"domains.count": 2}, "late": {"cls.block": 2}, "x": {"cls.block": 3}}
     study, out = write_study(tmp_path / "s.yaml", toys, {"trial.train.epochs": 1}, arms=arms, seeds=1), tmp_path / "out"
-    assert [len(seeds) for seeds in ranking.arms(run_here(study, out)).values()] == [1, 1, 1]
+    assert [len(seeds) for seeds in kind_of(run_here(study, out)).candidates().values()] == [1, 1, 1]
     run_here(study, out, "arms.late=null")
     with pytest.raises(InputError, match=r"arms\[late\].cls.block: 2 → 3"):
         run_here(study, out, "arms.late={cls.block: 3}")
@@ -60,7 +60,7 @@ def test_a_fixed_setting_that_becomes_an_axis_keeps_its_value(toys, tmp_path):
     run_here(study, out := tmp_path / "out")
     record = run_here(study, out, "space.train.epochs=[1,2]", "search.trials=3")
     assert [trial.settings.train.epochs for trial in record.trials] == [3, 3, 0, 3, 1, 2]
-    assert run_here(study, out).head.state == "finished"
+    assert run_here(study, out).manifest.state == "finished"
 
 
 @scoring(lambda job: 50 + job.trial)
@@ -73,7 +73,7 @@ def test_a_narrowed_space_drops_the_unfinished_and_names_a_winner_outside_it(toy
     record = run_here(study, out, "search.early_stopping=none", reports=15)
     assert [trial.state for trial in record.trials[3:]] == ["complete", "interrupted"]
     record = run_here(study, out, narrowed := "space.train.lr={low: 1e-5, high: 1e-4}")
-    assert (record.head.state, record.trials[4].state) == ("finished", "dropped")
+    assert (record.manifest.state, record.trials[4].state) == ("finished", "dropped")
 
     assert "is outside the space" in " ".join(cautions(record)) and "edge" not in " ".join(cautions(record))
     assert run_here(study, out, narrowed).trials[4].state == "dropped"
@@ -92,17 +92,17 @@ def test_a_users_errors_and_exits_fail_their_trial_alone(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys, faulty("exit") | GRID | {"trial.train.epochs": 1}, space=space)
     record = run_here(study, tmp_path / "out")
     kinds = [trial.error and trial.error.partition(":")[0] for trial in record.trials[3:]]
-    assert (record.head.state, kinds) == ("finished", ["FileNotFoundError", "SystemExit", "RuntimeError", None])
+    assert (record.manifest.state, kinds) == ("finished", ["FileNotFoundError", "SystemExit", "RuntimeError", None])
     with pytest.raises(search.StudyFailed, match=r"SystemExit.*terms.py"):
-        run_here(study, tmp_path / "single", single=True)
+        run_here(study, tmp_path / "single", kind=SingleTraining)
 
 
 def test_a_gpu_error_keeps_the_checkpoint(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys, faulty("ecc", tmp_path / "marker"))
     with pytest.raises(OSError, match=r"The GPU failed.*ECC"):
-        run_here(study, tmp_path / "out", single=True)
+        run_here(study, tmp_path / "out", kind=SingleTraining)
     (before,) = Record.open(tmp_path / "out").trials
-    (after,) = run_here(study, tmp_path / "out", single=True).trials
+    (after,) = run_here(study, tmp_path / "out", kind=SingleTraining).trials
     assert (before.state, after.state, after.curve[:1]) == ("interrupted", "complete", before.curve)
 
 
@@ -110,13 +110,13 @@ def test_a_gpu_error_keeps_the_checkpoint(toys, tmp_path):
 def test_workers_that_keep_dying_fail_the_trial_and_broken_machines_stop_the_study(toys, tmp_path, error):
     coordinator, _ = launch_here(write_study(tmp_path / "s.yaml", toys), tmp_path / "out")
     for _ in range(MOST_LOSSES - 1):
-        coordinator.lose(coordinator.next_job().trial, error)
+        coordinator.handle_lost_worker(coordinator.next_job().trial, error)
     assert coordinator.next_job().trial == 0
     if error:
         with pytest.raises(search.StudyFailed, match="5 workers in a row: The GPU failed"):
-            coordinator.lose(0, error)
+            coordinator.handle_lost_worker(0, error)
     else:
-        coordinator.lose(0, error)
+        coordinator.handle_lost_worker(0, error)
     assert coordinator.record.trials[0].state == ("running" if error else "failed")
 
 
@@ -136,7 +136,7 @@ def test_a_failed_test_is_tried_again(toys, tmp_path):
         assert "The same command tries it again" in " ".join(cautions(run_here(study, out)))
     with scoring(lambda job: 50):
         record = run_here(study, out)
-    (verdict,) = record.head.verdicts
+    (verdict,) = record.manifest.verdicts
     assert {each.against for each in verdict.comparisons} == {"paper", "untrained"} and not cautions(record)
 
 
@@ -146,7 +146,7 @@ def test_memory_that_runs_out_anywhere_costs_no_result(toys, tmp_path, monkeypat
         {"trial.adapt.method": "finetune", "trial.adapt.steps": 2} if place == "finetuning" else {}
     )
     study = write_study(tmp_path / "s.yaml", toys, changes)
-    whole = run_here(study, tmp_path / "whole", single=True)
+    whole = run_here(study, tmp_path / "whole", kind=SingleTraining)
     step, after_join, steps = torch.optim.AdamW.step, ClsViT.after_join, []
 
     def step_once_short(optimizer):
@@ -163,7 +163,7 @@ def test_memory_that_runs_out_anywhere_costs_no_result(toys, tmp_path, monkeypat
         monkeypatch.setattr(torch.optim.AdamW, "step", step_once_short)
     else:
         monkeypatch.setattr(ClsViT, "after_join", after_join_of_few)
-    record = run_here(study, tmp_path / "out", single=True)
+    record = run_here(study, tmp_path / "out", kind=SingleTraining)
     assert len(record.trials[0].nodes) > 1 and record.trials[0].score == pytest.approx(whole.trials[0].score, abs=0.1)
     ours, theirs = (load_file(each.weights_of(each.trials[0])) for each in (record, whole))
     np.testing.assert_allclose(ours["classifier"], theirs["classifier"], atol=1e-5)
@@ -177,9 +177,9 @@ def hanging(toys, tmp_path):
 def test_a_hanging_trial_is_warned_of_and_dropped_while_the_study_runs(toys, tmp_path, monkeypatch):
     study, out = hanging(toys, tmp_path)
     warnings = []
-    monkeypatch.setattr(watch, "_LEAST_SILENCE", 0)
-    monkeypatch.setattr(watch, "_TIMES_THE_USUAL", 1)
-    monkeypatch.setattr(watch.log, "warning", lambda text, *values: warnings.append(text % values))
+    monkeypatch.setattr(watchdog, "_LEAST_SILENCE", 0)
+    monkeypatch.setattr(watchdog, "_TIMES_THE_USUAL", 1)
+    monkeypatch.setattr(watchdog.log, "warning", lambda text, *values: warnings.append(text % values))
 
     def drop_once_warned():
         wait_for(lambda: any(f"cdcls drop {out} --trial 3" in text for text in warnings))
@@ -187,7 +187,10 @@ def test_a_hanging_trial_is_warned_of_and_dropped_while_the_study_runs(toys, tmp
 
     threading.Thread(target=drop_once_warned, daemon=True).start()
     record = run_here(study, out)
-    assert (record.head.state, [trial.state for trial in record.trials[3:]]) == ("finished", ["dropped", "complete"])
+    assert (record.manifest.state, [trial.state for trial in record.trials[3:]]) == (
+        "finished",
+        ["dropped", "complete"],
+    )
     assert "is complete" in cli("drop", out, "--trial", 4, status=2).err
 
 
@@ -201,7 +204,7 @@ def test_a_hanging_trial_is_dropped_between_launches(toys, tmp_path):
 def test_a_trial_that_works_for_too_long_fails(toys, tmp_path):
     study, out = hanging(toys, tmp_path)
     with pytest.raises(search.StudyFailed, match=r"search\.trial_time, 1 s"):
-        run_here(study, out, f"trial.{FAULT}=hang", "search.trial_time=1s", single=True)
+        run_here(study, out, f"trial.{FAULT}=hang", "search.trial_time=1s", kind=SingleTraining)
 
 
 def test_tuning_needs_selection_images(toys, tmp_path):
@@ -236,4 +239,4 @@ def test_a_trial_that_waits_for_a_lost_baseline_gets_the_new_one(toys, tmp_path)
 def test_a_model_study_resumes_at_the_models_own_size(toys, tmp_path):
     ready = {"source": None, "model": str(toys.backbone), "trial": None}
     study = write_study(tmp_path / "s.yaml", toys, space={"adapt.normalize": ["center"]}, **ready)
-    assert [run_here(study, tmp_path / "out").head.study.trial.backbone.image_size for _ in range(2)] == [16, 16]
+    assert [run_here(study, tmp_path / "out").manifest.study.trial.backbone.image_size for _ in range(2)] == [16, 16]

@@ -9,21 +9,21 @@ import yaml
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 
 from cdcls.plotting import figure_style
+from search.kinds import kind_of
+from search.record import ranking
 from search.report import sheets
 from search.report.drawing import label_ticks, panel
 from search.report.effects import Scores, comparable_scores, fit_effects
 from search.report.figures import all_plots
 from search.report.sweeps import sweeps_of
 from search.results import tables
-from search.results.answer import answer
-from search.schedule import ranking
 from search.study import Range
 from tests.simulated import simulated_search
 from tests.toys import ROOT, run_here, write_study
 
 
 def fitted(record):
-    return fit_effects(record.head.study.space, comparable_scores(record))
+    return fit_effects(record.manifest.study.space, comparable_scores(record))
 
 
 @pytest.fixture(scope="module")
@@ -104,11 +104,13 @@ def test_tick_labels_do_not_overlap(texts):
 def test_arms_that_differ_in_one_number_are_drawn_against_it(swept):
     with figure_style():
         plots = all_plots(swept)
-    axes, arms = plots["sweep"].panels[0].axes[0], ranking.arms(swept)
+    axes, arms = plots["sweep"].panels[0].axes[0], kind_of(swept).candidates()
     assert [label.get_text() for label in axes.get_xticklabels()] == ["0", "1", "6"]
     scores = [arms[name][0].results["test"].score for name in ("none", "1 domain", "one per class")]
     assert axes.lines[-1].get_ydata() == pytest.approx(scores)
-    compared = next(each for each in swept.head.verdicts[0].comparisons if (each.name, each.target) == ("none", None))
+    compared = next(
+        each for each in swept.manifest.verdicts[0].comparisons if (each.name, each.target) == ("none", None)
+    )
     assert axes.collections[0].get_segments()[0][:, 1] - scores[2] == pytest.approx([compared.low, compared.high])
     assert [text.get_text() for text in plots["curves"].panels[0].legends[0].texts] == [
         "none",
@@ -128,7 +130,7 @@ def test_arms_that_differ_in_one_number_are_drawn_against_it(swept):
 def test_the_papers_figures_5b_and_5c_are_recognised(name, expected):
     record = simulated_search(0, 0)
     arms = yaml.safe_load((ROOT / f"spaces/{name}.yaml").read_text())["arms"]
-    record.head.study = record.head.study.updated(space={}, arms=arms)
+    record.manifest.study = record.manifest.study.updated(space={}, arms=arms)
     found = {sweep.setting: {label: len(arms) for label, arms in sweep.series.items()} for sweep in sweeps_of(record)}
     assert found == expected
 
@@ -137,7 +139,7 @@ def test_a_table_has_a_number_in_each_cell_and_marks_the_best(swept):
     shown = tables.all_tables(swept)
     rows = list(csv.DictReader(sheets.as_csv(shown["arms"]).removeprefix("\ufeff").splitlines()))
     for row in rows:
-        accuracies = ranking.arms(swept)[row["arm"]][0].results["test"].accuracies
+        accuracies = kind_of(swept).candidates()[row["arm"]][0].results["test"].accuracies
         assert float(row["far 2-shot"]) == round(accuracies["far"][2], 2)
         assert float(row["average 1-shot"]) == pytest.approx(
             (accuracies["near"][1] + accuracies["far"][1]) / 2, abs=0.006
@@ -145,12 +147,14 @@ def test_a_table_has_a_number_in_each_cell_and_marks_the_best(swept):
     best = max(row["near 1-shot"] for row in rows)
     assert f"**{best}**" in sheets.as_markdown(shown["arms"]) and rf"\boldmath {best}" in sheets.as_latex(shown["arms"])
 
-    lows = [float(row["95% low"]) for row in csv.DictReader(sheets.as_csv(shown["comparisons"]).splitlines())]
-    assert lows == [round(each.low, 2) for each in swept.head.verdicts[0].comparisons] and min(lows) < 0
+    lows = [float(row["low"]) for row in csv.DictReader(sheets.as_csv(shown["comparisons"]).splitlines())]
+    assert lows == [round(each.low, 2) for each in swept.manifest.verdicts[0].comparisons] and min(lows) < 0
     assert f"−{-min(lows):.2f}" in sheets.as_markdown(shown["comparisons"])
     assert f"${min(lows):.2f}$" in sheets.as_latex(shown["comparisons"])
 
 
 def test_no_searched_trial_is_said_to_have_lost_before_one_has_a_result(searched, tmp_path):
-    record = run_here(searched.head.study, tmp_path / "out", reports=5)
-    assert "control" in answer(record)[0] and "No searched trial beat" not in " ".join(answer(record))
+    record = run_here(searched.manifest.study, tmp_path / "out", reports=5)
+    assert "control" in kind_of(record).answer()[0] and "No searched trial beat" not in " ".join(
+        kind_of(record).answer()
+    )

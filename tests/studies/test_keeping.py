@@ -10,8 +10,8 @@ import search
 from cdcls import InputError
 from cdcls.model import write_tensors
 from cdcls.training import Trainer
+from search.kinds import SingleTraining, kind_of
 from search.runner import checkpoints
-from search.schedule import ranking
 from tests.stand_in import favouring
 from tests.toys import faulty, launch_here, run_here, write_study
 
@@ -65,7 +65,7 @@ def test_a_checkpoint_that_is_written_meanwhile_is_whole_and_of_its_own_epoch(to
 def test_a_fault_in_the_next_epoch_does_not_lose_the_one_being_written(toys, tmp_path, slow_disk):
     study = write_study(tmp_path / "s.yaml", toys, faulty("ecc", tmp_path / "marker"))
     with pytest.raises(OSError, match="The GPU failed"):
-        run_here(study, tmp_path / "out", single=True)
+        run_here(study, tmp_path / "out", kind=SingleTraining)
     assert search.status(tmp_path / "out")["trials"][0]["epochs"] == 1 and slow_disk == [True]
 
 
@@ -75,12 +75,14 @@ def test_keep_best_leaves_the_winner_alone_and_the_study_can_go_on(toys, tmp_pat
     study, out = write_study(tmp_path / "s.yaml", toys, changes, space={"domains.count": [2]}), tmp_path / "out"
     kept_all = run_here(study, out)
     record = run_here(study, out, "keep=best")
-    assert list(out.glob("attempts/*/*.safetensors")) == [record.weights_of(ranking.best_trial(record))]
-    assert (record.trials, record.head.verdicts) == (kept_all.trials, kept_all.head.verdicts)
+    assert list(out.glob("attempts/*/*.safetensors")) == [record.weights_of(kind_of(record).best_trial())]
+    assert (record.trials, record.manifest.verdicts) == (kept_all.trials, kept_all.manifest.verdicts)
     search.export(out, tmp_path / "model")
     with pytest.raises(InputError, match=r"only the best keep theirs.*\n.*cdcls train"):
         search.export(out, tmp_path / "baseline", trial=0)
 
     record = run_here(study, out, "keep=best", "search.trials=2", "space.domains.count=[2, 3]")
-    assert record.head.state == "finished" and record.trials[-1].clusters and record.head.verdicts[-1].comparisons
+    assert (
+        record.manifest.state == "finished" and record.trials[-1].clusters and record.manifest.verdicts[-1].comparisons
+    )
     assert len(list(out.glob("attempts/*/*.safetensors"))) == 1

@@ -7,9 +7,10 @@ import pytest
 
 import search
 from cdcls import InputError
+from search.design.controls import controls
+from search.kinds import SingleTraining
+from search.record import ranking
 from search.results.cautions import cautions
-from search.schedule import ranking
-from search.schedule.design import controls
 from search.study import load_study
 from tests.toys import PROBE, ROOT, cli, launch_here, run_here, write_study
 
@@ -64,8 +65,8 @@ def test_code_that_no_trial_has_run_may_change_but_not_during_a_launch(study, tm
     coordinator, worker = launch_here(study, tmp_path / "out")
     (tmp_path / "my_constants.py").write_text("FACTOR = 2")
     with pytest.raises(InputError, match="my_method:Dim is not what the launch started with"):
-        worker.check_code(coordinator.head.study.trial.own_code())
-    assert not run_here(study, tmp_path / "out").head.accepted_changes
+        worker.check_code(coordinator.manifest.study.trial.own_code())
+    assert not run_here(study, tmp_path / "out").manifest.accepted_changes
 
 
 def test_a_change_of_our_arithmetic_is_a_caution(study, tmp_path, monkeypatch):
@@ -125,7 +126,7 @@ def test_the_examples_run(toys, tmp_path, name):
         toy += [f"source={toys.source}", f"trial.backbone.name={toys.backbone}", "trial.train.epochs=1", "keep=all"]
     record = run_here(tmp_path / "examples" / f"{name}.yaml", tmp_path / "out", *toy)
     trials = ranking.of_kind(record, "search")
-    assert [trial.state for trial in trials] == ["complete"] * 2 and list(record.head.code.popitem()[1]) == [name]
+    assert [trial.state for trial in trials] == ["complete"] * 2 and list(record.manifest.code.popitem()[1]) == [name]
     assert exported_score(toys, record, trials[0], tmp_path / "model") == pytest.approx(trials[0].score, abs=1e-9)
     assert trials[0].score > 50
 
@@ -157,7 +158,7 @@ def test_a_hook_that_returns_the_wrong_thing_is_named(toys, tmp_path, hook, faul
     method = {"class": "tests.terms:Wrong", "options": {"hook": hook, "fault": fault}}
     study = write_study(tmp_path / "s.yaml", toys, {"trial.methods.mine": method, "trial.domains.count": 0}, space={})
     with pytest.raises(search.StudyFailed, match=rf"methods\.mine: {hook}.* returned {message}"):
-        run_here(study, tmp_path / "out", single=True)
+        run_here(study, tmp_path / "out", kind=SingleTraining)
 
 
 @pytest.mark.parametrize(("fault", "message"), [("narrow", r"a tensor of shape \(60, 9, 2\)"), ("nan", "NaN")])
@@ -165,4 +166,4 @@ def test_a_head_that_returns_the_wrong_thing_gets_no_score(toys, tmp_path, fault
     head = {"method": "tests.terms:WrongHead", "options": {"fault": fault}}
     study = write_study(tmp_path / "s.yaml", toys, {"trial.adapt": head, "trial.train.epochs": 0})
     with pytest.raises(search.StudyFailed, match=f"tests.terms:WrongHead: logits returned {message}"):
-        run_here(study, tmp_path / "out", single=True)
+        run_here(study, tmp_path / "out", kind=SingleTraining)

@@ -4,8 +4,7 @@ import re
 import shlex
 import sys
 
-from search.record import Record
-from search.schedule import ranking
+from search.record import Record, ranking
 from tests.toys import ROOT, cli, without_ray, write_study
 
 

@@ -1,9 +1,9 @@
 import pytest
 
+from search.design.work import Work
 from search.launch.speed import Speed
-from search.runner.local import local_size
-from search.runner.resources import Size, choose_share, slots
-from search.schedule.forecast import Work
+from search.runner.local import local_resources
+from search.runner.resources import ResourceBundle, choose_share, slots
 from search.study import Resources
 
 
@@ -19,14 +19,14 @@ from search.study import Resources
     ],
 )
 def test_shares(resources, nodes, share, at_a_time):
-    sizes = [Size(*node) for node in nodes]
+    sizes = [ResourceBundle(*node) for node in nodes]
     assert choose_share(Resources(**resources), sizes) == share
-    assert sum(slots(size, Size(*share)) for size in sizes) == at_a_time
+    assert sum(slots(size, ResourceBundle(*share)) for size in sizes) == at_a_time
 
 
 def test_slurms_allocation_limits_the_cores(monkeypatch):
     monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")
-    assert local_size().cpus == 1
+    assert local_resources().cpus == 1
 
 
 @pytest.mark.parametrize(
@@ -35,4 +35,4 @@ def test_slurms_allocation_limits_the_cores(monkeypatch):
 def test_trials_that_share_a_gpu_share_its_speed(gpus, at_a_time, seconds):
     work = Work(trained=800, embedded=600, epochs=20, tunings=2, rung_tunings=6)
     speed = Speed(trained=10, embedded=30, checkpoint=8, tuning=7, rung_tuning=1)
-    assert speed.seconds(work, Size(1, gpus), at_a_time) == seconds
+    assert speed.seconds(work, ResourceBundle(1, gpus), at_a_time) == seconds

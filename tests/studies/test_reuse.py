@@ -7,9 +7,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import search
+from search.kinds import SingleTraining, kind_of
 from search.record import Record
 from search.results import tables
-from search.schedule import ranking
 from tests.stand_in import favouring
 from tests.toys import cli, faulty, run_here, without_ray, write_study
 
@@ -30,9 +30,9 @@ def test_an_ablation_takes_its_searchs_trainings_and_stands_alone(searched, tmp_
     taken = [trial for trial in reusing.trials if trial.training in kept]
     assert {"baseline", "paper"} <= {trial.name for trial in taken}
     assert all(moments(trial) == kept[trial.training] for trial in taken)
-    without = run_here(reusing.head.study, tmp_path / "without")
-    for table in (tables.accuracies, tables.contrasts):
-        assert table(reusing) == table(without)
+    without = run_here(reusing.manifest.study, tmp_path / "without")
+    for name in ("arms", "contrasts"):
+        assert tables.all_tables(reusing)[name] == tables.all_tables(without)[name]
     search.export(tmp_path / "with", tmp_path / "model", trial=taken[0].number)
 
 
@@ -47,11 +47,11 @@ def test_a_winner_trains_on_where_that_gives_the_same_weights(toys, tmp_path, sc
         longer = ["--set", "trial.train.epochs=3", "--test", "--json"]
         status = cli("train", found.folder, "--trial", 3, "--out", tmp_path / "on", *longer).json()
     record = Record.open(tmp_path / "on")
-    (trial,), winner = record.trials, ranking.best_trial(found)
+    (trial,), winner = record.trials, kind_of(found).best_trial()
     assert (winner.number, trial.clusters) == (3, winner.clusters)
     assert (moments(trial)[:2] == moments(winner)) == (schedule == "constant")
     assert status["trials"][0]["test_score"] and "on the test images" in status["answer"]
-    fresh = run_here(record.head.study, tmp_path / "fresh", single=True)
+    fresh = run_here(record.manifest.study, tmp_path / "fresh", kind=SingleTraining)
     np.testing.assert_equal(*(load_file(each.weights_of(each.trials[0])) for each in (record, fresh)))
 
 
@@ -59,14 +59,14 @@ def test_a_training_that_ran_other_code_or_saw_other_styles_is_not_taken(toys, t
     study = write_study(
         tmp_path / "s.yaml", toys, faulty("none") | {"trial.train.epochs": 1, "trial.train.styles": ["near"]}
     )
-    lender = run_here(study, tmp_path / "lender", single=True)
+    lender = run_here(study, tmp_path / "lender", kind=SingleTraining)
 
     def takes(name, *overrides):
-        record = run_here(study, tmp_path / name, *overrides, single=True, reuse=[lender.folder])
+        record = run_here(study, tmp_path / name, *overrides, kind=SingleTraining, reuse=[lender.folder])
         assert record.trials[0].training == lender.trials[0].training
         return moments(record.trials[0]) == moments(lender.trials[0])
 
     assert takes("same") and not takes("styles", f"targets.near={toys.far}")
-    lender.head.code["tests.terms:faulty"]["tests.terms"] = "another digest"
-    lender.save_head()
+    lender.manifest.code["tests.terms:faulty"]["tests.terms"] = "another digest"
+    lender.save_manifest()
     assert not takes("code")

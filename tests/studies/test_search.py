@@ -10,11 +10,10 @@ from safetensors.numpy import load_file
 import search
 from cdcls import InputError
 from cdcls.training import cluster_classes
-from search.results.answer import answer
+from search.kinds import kind_of
+from search.record import ranking
 from search.results.cautions import cautions
-from search.schedule import ranking
-from search.schedule.forecast import forecast
-from search.schedule.rungs import falls_at_rung
+from search.schedule.pruning import should_prune
 from search.schedule.sampler import Sampler
 from tests.toys import TUNE, cli, faulty, launch_here, mlflow_runs, run_here, write_backbone, write_dataset, write_study
 
@@ -51,7 +50,7 @@ def test_rungs_decide_as_rays_asha_does():
         for epoch in range(1, 27):
             trial.curve.append(point := SimpleNamespace(score=None))
             score = round(rng.random(), 1)  # with ties
-            ours = falls_at_rung(trial, score, trials, [1, 3, 9], 3)
+            ours = should_prune(trial, score, trials, [1, 3, 9], 3)
             point.score = score
             assert ours == (asha.on_trial_result(None, trial, {"training_iteration": epoch, "score": score}) == "STOP")
             if ours:
@@ -73,7 +72,7 @@ def test_only_the_needed_weights_are_kept(searched):
         ranking.ranked(ranking.of_kind(searched, "search"))[:3], key=lambda trial: trial.number
     )
     assert sorted(searched.folder.rglob("attempts/*/weights-*")) == sorted(map(searched.weights_of, kept))
-    best = ranking.best_trial(searched)
+    best = kind_of(searched).best_trial()
     with_optimizer = {int(path.parent.name[:4]) for path in searched.folder.rglob("attempts/*/optimizer-*")}
     assert with_optimizer == ({best.number, best.of} if best.curve else set())
 
@@ -88,7 +87,7 @@ def test_the_winner_is_picked_over_fresh_seeds_and_only_then_tested(searched):
     winner = max(means, key=means.get)
     assert status["best"] == next(trial["number"] for trial in confirms if trial["of"] == winner)
     tested = [trial for trial in status["trials"] if trial["test_score"] is not None]
-    assert {trial["of"] for trial in tested} == {0, 1, 2, winner}
+    assert {trial["of"] for trial in tested} == {0, 1, 2, max(leaders, key=means.get)}
     assert {each["target"] for each in status["comparisons"]} == {None, "near", "far"}
     for each in (each for each in status["comparisons"] if each["target"] is None):
         ours, theirs = (
@@ -104,12 +103,12 @@ def test_the_forecast_knows_that_adapting_shares_features(toys, tmp_path, ready_
     space = {"adapt.normalize": ["none", "center"], "adapt.steps": {"low": 1, "high": 9}}
     study = write_study(tmp_path / "study.yaml", toys, space=space, **(model if ready_model else {}))
     record = run_here(study, tmp_path / "out")
-    expected = sum(work.images for work in forecast(record.head).values())
+    expected = sum(work.images for work in kind_of(record).forecast().values())
     assert expected == pytest.approx(sum(trial.images for trial in record.trials), rel=0.2)
 
 
 def test_the_forecast_is_near_the_real_count(searched):
-    expected = sum(work.images for work in forecast(searched.head).values())
+    expected = sum(work.images for work in kind_of(searched).forecast().values())
     assert sum(trial.images for trial in searched.trials) == pytest.approx(expected, rel=0.2)
 
 
@@ -134,13 +133,13 @@ def test_replacing_every_test_image_changes_no_decision(toys, tmp_path):
         Image.effect_noise((20, 20), 80).save(pool.dataset.paths[row])
     second = run_here(study, tmp_path / "second")
     assert story(first) == story(second)
-    one, other = map(ranking.best_trial, (first, second))
+    one, other = kind_of(first).best_trial(), kind_of(second).best_trial()
     assert one.number == other.number and one.results["test"].score != other.results["test"].score
 
 
 def test_a_search_cut_again_and_again_ends_as_an_unbroken_one(toys, searched, tmp_path):
     launches = 0
-    while (record := run_here(searched.head.study, tmp_path / "out", reports=4)).head.state != "finished":
+    while (record := run_here(searched.manifest.study, tmp_path / "out", reports=4)).manifest.state != "finished":
         launches += 1
     assert launches > 15 and story(record) == story(searched)
     assert sum(trial.images for trial in record.trials) == sum(trial.images for trial in searched.trials)
@@ -157,7 +156,7 @@ def test_a_small_space_is_exhausted_without_a_repeat(toys, tmp_path, sampler):
         tmp_path / "out",
     )
     # With no domains λ is inert, and one of the other four is the paper control.
-    assert len(ranking.of_kind(record, "search")) == 4 and record.head.exhausted
+    assert len(ranking.of_kind(record, "search")) == 4 and record.manifest.exhausted
 
 
 @pytest.mark.parametrize(("start", "least", "most"), [("defaults", 0.35, 0.65), ("uniform", 0, 0)])
@@ -189,7 +188,7 @@ def test_trials_wait_in_the_driver_for_a_shared_training_and_for_clusters(toys, 
 
 def test_a_control_that_wins_is_called_a_control(toys, tmp_path):
     record = run_here(write_study(tmp_path / "s.yaml", toys, {"search.trials": 0}), tmp_path / "out")
-    assert "control" in answer(record)[0] and "Seeds were not varied" in " ".join(answer(record))
+    assert "control" in kind_of(record).answer()[0] and "Seeds were not varied" in " ".join(kind_of(record).answer())
 
 
 def test_a_finished_search_can_be_extended_widened_moved_and_confirmed(toys, tmp_path):
@@ -212,8 +211,8 @@ def test_a_finished_search_can_be_extended_widened_moved_and_confirmed(toys, tmp
     assert story(record)[: len(before)] == before and len(record.trials) == len(before) + 2
     assert any("used 2 times" in text for text in cautions(record))
     record = run_here(tmp_path / "out", tmp_path / "out", "confirm.finalists=1")
-    assert ranking.best_trial(record).kind == "confirm" and len(record.head.verdicts) == 3
-    assert len(run_here(tmp_path / "out", tmp_path / "out").head.verdicts) == 3
+    assert kind_of(record).best_trial().kind == "confirm" and len(record.manifest.verdicts) == 3
+    assert len(run_here(tmp_path / "out", tmp_path / "out").manifest.verdicts) == 3
 
 
 def test_a_change_that_spoils_old_scores_is_refused_with_the_difference(toys, tmp_path):
@@ -260,8 +259,8 @@ def test_a_model_study_trains_nothing_and_keeps_the_models_token(toys, searched,
     record = run_here(
         "adapt", tmp_path / "out", *data, *evaluation, "confirm.finalists=1", "tune.features.blocks=[all]"
     )
-    stock, tuned = ranking.of_kind(record, "control")
-    assert (stock.name, stock.score, tuned.name) == ("prototypes", trial.score, "tuned")
+    stock, *others = ranking.of_kind(record, "control")
+    assert (stock.score, [each.name for each in [stock, *others]]) == (trial.score, ["export", "prototypes", "tuned"])
     assert len(ranking.of_kind(record, "search")) == 3 and not record.trainings
     passes = {(each.params["features.views"], each.images // 59) for each in ranking.of_kind(record, "search")}
     assert {("one", 1), ("flip", 2)} <= passes  # of the selection images
@@ -269,7 +268,7 @@ def test_a_model_study_trains_nothing_and_keeps_the_models_token(toys, searched,
     again = cli(
         "evaluate", tmp_path / "adapted", "--data", toys.near, "--data", toys.far, "--part", "select", "--json"
     ).json()
-    assert again["accuracy"] == pytest.approx(ranking.best_trial(record).score)
+    assert again["accuracy"] == pytest.approx(kind_of(record).best_trial().score)
 
 
 @pytest.mark.parametrize("command", [["search"], ["train"], ["train", "--test"]])
@@ -279,7 +278,9 @@ def test_a_model_keeps_its_image_size_unless_the_study_gives_one(toys, searched,
     trial = {"backbone": {"image_size": given}} if given else None
     study = write_study(tmp_path / "s.yaml", toys, source=None, model=str(tmp_path / "model"), trial=trial, space=None)
     plan = cli(*command, study, "--out", tmp_path / "out", "--dry-run", "--json").json()
-    assert plan["study"]["trial"]["backbone"]["image_size"] == (given or searched.head.study.trial.backbone.image_size)
+    assert plan["study"]["trial"]["backbone"]["image_size"] == (
+        given or searched.manifest.study.trial.backbone.image_size
+    )
 
 
 def test_trials_that_may_train_a_token_all_meet_the_same_few_episodes(toys, tmp_path):
@@ -294,13 +295,13 @@ def test_trials_that_may_train_a_token_all_meet_the_same_few_episodes(toys, tmp_
 
 
 def test_a_study_whose_first_trials_all_fail_stops_and_resumes_once_mended(toys, tmp_path):
-    changes = faulty("until mended", tmp_path / "mended") | {"search.trials": 12, "trial.train.epochs": 1}
+    changes = faulty("until fixed", tmp_path / "fixed") | {"search.trials": 12, "trial.train.epochs": 1}
     study, out = write_study(tmp_path / "study.yaml", toys, changes), tmp_path / "out"
-    with pytest.raises(search.StudyFailed, match=r"5 failed.*not mended yet"):
+    with pytest.raises(search.StudyFailed, match=r"5 failed.*not fixed yet"):
         run_here(study, out)
     assert search.status(out)["state"] == "failed"
-    assert "not mended yet" in cli("train", study, "--out", tmp_path / "single", status=1).err
-    (tmp_path / "mended").touch()
+    assert "not fixed yet" in cli("train", study, "--out", tmp_path / "single", status=1).err
+    (tmp_path / "fixed").touch()
     assert [trial.state for trial in run_here(study, out).trials] == ["complete"] * 15
 
 

@@ -7,13 +7,12 @@ import torch
 from PIL import Image
 
 from search.exporting import export_of
+from search.kinds import kind_of
 from search.launch import driver
 from search.launch.request import requested_study
-from search.record import Comparison, Verdict
-from search.results.answer import answer
-from search.results.outlook import outlook
-from search.schedule import ranking
+from search.record import Comparison, Verdict, ranking
 from search.study import load_study
+from search.wording.outlook import outlook
 from tests.stand_in import scoring
 from tests.toys import launch_here, run_here, write_dataset, write_study
 
@@ -26,7 +25,7 @@ def plenty(tmp_path_factory):
 
 
 def counts(record):
-    return {name: len(seeds) for name, seeds in ranking.contestants(record).items()}
+    return {name: len(seeds) for name, seeds in kind_of(record).candidates().items()}
 
 
 def test_only_the_lucky_arm_gets_seeds_whatever_the_test_images(toys, plenty, tmp_path):
@@ -35,8 +34,8 @@ def test_only_the_lucky_arm_gets_seeds_whatever_the_test_images(toys, plenty, tm
     changes = {"trial.train.epochs": 0, "max_seeds": 4}
     study = write_study(tmp_path / "s.yaml", toys, changes, arms=arms, targets={"near": str(target)})
     record = run_here(study, tmp_path / "first")
-    assert counts(record) == {"stock": 1, "lucky": 4, "steady": 3} and len(record.head.verdicts) == 1
-    assert "3 to 4 seeds an arm" in answer(record)[0]
+    assert counts(record) == {"stock": 1, "lucky": 4, "steady": 3} and len(record.manifest.verdicts) == 1
+    assert "3 to 4 seeds an arm" in kind_of(record).answer()[0]
     assert len(run_here(study, tmp_path / "first").trials) == 8
 
     pool = launch_here(study, tmp_path / "probe")[1].pools("test")["near"]
@@ -62,7 +61,7 @@ def test_finalists_race_while_a_controls_luck_keeps_the_comparison_open(toys, tm
             write_study(tmp_path / "s.yaml", toys, changes, space=space, confirm=confirm), tmp_path / "out"
         )
     assert counts(record) == {"baseline": 3, "paper": 5, "untrained": 1, "trial-3": 5, "trial-4": 5, "trial-5": 3}
-    assert ranking.best_trial(record).of == 3 and len(record.head.verdicts) == 1
+    assert kind_of(record).best_trial().of == 3 and len(record.manifest.verdicts) == 1
 
 
 def test_a_searched_token_is_kept_in_confirmation_and_not_lent_to_an_ablation(toys, tmp_path):
@@ -72,7 +71,7 @@ def test_a_searched_token_is_kept_in_confirmation_and_not_lent_to_an_ablation(to
     for trial, same in ((record.trials[3], True), (record.trials[1], False)):
         one, other = (export_of(record, seed).backbone.tensors["cls_token"] for seed in ranking.seeds_of(record, trial))
         assert torch.equal(one, other) == same
-    assert load_study("components", basis=record.head.study).trial.cls.seed is None
+    assert load_study("components", basis=record.manifest.study).trial.cls.seed is None
     assert load_study(str(study), ["space.cls.seed={low: 0, high: 99}"]).space["cls.seed"].high == 99
 
 

@@ -15,10 +15,10 @@ import yaml
 import search
 from cdcls.data import open_dataset
 from search.exporting import write_best
-from search.record import Record
+from search.kinds import kind_of
+from search.record import Record, ranking
 from search.record.arrays import read_arrays
 from search.record.folder import target_path
-from search.schedule import ranking
 from tests.toys import cli, run_here, without_ray, write_dataset, write_study
 
 SMALL = {"trial.train.epochs": 1, "search.trials": 1, "evaluation.episodes": 10}
@@ -51,9 +51,9 @@ def first(toys, tmp_path_factory):
 
 def images_of(record, part):
     found = set()
-    for name, spec in record.head.study.targets.items():
+    for name, spec in record.manifest.study.targets.items():
         paths = open_dataset(spec).paths
-        rows = read_arrays(target_path(record.folder, record.head, name)).get(part, [])
+        rows = read_arrays(target_path(record.folder, record.manifest, name)).get(part, [])
         found |= {Path(paths[row]).read_bytes() for row in rows}
     return found
 
@@ -106,7 +106,7 @@ def test_another_seed_does_not_turn_selection_images_into_test_images(toys, firs
     assert images_of(record, "test") == images_of(first, "test") and cautioned_test_images(record) == 0
     assert "out of the test that trained or chose the model" in ended.err
 
-    best = ranking.best_trial(record)  # the worker tested on those images too
+    best = kind_of(record).best_trial()  # the worker tested on those images too
     search.export(record.folder, tmp_path / "again")
     evaluated = cli("evaluate", tmp_path / "again", "--data", toys.near, "--json").json()
     assert evaluated["cautions"] == [] and evaluated["accuracy"] == pytest.approx(best.results["test"].score)

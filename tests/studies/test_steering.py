@@ -7,9 +7,8 @@ import yaml
 
 import search
 from cdcls import InputError
-from search.record import Record
+from search.record import Record, ranking
 from search.results.transfer import leave_one_target_out
-from search.schedule import ranking
 from search.study import load_study, override
 from tests.toys import launch_here, run_here, without_ray, write_study
 
@@ -30,7 +29,9 @@ def test_points_come_first_and_a_list_of_them_costs_one_use_of_the_test_images(t
     assert record.trials[3].params == {"cls.block": 3, "cls.init_std": 0.02}
     assert len(record.trials) == 5 and record.trials[4].params["cls.block"] < 3  # the second point is the paper control
     record = run_here(study, out, "search.first=[{cls.init_std: 5}, {cls.init_std: 6}, {cls.init_std: 5}]")
-    assert [trial.params["cls.init_std"] for trial in record.trials[5:]] == [5, 6] and len(record.head.verdicts) == 2
+    assert [trial.params["cls.init_std"] for trial in record.trials[5:]] == [5, 6] and len(
+        record.manifest.verdicts
+    ) == 2
 
 
 @pytest.mark.parametrize("sampler", ["tpe", "grid"])
@@ -45,7 +46,7 @@ def test_steps_and_conditions_shape_the_space(toys, tmp_path, sampler):
     points = {tuple(trial.params.values()) for trial in suggested(study, tmp_path / "out")}
     shapes = [("constant",), ("cosine", 1), ("cosine", 2, 0.5)]
     assert points == {(*shape, smoothing) for shape in shapes for smoothing in (0.1, 0.2, 0.3)}
-    stored = Record.open(tmp_path / "out").head.study
+    stored = Record.open(tmp_path / "out").manifest.study
     assert list(override(stored, ["space.train.weight_decay=[1]"], "").when) == ["train.warmup_epochs"]
 
 
@@ -89,7 +90,7 @@ def test_python_gives_mappings_and_gets_a_frame_and_an_optuna_study(toys, search
     with without_ray():
         status = search.run(study, tmp_path / "out", overrides=overrides)
     assert {trial["params"]["cls.block"] for trial in status["trials"][3:]} == {2, 3}
-    assert Record.open(tmp_path / "out").head.study.description == overrides["description"]
+    assert Record.open(tmp_path / "out").manifest.study.description == overrides["description"]
 
     assert [point["epoch"] for point in search.trials(searched.folder).curve[0]] == [1, 2, 3]
     storage = f"sqlite:///{tmp_path}/optuna.db"

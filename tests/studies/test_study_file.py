@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from cdcls import InputError
 from search.study import Range, load_study, shipped_studies
-from search.study.reader import parse_yaml
+from search.study.yaml_reader import parse_yaml
 from tests.toys import cli, write_study
 
 DATA = "source: s\ntargets: {t: t}\n"

@@ -8,12 +8,13 @@ import cdcls
 import search
 from cdcls import InputError
 from cdcls.fewshot import Evaluator, accuracy
+from search.design.work import Work
 from search.explain import explaining_study
 from search.exporting import write_best
+from search.kinds import kind_of
 from search.launch.request import requested_study
-from search.record import Record
-from search.schedule import ranking
-from search.schedule.forecast import Work, forecast
+from search.record import Record, ranking
+from search.record.formats import FORMAT
 from search.study import load_study
 from search.tracking.mirror import Mirror
 from search.tracking.store import Store
@@ -32,8 +33,8 @@ def control(record, name):
 
 
 def test_the_forecast_counts_each_tuning(tuned):
-    work = sum(forecast(tuned.head).values(), Work())
-    searched, rungs = ranking.of_kind(tuned, "search"), tuned.head.study.rungs()
+    work = sum(kind_of(tuned).forecast().values(), Work())
+    searched, rungs = ranking.of_kind(tuned, "search"), tuned.manifest.study.rungs()
     assert rungs == [1] and work.rung_tunings == len(searched)
     assert work.tunings == pytest.approx(sum(bool(trial.tune and trial.results) for trial in tuned.trials), abs=1)
 
@@ -46,11 +47,11 @@ def test_a_dry_run_times_tuning_where_there_is_any(toys, tmp_path, tune):
 
 
 def test_a_trials_score_is_its_best_combinations(toys, tuned, tmp_path):
-    pools, scores = launch_here(tuned.head.study, tmp_path / "out")[1].pools("select"), {}
+    pools, scores = launch_here(tuned.manifest.study, tmp_path / "out")[1].pools("select"), {}
     for values in product(*TUNE.values()):
         settings = control(tuned, "untrained").settings.replace(dict(zip(TUNE, values, strict=True)))
         evaluator = Evaluator(cdcls.load(toys.backbone, device="cpu", features=settings.features.dotted()))
-        found = [evaluator.outcomes(pool, tuned.head.study.evaluation, settings.adapt) for pool in pools.values()]
+        found = [evaluator.outcomes(pool, tuned.manifest.study.evaluation, settings.adapt) for pool in pools.values()]
         scores[str(values)] = np.mean([accuracy(each) for shots in found for each in shots.values()])
     trial = control(tuned, "tuned")
     assert len(set(scores.values())) > 4 and trial.score == pytest.approx(max(scores.values()))
@@ -67,7 +68,7 @@ def test_all_but_the_stock_backbone_are_tuned_and_a_confirmation_keeps_the_choic
             assert (trial.settings.features, trial.settings.adapt) == (original.features, original.adapt)
     assert control(tuned, "untrained").settings.features.dotted()["parts"] == ["cls"]
     assert sum(trial.images for trial in tuned.trials) == pytest.approx(
-        sum(work.images for work in forecast(tuned.head).values()), rel=0.2
+        sum(work.images for work in kind_of(tuned).forecast().values()), rel=0.2
     )
 
 
@@ -77,13 +78,13 @@ def test_the_answer_divides_the_gain(tuned, tmp_path, winner):
     for trial in ranking.seeds_of(record, control(record, winner)):
         trial.results["select"].accuracies = {"near": {1: 101}}
         record.save_trial(trial)
-    record.head.verdicts = []
-    record.save_head()
+    record.manifest.verdicts = []
+    record.save_manifest()
     status = search.status(run_here(record.folder, record.folder).folder)
     gains = {(each["name"], each["against"]): each for each in status["comparisons"] if each["target"] is None}
     tuning = gains["tuned", "untrained"]
     assert f"head alone give {tuning['difference']:+.2f} points (95% interval {tuning['low']:+.2f}" in status["answer"]
-    assert "Tuning is no evidence for CD-CLS" in status["answer"]
+    assert "features and head does not show that CD-CLS helps" in status["answer"]
     if winner == "tuned":
         assert "none of its gain comes from training" in status["answer"]
     else:
@@ -93,7 +94,7 @@ def test_the_answer_divides_the_gain(tuned, tmp_path, winner):
 
 
 def test_a_tuned_export_reproduces_its_scores_and_predicts_with_its_choice(toys, tuned, tmp_path):
-    best = ranking.best_trial(tuned)
+    best = kind_of(tuned).best_trial()
     search.export(tuned.folder, model := tmp_path / "model")
     for part, result in best.results.items():
         evaluated = cli("evaluate", model, "--data", toys.near, "--data", toys.far, "--part", part, "--json").json()
@@ -109,8 +110,8 @@ def test_a_tuned_export_reproduces_its_scores_and_predicts_with_its_choice(toys,
 
 
 def test_mlflow_gets_a_tuned_setting_once_it_is_chosen(tuned, tmp_path):
-    early = run_here(tuned.head.study, out := tmp_path / "out", reports=1)
-    for record in (early, run_here(tuned.head.study, out)):
+    early = run_here(tuned.manifest.study, out := tmp_path / "out", reports=1)
+    for record in (early, run_here(tuned.manifest.study, out)):
         mirror = Mirror(Store(out), record)
         for trial in record.trials[:4]:
             mirror.write_trial(trial)
@@ -145,7 +146,7 @@ def test_a_study_with_uneven_queries_is_compared_on_them(toys, tmp_path):
 
 
 def test_a_winner_is_explained_and_trained_again_with_its_choice(tuned, tmp_path):
-    best = ranking.best_trial(tuned)
+    best = kind_of(tuned).best_trial()
     explaining = explaining_study(tuned)
     assert not explaining.tune and explaining.arm_settings("winner").features == best.settings.features
     write_best(tuned, best, tmp_path)
@@ -187,9 +188,9 @@ def test_a_released_folder_goes_on_with_the_shipped_study_of_its_release(toys, t
     else:
         toy += [f"source={toys.source}", f"trial.backbone.name={toys.backbone}", "trial.cls.block=1"]
     record = run_here(load_study(name, toy, as_of_format=1), out := tmp_path / "out")
-    head = record.head.model_dump_json(exclude={"first_format"})
-    (out / "study.json").write_text(head.replace('"format":2', '"format":1'))
+    head = record.manifest.model_dump_json(exclude={"first_format"})
+    (out / "study.json").write_text(head.replace(f'"format":{FORMAT}', '"format":1'))
     for trials in (2, 3):
         resumed = run_here(name, out, *toy, f"search.trials={trials}")
-        assert not resumed.head.study.tune and len(resumed.trials) == len(record.trials) + trials - 1
+        assert not resumed.manifest.study.tune and len(resumed.trials) == len(record.trials) + trials - 1
     assert requested_study(name, tmp_path / "new").tune

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 import pytest
 
 from search.runner import janitor
-from search.runner.quiet import without_dashboard
+from search.runner.ray_defaults import without_dashboard
 
 
 @contextmanager

@@ -12,7 +12,7 @@ import pytest
 
 import search
 from search.record import Record, is_study
-from search.runner.local import Size, local_ray
+from search.runner.local import ResourceBundle, local_ray
 from tests.clusters.studies import held_trials, write_held_study
 from tests.system.clusters import loopback_cluster
 from tests.toys import COMMAND, ROOT, cli, wait_for, write_study
@@ -60,7 +60,7 @@ def test_a_local_ray_needs_no_home_and_leaves_other_clusters_tokens_alone(cluste
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("HOME", str(tmp_path))
-        with local_ray(Size(1, 0)):
+        with local_ray(ResourceBundle(1, 0)):
             assert ray.get(ray.remote(lambda: 1).remote()) == 1
     assert not list(tmp_path.iterdir())
     with ray.init(address=cluster.address):

@@ -16,7 +16,7 @@ def test_trials_share_a_real_gpu_and_the_winner_leaves_it(toys, tmp_path):
     study, out, model = write_study(tmp_path / "study.yaml", toys, changes), tmp_path / "out", tmp_path / "model"
     status = json.loads(command("search", study, "--out", out, "--json").stdout)
     assert status["state"] == "finished" and {trial["state"] for trial in status["trials"]} <= {"complete", "pruned"}
-    assert Record.open(out).head.launches[-1].hardware == [torch.cuda.get_device_name()]
+    assert Record.open(out).manifest.launches[-1].hardware == [torch.cuda.get_device_name()]
 
     cli("export", out, "--out", model)
     evaluate = ["evaluate", model, "--data", toys.near, "--data", toys.far, "--part", "select", "--json"]

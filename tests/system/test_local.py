@@ -14,7 +14,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import search
-from search.record import Record, is_study, read_head
+from search.record import Record, is_study, read_manifest
 from tests.toys import (
     COMMAND,
     ROOT,
@@ -109,7 +109,7 @@ def test_a_thread_that_collects_garbage_does_not_crash_rays_shutdown():
     """In a search, that thread is MLflow's, and the garbage is what Tune leaves behind."""
     code = """
 import gc, threading, time
-from search.runner.local import Size, local_ray
+from search.runner.local import ResourceBundle, local_ray
 
 def litter(cycles):
     while cycles:
@@ -117,7 +117,7 @@ def litter(cycles):
         junk = [[] for _ in range(9000)]
         time.sleep(0.0005)
 
-with local_ray(Size(1, 0)):
+with local_ray(ResourceBundle(1, 0)):
     import ray
     gc.set_threshold(700, 1, 1)
     gc.collect()
@@ -140,7 +140,7 @@ def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_pa
 
     def held(launches, number):
         record = Record.open(out) if is_study(out) else None
-        trials = record.trials[number : number + 1] if record and len(record.head.launches) == launches else []
+        trials = record.trials[number : number + 1] if record and len(record.manifest.launches) == launches else []
         return [(trial.state, len(trial.curve)) for trial in trials] == [("running", 1)]
 
     for launch, stop in enumerate([signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL], start=1):
@@ -159,14 +159,17 @@ def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_pa
         wait_for(
             lambda family=family: not any(process.is_running() and process.status() != "zombie" for process in family)
         )
-        assert read_head(out).state == ("running" if stop == signal.SIGKILL else "interrupted")
+        assert read_manifest(out).state == ("running" if stop == signal.SIGKILL else "interrupted")
         status = search.status(out)
         assert [each["state"] for each in [status, *status["trials"][3:]]] == ["interrupted", "dropped", "interrupted"]
 
     gate.touch()
-    broken, unbroken = run_here(study, out, views=True), run_here(study, tmp_path / "unbroken")
-    np.testing.assert_equal(*(load_file(each.weights_of(each.trials[4])) for each in (broken, unbroken)))
-    assert broken.trials[4].images == unbroken.trials[4].images
+    broken, unbroken = (
+        run_here(study, out, views=True),
+        run_here(study, tmp_path / "unbroken", "space={cls.block: [3]}"),
+    )
+    np.testing.assert_equal(*(load_file(each.weights_of(each.trials[-1])) for each in (broken, unbroken)))
+    assert broken.trials[-1].images == unbroken.trials[-1].images
     assert [run.info.status for run in mlflow_runs(out)[2]] == [*["FINISHED"] * 3, "KILLED", "FINISHED"]
 
 
@@ -186,9 +189,9 @@ def test_a_killed_worker_is_replaced_and_a_failure_is_shown(launched):
 
 
 def test_a_full_disk_stops_a_search_that_resumes_once_there_is_space(toys, tmp_path):
-    changes = faulty("full", tmp_path / "mended") | {"resources.max_concurrent": 1, "trial.train.epochs": 1}
+    changes = faulty("full", tmp_path / "fixed") | {"resources.max_concurrent": 1, "trial.train.epochs": 1}
     study, out = write_study(tmp_path / "study.yaml", toys, changes), tmp_path / "out"
     assert "The disk is full" in command("search", study, "--out", out, status=1).stderr
     assert search.status(out)["state"] == "interrupted"
-    (tmp_path / "mended").touch()
+    (tmp_path / "fixed").touch()
     assert [trial.state for trial in run_here(study, out).trials] == ["complete"] * 9

@@ -17,9 +17,9 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import search.report.page
+from search.kinds import kind_of
 from search.record import Record, driver_lock
-from search.report.refresher import Refresher
-from search.schedule import ranking
+from search.report.refresher import ReportRefresher
 from tests.toys import COMMAND, cli, command, mlflow_runs, run_here, wait_for, write_study
 
 # Root may write anywhere, unless it gives up the right to.
@@ -58,7 +58,7 @@ def test_the_report_gives_the_answer_and_links_to_its_files(browser, searched, t
     open_report(browser, path, width=380).close()
     page = open_report(browser, path)
     expect(page.locator("#answer")).to_contain_text("The winner is")
-    expect(page.locator("#leaderboard tr.best td").first).to_have_text(str(ranking.best_trial(searched).of))
+    expect(page.locator("#leaderboard tr.best td").first).to_have_text(str(kind_of(searched).best_trial().of))
     assert {"Paired differences", "What each axis does", "Parallel coordinates", "Learning curves"} <= set(
         page.evaluate("[...document.images].map(image => image.alt)")
     )
@@ -82,13 +82,13 @@ def drawing_for_ever_once_told(told):
 def test_the_page_follows_a_running_study_and_does_not_outlive_it(browser, searched, tmp_path, monkeypatch):
     monkeypatch.setattr(search.report.page, "HEARTBEAT", 0.2)
     monkeypatch.setattr(search.report.page, "draw", drawing_for_ever_once_told(told := threading.Event()))
-    record, path = run_here(searched.head.study, tmp_path / "out", reports=0), tmp_path / "out/report.html"
+    record, path = run_here(searched.manifest.study, tmp_path / "out", reports=0), tmp_path / "out/report.html"
     (tmp_path / "out/report").mkdir()
     (tmp_path / "out/report/old.csv").touch()
     with driver_lock(record.folder):
-        record.head.state = record.trials[0].state = "running"
-        record.save_head()
-        (refresher := Refresher(record.folder)).start()
+        record.manifest.state = record.trials[0].state = "running"
+        record.save_manifest()
+        (refresher := ReportRefresher(record.folder)).start()
         wait_for(path.exists)
         page = open_report(browser, path, now=0)
         expect(page.locator("#state")).to_have_text("in progress")
@@ -155,8 +155,8 @@ def test_a_read_only_study_is_reported_elsewhere(won, tmp_path):
 @contextmanager
 def cdcls_ui(*folders):
     """Its address, on a port that was busy."""
-    with socket.create_server(("127.0.0.1", 0)) as busy:
-        port = busy.getsockname()[1]
+    with socket.create_server(("127.0.0.1", 0)) as running:
+        port = running.getsockname()[1]
         arguments = [*BOUND_BY_PERMISSIONS, *COMMAND, "ui", *folders, "--port", str(port)]
         with subprocess.Popen(arguments, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
             try:
@@ -203,7 +203,7 @@ def open_runs(browser, address, script=""):
 
 def expect_winner(page, record, row=0):
     """Marked, with its scores and settings, and all on the first screen."""
-    best = ranking.best_trial(record)
+    best = kind_of(record).best_trial()
     expect(page.locator(f'[row-index="{row}"]').get_by_role("link")).to_have_text(
         f"★ {best.number} {best.name} seed 1000"
     )
@@ -221,14 +221,14 @@ def expect_winner(page, record, row=0):
 def use_the_winner(page, record, toys, tmp_path):
     """Read the answer, download the model, and go back to the table."""
     page.get_by_role("link", name="★").click()
-    expect(page.get_by_text(f"The winner is trial {ranking.best_trial(record).of} (")).to_be_in_viewport()
+    expect(page.get_by_text(f"The winner is trial {kind_of(record).best_trial().of} (")).to_be_in_viewport()
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_text("model.zip").first.click()
     with page.expect_download() as started:
         page.locator('button[data-component-id*="artifactview"]').click()  # an icon without a name
     started.value.save_as(model := tmp_path / started.value.suggested_filename)
     evaluated = cli("evaluate", model, "--data", toys.near, "--data", toys.far, "--json").json()
-    assert evaluated["accuracy"] == pytest.approx(ranking.best_trial(record).results["test"].score, abs=0.2)
+    assert evaluated["accuracy"] == pytest.approx(kind_of(record).best_trial().results["test"].score, abs=0.2)
     assert "class0" in cli("predict", model, next(toys.near.glob("class0/*")), "--support", toys.near).out
     while "/runs/" in page.url:
         page.go_back()

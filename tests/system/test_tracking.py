@@ -10,8 +10,8 @@ import pytest
 
 import cdcls
 from search.exporting import write_best
+from search.kinds import kind_of
 from search.record import Record
-from search.schedule import ranking
 from search.tracking.store import Store
 from search.tracking.ui import caught_up
 from tests.toys import cli, mlflow_runs, run_here
@@ -59,7 +59,7 @@ def test_sending_everything_again_doubles_nothing(won, out):
     client, parent, runs = catch_up(out)
     client.delete_tag(runs[0].info.run_id, "cdcls.revision")  # as if a kill had come just before it was set
     client.update_run(runs[0].info.run_id, "RUNNING")
-    client.create_run(parent.info.experiment_id, tags={"cdcls.study": won.head.id, "trial": "1"})  # a late answer
+    client.create_run(parent.info.experiment_id, tags={"cdcls.study": won.manifest.id, "trial": "1"})  # a late answer
     again = catch_up(out)[2]
     assert len(again) == len(runs) and "RUNNING" not in {run.info.status for run in again}
     assert again[1].data.metrics == pytest.approx(runs[1].data.metrics)
@@ -84,10 +84,10 @@ def test_children_follow_a_parent_that_was_made_anew(out):
 
 
 def test_a_winner_that_is_no_longer_one_loses_its_mark_and_its_test_score(won, out):
-    run_here(won.head.study.updated(search=won.head.study.search.replace({"trials": 9})), out, reports=0)
+    run_here(won.manifest.study.updated(search=won.manifest.study.search.replace({"trials": 9})), out, reports=0)
     _, parent, runs = catch_up(out)
-    best = ranking.best_trial(Record.open(out))
-    assert best.number != ranking.best_trial(won).number and math.isnan(parent.data.metrics["best_test_score"])
+    best = kind_of(Record.open(out)).best_trial()
+    assert best.number != kind_of(won).best_trial().number and math.isnan(parent.data.metrics["best_test_score"])
     for marked in (lambda run: "best" in run.data.tags, lambda run: "★" in run.info.run_name):
         assert [run for run in runs if marked(run)] == [runs[best.number]]
     assert parent.data.metrics["best_score"] == round(best.score, 2)
@@ -118,6 +118,6 @@ def test_only_damage_counts_as_damage(out, monkeypatch):
 
 def test_a_search_goes_on_while_the_ui_is_starting(won, out):
     with caught_up(out, write_best):
-        extended = run_here(out, out, f"search.trials={won.head.study.search.trials + 1}")
-    assert len(extended.trials) > len(won.trials) and extended.head.state == "finished"
+        extended = run_here(out, out, f"search.trials={won.manifest.study.search.trials + 1}")
+    assert len(extended.trials) > len(won.trials) and extended.manifest.state == "finished"
     assert len(catch_up(out)[2]) == len(extended.trials)

@@ -1,0 +1,47 @@
+"""Listing, checking and caching many images: time should grow in proportion, and memory stay flat.
+
+python -m benchmarks.speed.data_scaling [--size 112]
+"""
+
+import argparse
+import io
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+MEASURE = """
+import resource, sys, time
+started = time.perf_counter()
+from cdcls.data import DataSpec, evaluation_pixels, open_dataset
+dataset = open_dataset(DataSpec(path=sys.argv[1]))
+dataset.fingerprint
+pixels = evaluation_pixels(dataset, int(sys.argv[2]))
+seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(f"{seconds:.1f} s, peak memory {peak / 1024:.0f} MB, cache {pixels.nbytes / 1e6:.0f} MB")
+"""
+
+
+def write_images(folder, count):
+    """64 px JPEGs, as EuroSAT's. Bytes after the image's end make each file distinct."""
+    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save(jpeg := io.BytesIO(), "JPEG")
+    for index in range(count):
+        path = folder / f"class{index % 100}" / f"{index}.jpg"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(jpeg.getvalue() + str(index).encode())
+
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--size", default="112")
+size = parser.parse_args().size
+for count in (10_000, 100_000):
+    with tempfile.TemporaryDirectory() as scratch:
+        write_images(Path(scratch, "data"), count)
+        for label in ("first time", "again"):
+            print(f"{count:,} images, {label}: ", end="", flush=True)
+            environment = os.environ | {"CDCLS_CACHE": f"{scratch}/cache"}
+            subprocess.run([sys.executable, "-c", MEASURE, f"{scratch}/data", size], env=environment, check=True)

@@ -1,0 +1,129 @@
+"""An ablation: every named arm is trained with several seeds, and the arms are compared on the test images."""
+
+import logging
+from collections.abc import Set
+from dataclasses import replace
+from typing import Any
+
+from cdcls.errors import InputError, counted, first_few
+from cdcls.settings import Part, TrialSettings
+from search.design.requests import TrialRequest, reseeded, tuning_grid
+from search.design.work import Work, work_of
+from search.kinds.base import Groups, Pair, StudyKind
+from search.record import Record, Trial, ranking
+from search.study import Study
+from search.wording.labels import seeds_text
+from search.wording.sentences import ONE_SEED, uneven_sentences, verdict_text
+
+log = logging.getLogger(__name__)
+
+MOST_TRIALS = 10_000  # they are all recorded at the start
+
+
+class Ablation(StudyKind):
+    name, command = "ablation", "ablate"
+    unused_keys = {"space", "confirm"}
+    keeps_optimizer = False
+    has_many_comparisons = True
+
+    @classmethod
+    def prepare(cls, study: Study, previous: Record | None) -> Study:
+        count = len(study.arms) * _most_seeds(study)
+        already_recorded = len(previous.trials) if previous else 0
+        if count > max(MOST_TRIALS, already_recorded):
+            raise InputError(
+                f"arms: {len(study.arms):,} arms with {_most_seeds(study)} seeds are {count:,} trials, and an ablation "
+                f"has at most {MOST_TRIALS:,}. Lower seeds or max_seeds, or search among the arms with `space`."
+            )
+        return study
+
+    @classmethod
+    def check_targets(cls, study: Study, parts: Set[Part]) -> None:
+        if "test" not in parts:
+            raise InputError(
+                "targets: An ablation reports on test images, and no target has any. Give one the role split or test."
+            )
+        if "select" not in parts and _most_seeds(study) > study.seeds:
+            log.warning("No target has selection images to judge the seeds' spread on, so max_seeds adds none.")
+
+    @classmethod
+    def fixed_settings(cls, study: Study) -> dict[str, TrialSettings]:
+        return {f"arms.{name}": study.arm_settings(name) for name in study.arms}
+
+    def opening_trials(self) -> list[TrialRequest]:
+        return self._seed_by_seed(self.least_seeds)
+
+    def _seed_by_seed(self, count: int) -> list[TrialRequest]:
+        """Every arm's first seed, then every arm's second, so that a study that is cut short has all arms."""
+        arms = [self._arm_seeds(name, count) for name in self.study.arms]
+        return [seeds[index] for index in range(count) for seeds in arms if index < len(seeds)]
+
+    def _arm_seeds(self, name: str, count: int) -> list[TrialRequest]:
+        settings, params = self.study.arm_settings(name), self.study.arm_values(name)
+        tune = tuning_grid(self.study, settings, params)
+        seeds = reseeded(self.manifest, settings, 0, count)
+        return [TrialRequest(name, "arm", each, params=params, tune=tune) for each in seeds]
+
+    def candidates(self) -> Groups:
+        """Each arm of the study as it is now, with the seeds that it asks for."""
+        trials, groups = ranking.of_kind(self.record, "arm"), {}
+        for name, arm in self.study.arms.items():
+            first = int(arm.get("train.seed", self.study.trial.train.seed))
+            by_index = {(trial.settings.train.seed - first) % 2**31: trial for trial in trials if trial.name == name}
+            groups[name] = [by_index[index] for index in range(self.most_seeds) if index in by_index]
+        return groups
+
+    @property
+    def least_seeds(self) -> int:
+        return self.study.seeds
+
+    @property
+    def most_seeds(self) -> int:
+        return _most_seeds(self.study)
+
+    def seeds_for(self, first: Trial, count: int) -> list[TrialRequest]:
+        return self._arm_seeds(first.name, count)
+
+    def _stages(self, seeds: int) -> dict[str, Work]:
+        requests = self._seed_by_seed(seeds)
+        already_tuned = [replace(request, tune={}) for request in requests]
+        test = work_of(self.manifest, already_tuned, "test", train=False)
+        return {"arms": self._work_with_baselines(requests), "test": test}
+
+    def pairs_to_compare(self, groups: Groups, winner: str | None) -> list[Pair]:
+        return self.study.pairs()
+
+    def _verdict_settings(self) -> list[Any]:
+        study = self.study
+        return [study.pairs(), [study.seeds, study.max_seeds] if study.max_seeds else study.seeds]
+
+    def answer(self) -> list[str]:
+        verdict, trials = self.current_verdict(), self.record.trials
+        if verdict is None or not verdict.overall:
+            ended = sum(not trial.unfinished for trial in trials)
+            return [f"{ended} of {counted(len(trials), 'trial')} have ended, and no arms have been compared."]
+        overall = verdict.overall
+        seeds = seeds_text(self.least_seeds, max(map(len, self.candidates().values())))
+        corrected = ", corrected for their number" if len(overall) > 1 else ""
+        sentences = [f"{counted(len(overall), 'comparison')} on test images, {seeds} an arm{corrected}."]
+        for outcome in ("better", "worse"):
+            decided = [each for each in overall if each.verdict == outcome]
+            texts = [f"{each.name} against {each.against} ({each.difference:+.2f})" for each in decided]
+            if texts:
+                sentences.append(f"{outcome.capitalize()}: {first_few(texts, 8, '; ')}.")
+        for each in overall:
+            if each.is_open:
+                sentences.append(f"{each.name} against {each.against}: {verdict_text(each, verdict)}")
+        if self.manifest.source and not verdict.varies_seeds:
+            sentences.append(ONE_SEED)
+        return sentences + uneven_sentences(ranking.of_kind(self.record, "arm"))
+
+    def design_lines(self) -> list[str]:
+        return [f"Arms:       {', '.join(self.study.arms)}; {seeds_text(self.least_seeds, self.most_seeds)} each"]
+
+    def _reported(self) -> Groups:
+        return self.candidates()  # also before the verdict, with the arms that an earlier one tested
+
+
+def _most_seeds(study: Study) -> int:
+    return max(study.seeds, study.max_seeds or 0)

@@ -1,0 +1,46 @@
+"""A single training with the study's fixed settings: `cdcls train`."""
+
+from search.design.requests import TrialRequest, tuning_grid
+from search.kinds.base import Groups, StudyKind
+from search.record import Record, ranking
+from search.study import Study
+from search.wording.labels import params_text
+from search.wording.sentences import tuned_values, uneven_sentences
+
+
+class SingleTraining(StudyKind):
+    name = command = "train"
+    needs_ray = False
+
+    @classmethod
+    def prepare(cls, study: Study, previous: Record | None) -> Study:
+        return study.without_variation()
+
+    def opening_trials(self) -> list[TrialRequest]:
+        settings = self.study.trial
+        tune = tuning_grid(self.study, settings)
+        return [TrialRequest("trial", "arm", settings, tune=tune, clusters=self._given_clusters())]
+
+    def _given_clusters(self) -> list[int] | None:
+        """The study's own `clusters`, unless they are for other classes or another number of domains."""
+        given, count = list(self.study.clusters or ()), self.study.trial.clusters_needed(self.manifest.classes)
+        fits = count and len(given) == self.manifest.classes and set(given) == set(range(count))
+        return given if fits else None
+
+    def candidates(self) -> Groups:
+        return {"trial": ranking.of_kind(self.record, "arm")[-1:]}
+
+    @property
+    def needs_verdict(self) -> bool:
+        return self.study.test
+
+    def answer(self) -> list[str]:
+        trial = self.best_trial()
+        if trial is None:
+            return ["No trial has completed."]
+        text = f"The trial scores {trial.score:.2f} on the selection images"
+        if "test" in trial.results:
+            text += f" and {trial.results['test'].score:.2f} on the test images"
+        if tuned := tuned_values(trial):
+            text += f", with {params_text(tuned)}"
+        return [f"{text}.", *uneven_sentences([trial])]

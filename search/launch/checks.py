@@ -1,0 +1,91 @@
+"""The mistakes in a study that can be found before any training."""
+
+import logging
+from collections.abc import Iterator
+from itertools import product
+from typing import Any
+
+from cdcls.adapt import make_head
+from cdcls.data import Dataset
+from cdcls.errors import InputError, suggest
+from cdcls.fewshot import Target
+from cdcls.methods.user import check_user_methods
+from cdcls.model import Backbone
+from cdcls.model.features import pieces_of
+from cdcls.settings import TrialSettings
+from search.design.requests import tuning_grid
+from search.kinds import StudyKind
+from search.study import Study
+
+log = logging.getLogger(__name__)
+
+
+def check_targets(study: Study, kind: type[StudyKind], targets: dict[str, Target]) -> None:
+    parts = {part for target in targets.values() for part in target.pools}
+    kind.check_targets(study, parts)
+    if study.tune and "select" not in parts:
+        raise InputError("tune chooses on selection images, and no target has any. Give one the role split.")
+    if study.evaluation.disjoint_groups:  # whether the groups leave enough queries shows only in drawing
+        for (name, target), shot in product(targets.items(), study.evaluation.shots):
+            try:
+                for pool in target.pools.values():
+                    pool.episodes(study.evaluation, shot)
+            except InputError as error:
+                raise InputError(f"targets.{name}: {error}") from None
+
+
+def settings_to_check(
+    study: Study, kind: type[StudyKind], as_exported: dict[str, Any]
+) -> Iterator[tuple[str, TrialSettings]]:
+    """Enough of the study's possible trials to find what could be wrong with any, each with its key in the file."""
+    fixed = kind.fixed_settings(study)
+    yield from fixed.items()  # first, so that nothing else is blamed for their faults
+    first = next(iter(fixed.values()))
+    for name, choices in study.tune.items():
+        for value in choices:
+            yield f"tune.{name}", first.replace({name: value, "cls.block": 1})
+    yield from kind.derived_settings(study, as_exported)
+
+
+def check_tune(study: Study) -> None:
+    """Refuse a head in `tune` that trains a token, because tuning embeds each image only once."""
+    heads = {name: choices for name, choices in study.tune.items() if name.startswith("adapt.")}
+    corners = [study.trial.model_copy(update={"adapt": adapt}) for adapt in study.adaptations()]
+    tuned = [corner for corner in corners if tuning_grid(study, corner)]
+    for corner, values in product(tuned, product(*heads.values())):
+        chosen = dict(zip(heads, values, strict=True))
+        if make_head(corner.replace(chosen).adapt).trains_tokens:
+            raise InputError(f"tune: {chosen} would train a token in every episode. Set trial.adapt.cls: fix.")
+    if study.tune and len(tuned) < len(corners):
+        log.warning("Trials whose head trains a token are not tuned.")
+
+
+def check_settings(
+    settings: TrialSettings, backbone: Backbone, source: Dataset | None, targets: dict[str, Target]
+) -> None:
+    backbone.check_size(settings.backbone.image_size)
+    if settings.cls.block > (depth := backbone.architecture.depth):
+        raise InputError(
+            f"cls.block is {settings.cls.block}, but {settings.backbone.name} has {depth} blocks. Use 1 to {depth}."
+        )
+    make_head(settings.adapt)
+    pieces_of(settings.features, depth, settings.cls.block)
+    if source is None:
+        return
+    train, count, classes = settings.train, settings.domains.count, len(source.classes)
+    if count != "classes" and count > classes:
+        raise InputError(f"domains.count is {count}, but the source has {classes} classes. Use 0 to {classes}.")
+    smallest = min(source.class_counts().values())
+    if train.objective == "protonet" and (classes < train.way or smallest < train.shot + train.queries):
+        raise InputError(
+            f"protonet's episodes need {train.way} classes of {train.shot + train.queries} images, but the source has "
+            f"{classes} classes, and the smallest has {smallest}. Lower train.way, train.shot or train.queries."
+        )
+    style_targets = [name for name, target in targets.items() if "select" in target.pools]
+    if train.styles and not style_targets:
+        raise InputError("train.styles come from selection images, and no target has any. Give one the role split.")
+    for name in set(() if train.styles == "targets" else train.styles) - set(style_targets):
+        raise InputError(
+            f"train.styles: {name!r} is not a target with selection images. {suggest(name, style_targets)}"
+        )
+    check_user_methods(settings)

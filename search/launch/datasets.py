@@ -1,0 +1,75 @@
+"""Opening a study's source and targets, splitting the targets, and describing them for the record."""
+
+import logging
+from dataclasses import dataclass
+
+import numpy as np
+
+from cdcls.data import Dataset, open_dataset
+from cdcls.data.published import seen_in_pretraining
+from cdcls.digests import digest
+from cdcls.errors import counted, first_few
+from cdcls.fewshot import Target, split_target
+from cdcls.settings import Part
+from search.launch.inheritance import inheritance_of
+from search.record import DatasetInfo, Record
+from search.record.formats import tracks_used_images
+from search.record.images import UsedImages
+from search.study import Study
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class StudyData:
+    source: Dataset | None
+    targets: dict[str, Target]
+    used: UsedImages
+    unread_origins: list[str]  # those of `chosen_by` that were not found
+
+    def digests(self, part: Part) -> set[str]:
+        """The digests of all targets' selection images, or test images."""
+        pools = [target.pools[part] for target in self.targets.values() if part in target.pools]
+        return {pool.dataset.digests[row] for pool in pools for row in pool.rows}
+
+
+def open_data(study: Study, previous: Record | None) -> StudyData:
+    source = open_dataset(study.source, as_source=True) if study.source else None
+    inherited = inheritance_of(study, previous)
+    kept_from_test = inherited.images
+    if previous and not tracks_used_images(previous.manifest.first_format):
+        kept_from_test = set()
+    targets = {
+        name: split_target(open_dataset(spec), spec.role, study.evaluation, kept_from_test)
+        for name, spec in study.targets.items()
+    }
+    used = UsedImages(set(source.digests if source else ()), inherited.images)
+    return StudyData(source, targets, used, inherited.unread)
+
+
+def describe_dataset(name: str, dataset: Dataset, study: Study, target: Target | None = None) -> DatasetInfo:
+    info = DatasetInfo(
+        fingerprint=dataset.fingerprint,
+        layout=dataset.layout,
+        images=len(dataset),
+        classes=dataset.classes,
+        groups=dataset.group_count,
+        skipped_images=len(dataset.problems),
+        notes=dataset.remarks() + dataset.enlargement(study.trial.backbone.image_size),
+        scale=dataset.scale,
+    )
+    if target:
+        info.notes += seen_in_pretraining(dataset.classes)
+        info.skipped_classes = target.skipped_classes
+        info.parts = {part: len(pool.rows) for part, pool in target.pools.items()}
+        if target.moved:
+            info.split = digest(target.pools["test"].rows.tolist())
+            info.notes.append(f"Kept {counted(target.moved, 'image')} out of the test that trained or chose the model.")
+        if target.skipped_classes:
+            info.notes.append(f"Skipped the classes that are too small: {first_few(target.skipped_classes)}.")
+        if pool := target.pools.get("test"):
+            class_of_each_group = np.unique([pool.labels, pool.units], axis=1)[0]
+            info.fewest_groups = int(np.unique(class_of_each_group, return_counts=True)[1].min())
+    for note in info.notes:
+        log.warning("%s: %s", name, note)
+    return info

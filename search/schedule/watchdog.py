@@ -1,0 +1,51 @@
+"""Timing the running jobs, to end those that exceed `search.trial_time` and to warn of those that hang."""
+
+import logging
+import shlex
+import time
+
+from search.record import Record, Trial
+
+log = logging.getLogger(__name__)
+
+_LEAST_SILENCE = 60  # seconds before a warning
+_FIRST_SILENCE = 3600  # the same, while nothing tells how long an epoch takes
+_TIMES_THE_USUAL = 10
+
+
+class Watchdog:
+    def __init__(self, record: Record) -> None:
+        self.record = record
+        self._heard: dict[int, float] = {}  # when each job's worker started, or last reported
+        self._warned: set[int] = set()
+        self._longest = max((trial.seconds / len(trial.curve) for trial in record.trials if trial.curve), default=0.0)
+
+    def start(self, number: int) -> None:
+        """Start a job's clock. The wait for a worker does not count."""
+        self._heard[number] = time.monotonic()
+        self._warned.discard(number)
+
+    def heard(self, number: int, seconds: float) -> None:
+        self._longest = max(self._longest, seconds)
+        self.start(number)
+
+    def forget(self, number: int) -> None:
+        self._heard.pop(number, None)
+
+    def is_overdue(self, trial: Trial) -> bool:
+        """Whether the trial has run past `search.trial_time`. Also warns, once, of a silence that looks like a hang."""
+        if trial.number not in self._heard:
+            return False
+        silence = time.monotonic() - self._heard[trial.number]
+        patience = max(_LEAST_SILENCE, _TIMES_THE_USUAL * self._longest) if self._longest else _FIRST_SILENCE
+        if silence > patience and trial.number not in self._warned:
+            self._warned.add(trial.number)
+            drop = f"run `cdcls drop {shlex.quote(str(self.record.folder))} --trial {trial.number}`, or "
+            log.warning(
+                "Trial %d has been silent for %.0f min, far more than an epoch. If it hangs, %sset search.trial_time.",
+                trial.number,
+                silence / 60,
+                drop if trial.unfinished else "",
+            )
+        limit = self.record.manifest.study.search.trial_time
+        return limit is not None and silence + (trial.seconds if trial.unfinished else 0) > limit

@@ -1,0 +1,1 @@
+"""Results in words: short labels, and the sentences of a study's answer."""

@@ -1,0 +1,104 @@
+"""A search's result in a few sentences."""
+
+from cdcls.errors import counted
+from cdcls.settings import AFTER_TRAINING
+from search.record import Comparison, Record, Trial, Verdict, ranking
+from search.record.entries import STOCK_CONTROLS
+from search.wording.credit import credit_sentences
+from search.wording.labels import params_text
+from search.wording.sentences import ONE_SEED, interval_text, tuned_values, uneven_sentences, verdict_text
+
+
+def search_answer(record: Record, best: Trial, verdict: Verdict | None) -> list[str]:
+    """Who won, by how much against each control, and what that is evidence for."""
+    winner = ranking.original(record, best)
+    is_control, is_tested = winner.kind == "control", verdict and verdict.winner and verdict.comparisons is not None
+    if is_tested:
+        sentences = [f"The winner is {_described(winner)}."]
+    else:
+        score = f"{best.score:.2f} on the selection images"
+        sentences = [f"Best so far: {_described(winner)}, with {score}. It is not yet confirmed or tested."]
+    if is_control:
+        sentences += _why_a_control(record, winner, verdict)
+    if verdict and is_tested:
+        sentences.append(_scores_sentence(record, verdict, winner))
+        sentences += _comparison_sentences(record, winner, verdict)
+        sentences += _gain_sentences(record, verdict.overall)
+        if is_control:
+            sentences += _best_searched_sentences(record, verdict)
+    return sentences + uneven_sentences([best])
+
+
+def _described(trial: Trial) -> str:
+    if trial.kind != "control":
+        return f"trial {trial.number} ({params_text(trial.params) or 'the fixed settings'})"
+    if tuned := tuned_values(trial):
+        return f"the {trial.name} control ({params_text(tuned)})"
+    return f"the {trial.name} control"
+
+
+def _comparison_sentences(record: Record, trial: Trial, verdict: Verdict) -> list[str]:
+    own = [each for each in verdict.overall if each.name == trial.name]
+    sentences = [f"Against {each.against}: {verdict_text(each, verdict)}" for each in own]
+    for control in ranking.of_kind(record, "control"):
+        if control.name == "baseline" and any(each.against == "baseline" for each in own):
+            sentences += credit_sentences(record, trial, control, is_winner=trial.name == verdict.winner)
+    return sentences
+
+
+def _best_searched_sentences(record: Record, verdict: Verdict) -> list[str]:
+    for trial in ranking.of_kind(record, "search"):
+        score = ranking.test_score(record, verdict.groups.get(trial.name, []))
+        if score is not None:
+            scored = f"The best searched finalist, {_described(trial)}, has {score:.2f} on the test images."
+            return [scored, *_comparison_sentences(record, trial, verdict)]
+    return []
+
+
+def _why_a_control(record: Record, control: Trial, verdict: Verdict | None) -> list[str]:
+    searched = ranking.ranked(ranking.of_kind(record, "search"))
+    if not searched:
+        return []
+    confirmations = [ranking.seeds_of(record, trial) for trial in searched]
+    if verdict and any(confirmations) and not any(map(ranking.ranked, confirmations)):
+        return ["It won only because no searched finalist completed a confirmation."]
+    ahead = sum(trial.results["select"].score > control.results["select"].score for trial in searched)
+    if ahead:
+        return [f"{counted(ahead, 'searched trial')} scored higher in the search, but no finalist did when confirmed."]
+    return ["No searched trial beat that control."]
+
+
+def _gain_sentences(record: Record, overall: list[Comparison]) -> list[str]:
+    """How the winner's lead over the stock model divides into what tuning gave, and the rest."""
+    tuning = next((each for each in overall if each.name == "tuned" and each.against in STOCK_CONTROLS), None)
+    rest = next((each for each in overall if each.against == "tuned"), None)
+    if tuning is None:
+        return []
+    sentences = [f"Features and head alone give {interval_text(tuning)}: {tuning.verdict}."]
+    if record.manifest.study.model:
+        added = "The searched settings add"
+    elif any(name.startswith(AFTER_TRAINING) for name in record.manifest.study.space):
+        added = "Training, with the searched features and head, adds"
+    else:
+        added = "Training adds"
+    if rest:
+        sentences.append(f"{added} {interval_text(rest)}: {rest.verdict}.")
+    if record.manifest.source:
+        sentences.append("A gain from the choice of features and head does not show that CD-CLS helps.")
+    return sentences
+
+
+def _scores_sentence(record: Record, verdict: Verdict, winner: Trial) -> str:
+    assert verdict.winner
+    numbers = verdict.groups[verdict.winner]
+    trials = [record.trials[number] for number in numbers]
+    text = f"It scored {winner.score:.2f} in the search"
+    if trials[0].kind == "confirm" and len(trials) > 1:
+        text += f", {ranking.mean_score(trials):.2f} over {len(trials)} fresh seeds"
+    elif trials[0].kind == "confirm":
+        text += f", {trials[0].score:.2f} when confirmed"
+    tested = ranking.test_score(record, numbers)
+    text += "." if tested is None else f", and {tested:.2f} on the test images."
+    if record.manifest.source and not verdict.varies_seeds:
+        text += f" {ONE_SEED}"
+    return text
