@@ -29,7 +29,7 @@ def slots(node: ResourceBundle, share: ResourceBundle) -> int:
 
 
 def choose_share(resources: Resources, nodes: list[ResourceBundle], *, more_may_come: bool = False) -> ResourceBundle:
-    """The CPUs and GPUs that each trial gets. `nodes` are those that the cluster has or is known to be able to start."""
+    """The CPUs and GPUs that each trial gets. `nodes` are those that the cluster has or can start."""
     gpus = float(any(node.gpus for node in nodes)) if resources.gpus == "auto" else resources.gpus
     hosts = [node for node in nodes if node.cpus and node.gpus >= gpus]
     if resources.cpus != "auto":

@@ -268,5 +268,5 @@ class Study(Settings):
         return self.updated(chosen_by=[os.path.abspath(folder)])
 
     def updated(self, **changes: Any) -> Self:
-        """A copy with some keys changed. Keys that were never given stay unset, so that a `model` can still fill them."""
+        """A copy with some keys changed. Those never given stay unset, so that a `model` can still fill them."""
         return self.parse(self.model_dump(mode="json", exclude_unset=True) | changes)

@@ -103,7 +103,7 @@ class Store:
             return str(error)
 
     def _follow_move(self) -> None:
-        """Rewrite the artifacts' paths after the folder has moved. MLflow stores them absolute, and has no call for it."""
+        """Rewrite the artifacts' paths after the folder has moved. MLflow stores absolute ones."""
         here = str(self.artifact_location)
         with closing(sqlite3.connect(self.database)) as database, database:
             ours = (
