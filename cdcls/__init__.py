@@ -12,12 +12,13 @@ from cdcls.errors import InputError
 if TYPE_CHECKING:
     from cdcls.adapt import Head
     from cdcls.fewshot.classifier import FewShotClassifier
-    from cdcls.methods.base import Setup, Step
+    from cdcls.methods.base import Batch, Setup, Step
     from cdcls.methods.user import Method
     from cdcls.model import Classifier, Encoder, load
 
 __version__ = "0.3.0"
 __all__ = [
+    "Batch",
     "Classifier",
     "Encoder",
     "FewShotClassifier",
@@ -37,6 +38,7 @@ _HOMES = {
     "FewShotClassifier": "fewshot.classifier",
     "Head": "adapt",
     "Method": "methods.user",
+    "Batch": "methods.base",
     "Setup": "methods.base",
     "Step": "methods.base",
 }

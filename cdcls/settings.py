@@ -21,6 +21,7 @@ HEADS = {
     "finetune": "cdcls.adapt.finetune:Finetune",
     "transductive": "cdcls.adapt.transductive:Transductive",
 }
+BACKBONE_METHODS = {"norms": "cdcls.methods.parameters:Norms", "lora": "cdcls.methods.parameters:Lora"}
 VIEWS = {"one": 1, "flip": 2, "dihedral": 8}
 AFTER_TRAINING = ("features.", "adapt.")  # the settings that a trained model can still be given
 
@@ -46,6 +47,11 @@ class TrainSettings(Settings):
     """The head's learning rate. AdamW."""
     backbone_lr_scale: float = Field(1e-4, ge=0)
     """The backbone's learning rate divided by `train.lr`; 0 freezes the backbone."""
+    parameters: Literal["all", "norms", "lora"] = "all"
+    """What learns in the backbone, at its rate: everything, the layer norms and biases, or low-rank updates to the
+    attention's projections. The last two usually want a higher `train.backbone_lr_scale`."""
+    lora_rank: int = Field(8, ge=1, le=1024)
+    """The rank of those updates under `lora`."""
     schedule: Literal["constant", "cosine"] = "constant"
     """After the warm-up, `cosine` lowers every rate step by step, to zero at the end of the last epoch."""
     warmup_epochs: int = Field(0, ge=0)
@@ -83,6 +89,10 @@ class TrainSettings(Settings):
         inert = {"way", "shot", "queries"} if self.objective == "classifier" else {"batch_size"}
         if self.warmup_epochs >= self.epochs:
             inert.add("schedule")
+        if not self.backbone_lr_scale:
+            inert |= {"parameters", "lora_rank"}
+        elif self.parameters != "lora":
+            inert.add("lora_rank")
         return inert
 
 
@@ -109,6 +119,10 @@ class FeatureSettings(Settings):
     @classmethod
     def _order(cls, value: Any) -> Any:
         return value if isinstance(value, str) else tuple(sorted(set(value)))
+
+    def beyond_last_cls(self) -> dict[str, Any]:
+        """The settings by which these features are more than a stock ViT's: the last CLS token of one view."""
+        return self.model_dump(mode="json", exclude_defaults=True, exclude={"crop"})
 
 
 class AdaptSettings(Settings):

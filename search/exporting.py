@@ -61,6 +61,8 @@ def export_of(record: Record, trial: Trial) -> Export:
     scores: dict[str, Any] = {part: result.accuracies for part, result in trial.results.items()}
     scores |= {f"{part}, uneven queries": each.uneven for part, each in trial.results.items() if each.uneven}
     scores["score"] = trial.score
+    if "select" in trial.results and trial.tune:
+        scores["score, last CLS token"] = trial.results["select"].last_cls
     if trial is kind_of(record).best_trial():
         scores["summary"] = " ".join(kind_of(record).answer())
     origin = {

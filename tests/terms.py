@@ -10,6 +10,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import torch
+from torch.nn.utils.parametrize import register_parametrization
 
 import cdcls
 
@@ -90,6 +91,87 @@ class Probe(cdcls.Method):
     def loss(self, step):
         self.history = torch.cat([self.history, step.logits.detach().std()[None]])
         return self.history.mean() * step.logits.square().mean()
+
+
+class Scaled(torch.nn.Module):
+    def __init__(self, outputs):
+        super().__init__()
+        self.gain = torch.nn.Parameter(1 + 0.1 * torch.randn(outputs, 1))
+
+    def forward(self, weight):
+        return self.gain * weight
+
+
+class Gain(cdcls.Method):
+    """Parametrizes a weight that LoRA leaves alone, and one that it parametrizes too. Sets a frozen one."""
+
+    replayable = per_image = True
+
+    def prepare(self, vit):
+        self.kept = Scaled(vit.embed_dim)
+        register_parametrization(vit.blocks[0].mlp.fc2, "weight", self.kept)
+        register_parametrization(vit.blocks[1].attn.proj, "weight", Scaled(vit.embed_dim))
+        vit.patch_embed.proj.weight.requires_grad_(False).mul_(1.1)
+
+
+class Surgery(cdcls.Method):
+    """Changes the ViT in a way that no plain one can hold."""
+
+    def __init__(self, change):
+        super().__init__()
+        self.change = change
+
+    def prepare(self, vit):
+        block = vit.blocks[0]
+        if self.change == "adapter":
+            block.mlp = torch.nn.Sequential(block.mlp, torch.nn.Linear(vit.embed_dim, vit.embed_dim))
+        elif self.change == "activation":
+            block.mlp.act = torch.nn.ReLU()
+        elif self.change == "epsilon":
+            block.norm1.eps = 0.1
+        elif self.change == "forward":
+            block.mlp.forward = torch.relu
+        else:
+            block.register_forward_hook(lambda module, given, output: 2 * output)
+
+
+class Dropped(cdcls.Method):
+    def setup(self, setup):
+        self.shift = torch.nn.Parameter(torch.zeros(setup.width))
+
+    def output(self, block, x):
+        return x + self.shift
+
+
+class DroppedOnPurpose(Dropped):
+    training_only = True
+
+
+class OtherOptimizer(cdcls.Method):
+    def __init__(self, name):
+        super().__init__()
+        self.name = name
+
+    def optimizer(self, groups):
+        return torch.optim.SGD(groups, momentum=0.9) if self.name == "SGD" else getattr(torch.optim, self.name)(groups)
+
+
+class Clock(cdcls.Method):
+    replayable = True
+
+    def setup(self, setup):
+        self.register_buffer("steps", torch.zeros(()))
+
+    def loss(self, step):
+        self.steps += 1
+        return step.features.sum() * 0 + step.epoch
+
+
+class Branching(cdcls.Method):
+    replayable = True
+
+    def loss(self, step):
+        return step.features.mean().square() if step.features.mean() > 0 else None
 
 
 class Wrong(cdcls.Method):

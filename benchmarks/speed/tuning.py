@@ -15,7 +15,7 @@ import cdcls
 from cdcls import hardware
 from cdcls.data import Dataset, DataSpec, evaluation_pixels, open_dataset
 from cdcls.fewshot import Evaluator, Pool, split_target
-from cdcls.fewshot.tuning import best_combination
+from cdcls.fewshot.tuning import scored_combinations
 from cdcls.score import mean_accuracy
 from cdcls.settings import EvaluationSettings, TrialSettings
 from search.study import load_study
@@ -52,7 +52,7 @@ def measured(grid):
     evaluator.encoder = encoder.reading(encoder.module.features)
     evaluator.encoder.pieces = timed
     started = time.process_time()
-    best = best_combination(evaluator, pools, evaluation, TrialSettings(), grid)
+    best = scored_combinations(evaluator, pools, evaluation, TrialSettings(), grid)[0]
     return (
         sum(embedding),
         time.process_time() - started,

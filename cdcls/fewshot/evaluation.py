@@ -93,7 +93,8 @@ def predictions(features: PoolFeatures, episodes: Episodes, adapt: AdaptSettings
     _, way, shot = episodes.support.shape
     targets = _targets(way, shot, features.device)
     compact = len(features.pieces) > 1 and make_head(adapt).geometric
-    numbers = way * (shot + episodes.query.shape[2]) * (4 * way * shot if compact else features.width)
+    per_image = features.numbers_per_image(way * shot) if compact else features.width
+    numbers = way * (shot + episodes.query.shape[2]) * per_image
     budget = 2**21 if features.device.type == "cpu" else 2**26  # on a CPU, a batch should stay in the cache
     given = []
     for batch in _batches(episodes, max(1, budget // numbers)):

@@ -24,6 +24,10 @@ class PoolFeatures:
             return _gather(self._whole, rows)
         return torch.cat([_gather(piece, rows) for piece in self.pieces], dim=2)
 
+    def numbers_per_image(self, shots: int) -> int:
+        """How many numbers `coordinates` holds at once for each image of an episode with so many support images."""
+        return 4 * shots if self._is_small else 4 * shots + self.pieces[0].shape[1]
+
     def coordinates(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
         """Rows (E, S) and (E, Q) → (E, S, S + 1) and (E, Q, S + 1).
 

@@ -27,6 +27,10 @@ class Combination(NamedTuple):
     def accuracies(self) -> Accuracies:
         return {name: {shot: accuracy(each) for shot, each in shots.items()} for name, shots in self.outcomes.items()}
 
+    @property
+    def score(self) -> float:
+        return mean_accuracy(self.accuracies)
+
 
 def combinations(settings: TrialSettings, grid: Grid, depth: int) -> list[Combination]:
     """The grid's distinct combinations, not yet scored, less those that read a CLS token before it has joined."""
@@ -45,10 +49,10 @@ def combinations(settings: TrialSettings, grid: Grid, depth: int) -> list[Combin
     return list(distinct.values())
 
 
-def best_combination(
+def scored_combinations(
     evaluator: Evaluator, pools: Mapping[str, Pool], evaluation: EvaluationSettings, settings: TrialSettings, grid: Grid
-) -> Combination:
-    """The best combination over all targets and shots. A tie goes to the earlier; an empty grid has one."""
+) -> list[Combination]:
+    """The grid's combinations with their outcomes, the best first. A tie goes to the earlier; an empty grid has one."""
     candidates = combinations(settings, grid, evaluator.encoder.module.architecture.depth)
 
     def order(candidate: Combination) -> tuple[str, ...]:
@@ -62,4 +66,4 @@ def best_combination(
                 evaluator.embed(pool, [candidate.settings.features for candidate in group])
             for _, each, outcomes in group:
                 outcomes[name] = evaluator.outcomes(pool, evaluation, each.adapt, each.features)
-    return max(candidates, key=lambda candidate: mean_accuracy(candidate.accuracies))
+    return sorted(candidates, key=lambda candidate: -candidate.score)

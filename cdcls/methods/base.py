@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cdcls.schema import Settings
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from cdcls.settings import TrialSettings
+    from cdcls.training.pretrained import Pretrained
 
 
 @dataclass(frozen=True)
@@ -29,13 +30,18 @@ class Setup:
     """Copies of the source: one, and one more for each of `train.styles`."""
     clusters: list[int] | None
     """Each class's cluster, where the settings ask for clusters."""
+    pretrained: Pretrained | None = None
+    """A frozen copy of the pretrained model. Call it on images in [0, 1] for their final CLS outputs, (B, D)."""
 
 
 class Batch(NamedTuple):
+    """One step's images and labels. Change it with `batch._replace(images=...)`."""
+
     images: Tensor  # (B, 3, size, size) in [0, 1]
     labels: Tensor  # (B,)
     styles: Tensor  # (B,) 0 for the source as it is
     domains: Tensor | None = None  # (B,) each image's row of the domain tokens
+    targets: Tensor | None = None  # (B, classes) soft labels, which the cross-entropy then takes in place of `labels`
 
 
 class LeadingTokens(NamedTuple):
@@ -65,6 +71,8 @@ class Step:
     """Counted from 1."""
     logits: Tensor | None = None
     """(B, classes); under `protonet`, (queries, way) for the episode's queries, class after class."""
+    images: Tensor | None = None
+    """(B, 3, size, size) in [0, 1], as the model saw them."""
 
 
 class Hooks:
@@ -72,12 +80,24 @@ class Hooks:
 
     replayable = False
     """Whether `lead` and the hooks after it may be recorded once as a CUDA graph, and replayed. They must then draw
-    no random numbers, and read what changes between steps from their arguments or from tensors changed in place."""
+    no random numbers, and read what changes within an epoch from their arguments or from tensors changed in place."""
     per_image = False
     """Whether those hooks treat each image by itself and the loss is a mean, so that a batch may be cut up."""
+    training_only = False
+    """Says that its own parameters, and any PyTorch hooks that it registers, are meant to be dropped at evaluation."""
     loss_name = ""
     loss_weight = 1.0
     _key = ""  # of a user's code: the setting that names it
+
+    def prepare(self, vit: Any) -> None:
+        """Freeze parameters of timm's ViT, or register parametrizations on it. Called once, on the CPU.
+
+        A parametrization's parameters learn at the method's rate, and are folded into plain weights for evaluation.
+        """
+
+    def optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer | None:
+        """Another optimiser than AdamW, for these parameter groups. Each has its `name`, `lr` and `weight_decay`."""
+        return None
 
     def begin_epoch(self, epoch: int) -> None:
         """Called before each epoch, counted from 1. The global random generators have just been seeded for it."""

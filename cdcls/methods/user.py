@@ -1,4 +1,4 @@
-"""A user's methods and loss terms, made from the settings that name them."""
+"""A user's methods and loss terms, and the method of `train.parameters`, made from the settings that name them."""
 
 from functools import partial
 
@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from cdcls.errors import InputError
 from cdcls.methods.base import Batch, Hooks, Setup, Step
 from cdcls.plugins import check_call, import_named
-from cdcls.settings import LossSettings, TrialSettings, UserMethodSettings
+from cdcls.settings import BACKBONE_METHODS, LossSettings, TrainSettings, TrialSettings, UserMethodSettings
 
 
 class Method(Hooks, nn.Module):
@@ -26,6 +26,9 @@ class Method(Hooks, nn.Module):
     def batch(self, batch: Batch) -> Batch:
         return batch._replace(images=self.images(batch.images))
 
+    def overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(Method, hook)
+
     def state(self) -> dict[str, Tensor]:
         return self.state_dict(prefix=f"{self._key}.", keep_vars=True)
 
@@ -42,6 +45,13 @@ class LossTerm(Hooks):
 
     def loss(self, step: Step) -> Tensor:
         return self.function(step)
+
+
+def backbone_methods(train: TrainSettings) -> list[Hooks]:
+    """The method that `train.parameters` names, if the backbone learns only in part."""
+    if train.parameters == "all" or not train.backbone_lr_scale:
+        return []
+    return [import_named(BACKBONE_METHODS[train.parameters], "train.parameters")(train)]
 
 
 def user_methods(setup: Setup) -> list[Hooks]:
@@ -70,4 +80,4 @@ def _build(name: str, settings: UserMethodSettings, setup: Setup) -> Method:
     method = _class_of(name, settings)(**settings.options)
     method._key, method.loss_name = f"methods.{name}", f"methods/{name}"
     method.setup(setup)
-    return method.to(setup.device)
+    return method

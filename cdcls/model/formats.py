@@ -7,6 +7,7 @@ import math
 import re
 import sys
 import warnings
+from dataclasses import replace
 from importlib.metadata import version
 from pathlib import Path
 
@@ -19,7 +20,10 @@ from cdcls.errors import InputError
 from cdcls.model.card import model_card
 from cdcls.model.export import Export
 from cdcls.model.tensors import write_tensors
+from cdcls.settings import FeatureSettings
 from cdcls.storage import write_text
+
+log = logging.getLogger(__name__)
 
 _TIMM_EPS = 1e-6
 
@@ -44,13 +48,8 @@ def write_timm(export: Export, folder: Path) -> None:
             f"This model's CLS token joins at block {export.block}, and timm's ViT can only put it before "
             "block 1. Use --format onnx or --format cdcls."
         )
-    read = export.settings.features.model_dump(mode="json", exclude_defaults=True, exclude={"crop"})
-    if read:
-        named = ", ".join(f"features.{key}: {value}" for key, value in read.items())
-        raise InputError(
-            f"timm's ViT gives only the last CLS token of one view, so it cannot hold this model's {named}. "
-            "Use --format onnx or --format cdcls."
-        )
+    if export.settings.features.beyond_last_cls():
+        export = _with_last_cls_only(export)
     architecture, size = export.backbone.architecture, export.image_size
     tensors = export.model().vit.state_dict()
     # timm's JSON cannot set LayerNorm's epsilon. Scaling the residual stream by c acts like dividing it by c².
@@ -76,6 +75,21 @@ def write_timm(export: Export, folder: Path) -> None:
     write_tensors(folder / "model.safetensors", tensors)
     write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
     write_text(folder / "README.md", model_card(export.description(), "timm"))
+
+
+def _with_last_cls_only(export: Export) -> Export:
+    """The export as timm can hold it. Its scores give way to a note on what was left out, and what that costs."""
+    features, scores = export.settings.features, export.scores
+    left_out = ", ".join(f"features.{key}: {value}" for key, value in features.beyond_last_cls().items())
+    note = f"timm's ViT gives only the last CLS token of one view, so this backbone lacks the model's {left_out}. "
+    if plain := scores.get("score, last CLS token"):
+        note += f"On the selection images it then scores {plain:.2f} instead of {scores['score']:.2f}. "
+    else:
+        note += "To measure what that costs, run `cdcls evaluate` on this folder and on the whole model. "
+    note += "The formats cdcls and onnx keep everything."
+    log.warning("%s", note)
+    settings = export.settings.model_copy(update={"features": FeatureSettings(crop=features.crop)})
+    return replace(export, settings=settings, scores={"summary": note})
 
 
 def write_onnx(export: Export, folder: Path) -> None:

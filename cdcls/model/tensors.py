@@ -61,3 +61,8 @@ def read_checkpoint(path: Path) -> Any:
                 "with torch.save or safetensors."
             ) from None
         raise InputError(f"{path} is not a whole PyTorch or safetensors file. Copy or download it again.") from None
+
+
+def host_copies(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Copies on the CPU, of which no two share memory."""
+    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

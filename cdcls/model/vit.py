@@ -44,6 +44,12 @@ class ClsViT(nn.Module):
         return self.vit.get_parameter("cls_token")
 
     @property
+    def positions(self) -> Tensor:
+        """The position embeddings, the CLS token's first: (1, L, D)."""
+        assert self.vit.pos_embed is not None
+        return self.vit.pos_embed
+
+    @property
     def device(self) -> torch.device:
         return self.token.device
 
@@ -105,7 +111,7 @@ class ClsViT(nn.Module):
 
     def before_join(self, images: Tensor, pieces: Sequence[Piece], hooks: Hooks = NO_HOOKS) -> tuple[Tensor, Tensor]:
         """What does not depend on the CLS token: the sequence that it is about to join, and the pieces until then."""
-        positions, registers = self.vit.get_parameter("pos_embed")[:, 1:], self.architecture.registers
+        positions, registers = self.positions[:, 1:], self.architecture.registers
         x = hooks.tokens(self.vit.patch_embed(images) + positions[:, registers:])
         if self.vit.reg_token is not None:
             x = torch.cat([(self.vit.reg_token + positions[:, :registers]).expand(x.shape[0], -1, -1), x], dim=1)
@@ -126,7 +132,7 @@ class ClsViT(nn.Module):
         pieces: Sequence[Piece],
     ) -> Tensor:
         first = self.token.expand(x.shape[0], -1, -1) if tokens is None else tokens[:, None]
-        joining = first + self.vit.get_parameter("pos_embed")[:, :1]
+        joining = first + self.positions[:, :1]
         if prompts is not None:
             joining = torch.cat([joining, prompts[:, None]], dim=1)
         x = torch.cat([self.vit.norm_pre(joining), x], dim=1)

@@ -18,6 +18,8 @@ class CheckedMethod(Hooks):
         returned = self.method.batch(batch)
         self._check_type("batch", returned, Batch)
         self._check("images", batch.images, returned.images, (len(returned.labels), *batch.images.shape[1:]))
+        if returned.targets is not None:
+            self._check("batch (targets)", batch.images, returned.targets, (len(returned.labels), None))
         return returned
 
     def lead(self, lead: LeadingTokens, batch: Batch) -> LeadingTokens:

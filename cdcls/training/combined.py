@@ -1,9 +1,10 @@
 """A trial's methods, acting one after the other."""
 
+import torch
 from torch import Tensor
 
 from cdcls.methods.base import Batch, Hooks, LeadingTokens, Setup, Step
-from cdcls.methods.user import user_methods
+from cdcls.methods.user import Method, backbone_methods, user_methods
 from cdcls.training.checked import CheckedMethod
 
 
@@ -12,7 +13,8 @@ class MethodChain(Hooks):
 
     def __init__(self, setup: Setup) -> None:
         built = (group.build(setup) for group in setup.settings.method_groups().values())
-        shipped, own = [method for method in built if method is not None], user_methods(setup)
+        shipped = [*backbone_methods(setup.settings.train), *(method for method in built if method is not None)]
+        self.own = own = user_methods(setup)
         self.methods = shipped + own
         self._checked = [CheckedMethod(method) for method in own]
         self._chain = [*shipped, *self._checked]
@@ -24,6 +26,11 @@ class MethodChain(Hooks):
             for method in self.methods
             for hook in ("tokens", "attention", "output")
         )
+
+    def to(self, device: torch.device) -> None:
+        for method in self.own:
+            if isinstance(method, Method):
+                method.to(device)
 
     def check_values(self, on: bool) -> None:
         """Whether to look for NaN in what the user's hooks return."""

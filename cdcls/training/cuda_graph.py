@@ -2,14 +2,18 @@
 
 import logging
 import os
+import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import TypeAlias
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from cdcls import hardware
+from cdcls.errors import WrongReturnError
+from cdcls.methods.base import Hooks
 from cdcls.model import ClsViT
 
 log = logging.getLogger(__name__)
@@ -29,14 +33,29 @@ class CudaGraphStep:
     The work must draw no random numbers, and must launch the same kernels whatever its inputs hold.
     """
 
-    def __init__(self, model: ClsViT, parameters: Iterable[Tensor], steps: int) -> None:
+    def __init__(self, model: ClsViT, parameters: Iterable[Tensor], steps: int, user_methods: Sequence[Hooks]) -> None:
         self.model, self.parameters = model, list(parameters)
-        self.compiles = steps >= STEPS_WORTH_COMPILING
+        self.user_code = " or ".join(method._key for method in user_methods)
+        states = (tensor for method in user_methods for tensor in method.state().values())
+        self.buffers = [tensor for tensor in states if not isinstance(tensor, nn.Parameter)]
+        # A parametrized layer has a class of its own, so every block would be compiled anew.
+        self.compiles = steps >= STEPS_WORTH_COMPILING and not any(map(is_parametrized, model.modules()))
+        self.recordable = True
+        self.forget()
+
+    def forget(self) -> None:
+        """Record anew at the next step."""
         self.graph: torch.cuda.CUDAGraph | None = None
         self.inputs: list[Tensor | None] = []
+        self.losses: dict[str, Tensor] = {}
+        self.gradients: list[Tensor | None] = []
 
     def __call__(self, work: Work, *inputs: Tensor | None) -> dict[str, Tensor]:
-        if not self.inputs:
+        with torch.cuda.device(self.model.device):  # a graph records only the kernels of the current device
+            return self._step(work, inputs)
+
+    def _step(self, work: Work, inputs: Sequence[Tensor | None]) -> dict[str, Tensor]:
+        if self.recordable and not self.inputs:
             self.inputs = [each if each is None else each.clone() for each in inputs]
             self._record(work)
         if self.graph is None or _shapes(inputs) != _shapes(self.inputs):
@@ -59,29 +78,65 @@ class CudaGraphStep:
             log.warning("torch.compile failed, so training goes on without it: %s", str(error).partition("\n")[0])
             self.compiles = False
             self._warm_up(work)
+        if self.user_code and self._waits_for_the_gpu(work):
+            self.recordable = False
+            log.warning(
+                "%s says that it is replayable, but it waits for the GPU, as an `if` on a tensor or `.item()` does. "
+                "This trial trains without a CUDA graph.",
+                self.user_code,
+            )
+            return
         # A graph keeps its memory to itself. Evaluation and an epoch's last batch may need as much again.
         if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved():
             return
         graph = torch.cuda.CUDAGraph()
         # "thread_local" lets another thread pin the next batch meanwhile.
-        recording = torch.cuda.graph(graph, stream=_stream(), capture_error_mode="thread_local")
+        recording = torch.cuda.graph(graph, stream=_stream(self.model.device), capture_error_mode="thread_local")
         try:
             with self.model.compiled_blocks(self.compiles), recording:
                 self.losses = work(*self.inputs)
         except RuntimeError as error:  # the text is kept, so that running out of memory is still recognised
+            if self.user_code and not hardware.is_out_of_memory(error):
+                first_line = str(error).partition("\n")[0]
+                raise WrongReturnError(
+                    f"{self.user_code} cannot be recorded as a CUDA graph ({first_line}). Remove its `replayable`."
+                ) from None
             raise RuntimeError(f"Recording a CUDA graph failed. CDCLS_CUDA_GRAPHS=0 does without: {error}") from error
         self.graph, self.gradients = graph, [parameter.grad for parameter in self.parameters]
 
+    def _waits_for_the_gpu(self, work: Work) -> bool:
+        """Whether the work would break a recording. A broken one can leave the process unable to use the GPU."""
+
+        def strict(*inputs: Tensor | None) -> dict[str, Tensor]:
+            before = torch.cuda.get_sync_debug_mode()
+            with warnings.catch_warnings(action="ignore"):  # that the mode is a prototype
+                torch.cuda.set_sync_debug_mode("error")
+                try:
+                    return work(*inputs)
+                finally:
+                    torch.cuda.set_sync_debug_mode(before)
+
+        try:
+            self._warm_up(strict)
+        except RuntimeError as error:
+            if "synchronizing" in str(error):
+                return True
+            raise
+        return False
+
     def _warm_up(self, work: Work) -> None:
         """Run the work before recording it. What is compiled, tuned or allocated on first use cannot be recorded."""
+        kept = [buffer.clone() for buffer in self.buffers]
         torch.cuda.synchronize()
         try:
-            with self.model.compiled_blocks(self.compiles), torch.cuda.stream(_stream()):
+            with self.model.compiled_blocks(self.compiles), torch.cuda.stream(_stream(self.model.device)):
                 work(*self.inputs)
         finally:
             torch.cuda.synchronize()
             for parameter in self.parameters:
                 parameter.grad = None
+            for buffer, value in zip(self.buffers, kept, strict=True):  # a running mean must not count this pass
+                buffer.copy_(value)
 
 
 def _shapes(tensors: Sequence[Tensor | None]) -> list[torch.Size]:
@@ -89,6 +144,6 @@ def _shapes(tensors: Sequence[Tensor | None]) -> list[torch.Size]:
 
 
 @cache
-def _stream() -> torch.cuda.Stream:
-    """The one stream for all trials of a worker. cuBLAS never frees a stream's workspace."""
-    return torch.cuda.Stream()
+def _stream(device: torch.device) -> torch.cuda.Stream:
+    """A device's one stream for all trials of a worker. cuBLAS never frees a stream's workspace."""
+    return torch.cuda.Stream(device)

@@ -4,6 +4,7 @@ import math
 import random
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,18 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from cdcls import hardware
+from cdcls.errors import WrongReturnError
 from cdcls.methods.base import Batch, LeadingTokens, Setup, Step
 from cdcls.model import Backbone, ClsViT, build_model, in_chunks, random_tokens, read_tensors, write_tensors
+from cdcls.model.tensors import host_copies
 from cdcls.settings import TrialSettings
 from cdcls.training.batches import Batches, Source
 from cdcls.training.combined import MethodChain
 from cdcls.training.cuda_graph import CudaGraphStep, can_use_cuda_graphs
 from cdcls.training.objectives import episode_logits
+from cdcls.training.optimizer import build_optimizer, load_optimizer, optimizer_tensors
+from cdcls.training.preparing import PreparedModel, plain_model
+from cdcls.training.pretrained import Pretrained
 from cdcls.training.schedule import rate_factor
 
 
@@ -33,36 +39,27 @@ class Trainer:
         clusters: list[int] | None = None,
         halvings: int = 0,
     ) -> None:
-        self.settings, self.device, self.epoch = settings, device, 0
+        self.backbone, self.settings, self.device, self.epoch = backbone, settings, device, 0
         self.epoch_losses: dict[str, float] = {}
         train, width = settings.train, backbone.architecture.width
         classes, styles = len(source.dataset.classes), 1 + len(source.styles)
         self.batches = Batches(source, train, settings.backbone.image_size, device)
         self.epoch_images = len(source.dataset) * styles
 
-        self.model: ClsViT = build_model(backbone, settings).to(device)
+        self.model: ClsViT = build_model(backbone, settings)
         self.model.halvings = halvings
         head_std = 1 / math.sqrt(3 * width)  # that of nn.Linear
         self.classifier = nn.Parameter(random_tokens(classes, width, head_std, train.seed, "head").to(device))
         self._seed()
-        self.methods = MethodChain(
-            Setup(settings, device, width, backbone.architecture.depth, classes, styles, clusters)
-        )
+        pretrained, depth = Pretrained(backbone, settings, device), backbone.architecture.depth
+        self.methods = MethodChain(Setup(settings, device, width, depth, classes, styles, clusters, pretrained))
+        self.prepared = PreparedModel(self.model, self.methods.methods)
+        self.model.to(device)
+        self.methods.to(device)
 
-        self.rates = settings.learning_rates()
-        groups = self.methods.parameter_groups() | {
-            "head": [self.classifier],
-            "backbone": [parameter for parameter in self.model.parameters() if parameter is not self.model.token],
-            "cls": [self.model.token],
-        }
-        for name, parameters in groups.items():
-            for parameter in parameters:
-                parameter.requires_grad_(self.rates[name] > 0)
-        self.optimizer = torch.optim.AdamW(
-            [{"params": parameters, "lr": self.rates[name], "name": name} for name, parameters in groups.items()],
-            weight_decay=train.weight_decay,
-            fused=True,
-        )
+        groups = self._parameter_groups()
+        self.optimizer = build_optimizer(groups, self.methods.own)
+        self.base_rates = [group["lr"] for group in self.optimizer.param_groups]
 
         # Images whose activations are held at once. It falls when a GPU runs out of memory. A CPU has no such
         # warning, and is faster on chunks that stay in its cache.
@@ -71,8 +68,24 @@ class Trainer:
             self.chunk_size = self.model.images_per_pass
         self.graph_step = None
         if can_use_cuda_graphs(device) and self.methods.replayable and not halvings:
-            parameters = [parameter for group in groups.values() for parameter in group]
-            self.graph_step = CudaGraphStep(self.model, parameters, train.epochs * len(self.batches))
+            parameters = [parameter for group in groups for parameter in group["params"]]
+            self.graph_step = CudaGraphStep(self.model, parameters, train.epochs * len(self.batches), self.methods.own)
+
+    def _parameter_groups(self) -> list[dict[str, Any]]:
+        """A group for each learning rate. A parameter whose rate is 0 is frozen."""
+        of_methods = self.methods.parameter_groups()
+        for name, added in self.prepared.added.items():
+            if name in of_methods:
+                of_methods[name] = list(dict.fromkeys([*of_methods[name], *added]))
+        taken = {self.model.token, *chain(*of_methods.values())}
+        backbone = [parameter for parameter in self.model.parameters() if parameter not in taken]
+        named = of_methods | {"head": [self.classifier], "backbone": backbone, "cls": [self.model.token]}
+
+        rates, decay = self.settings.learning_rates(), self.settings.train.weight_decay
+        for name, parameters in named.items():
+            for parameter in parameters:
+                parameter.requires_grad_(parameter.requires_grad and rates[name] > 0)
+        return [{"name": name, "params": named[name], "lr": rates[name], "weight_decay": decay} for name in named]
 
     def run_epoch(self) -> dict[str, float]:
         """Train for one more epoch, and return the mean of each loss term."""
@@ -86,12 +99,14 @@ class Trainer:
         self._seed()
         self.model.train()
         self.methods.begin_epoch(self.epoch)
+        if self.graph_step and self.methods.own:
+            self.graph_step.forget()  # a user's hook may read the epoch, and a graph would keep the recorded one
         totals: dict[str, Tensor] = {}
         images = 0
         for step, batch in enumerate(self.batches.epoch(self.epoch), start=(self.epoch - 1) * len(self.batches)):
             factor = rate_factor(self.settings.train, step, len(self.batches))
-            for group in self.optimizer.param_groups:
-                group["lr"] = factor * self.rates[group["name"]]
+            for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
+                group["lr"] = factor * rate
             self.methods.check_values(step == 0 and self.graph_step is None)  # a CUDA graph cannot record the check
             for name, value in self.step(batch).items():
                 totals[name] = totals.get(name, 0) + value * len(batch.labels)
@@ -144,12 +159,15 @@ class Trainer:
             features = in_chunks(forward, self.chunk_size, images, lead.tokens, lead.prompts)
 
         if train.objective == "classifier":
-            logits, answers = features @ self.classifier.T, batch.labels
+            logits, answers = features @ self.classifier.T, batch.labels if batch.targets is None else batch.targets
+        elif batch.targets is not None:
+            raise WrongReturnError("A method's `batch` set soft targets. They need `train.objective: classifier`.")
         else:
             logits, answers = episode_logits(features, train.way, train.shot)
         total = F.cross_entropy(logits, answers, label_smoothing=train.label_smoothing)
         losses = {"cross_entropy": total}
-        step = Step(features, batch.labels, lead.cls_token, lead.domain_tokens, batch.domains, self.epoch, logits)
+        tokens = lead.cls_token, lead.domain_tokens
+        step = Step(features, batch.labels, *tokens, batch.domains, self.epoch, logits, batch.images)
         for name, weight, value in self.methods.losses(step):
             losses[name] = value
             total = total + weight * value
@@ -163,34 +181,39 @@ class Trainer:
         random.seed(seed)
 
     def state(self) -> dict[str, Tensor]:
-        return dict(self.model.named_parameters()) | {"classifier": self.classifier} | self.methods.state()
+        """What a checkpoint holds. The backbone's tensors that have not changed are left out."""
+        return self._live_state() | self.prepared.folded()
+
+    def _live_state(self) -> dict[str, Tensor]:
+        return self.prepared.state() | {"classifier": self.classifier} | self.methods.state()
+
+    def plain_model(self) -> ClsViT:
+        """The model as it is now, in the form that evaluation and export give it."""
+        if not self.prepared.added:
+            return self.model
+        model, _ = plain_model(self.backbone, self.settings, {name: each.cpu() for name, each in self.state().items()})
+        model.halvings = self.model.halvings
+        return model.to(self.device)
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        states = {name: self.optimizer.state.get(tensor, {}) for name, tensor in self.state().items()}
-        return {f"{name}/{key}": value for name, state in states.items() for key, value in state.items()}
+        return optimizer_tensors(self.optimizer, self._live_state())
 
     def save_weights(self, path: Path) -> None:
-        write_tensors(path, self.state())
+        write_tensors(path, host_copies(self.state()))
 
     def save_optimizer(self, path: Path) -> None:
-        write_tensors(path, self.optimizer_state())
+        write_tensors(path, host_copies(self.optimizer_state()))
 
     def resume(self, epoch: int, weights: Path, optimizer: Path) -> None:
         self.epoch = epoch
-        state, saved = self.state(), read_tensors(weights)
+        state, saved = self._live_state(), read_tensors(weights)
         for name, tensor in state.items():
             tensor.data = saved[name].to(self.device)  # a buffer may have grown
-        for key, value in read_tensors(optimizer).items():
-            name, _, moment = key.rpartition("/")
-            self.optimizer.state[state[name]][moment] = value.to(self.device)
+        load_optimizer(self.optimizer, state, read_tensors(optimizer))
 
 
 def restore_model(
     backbone: Backbone, settings: TrialSettings, weights: Path | None
 ) -> tuple[ClsViT, dict[str, Tensor]]:
     """The model that a training ended with, and its other tensors. Zero epochs leave no file to read."""
-    model = build_model(backbone, settings)
-    tensors = read_tensors(weights) if weights else {}
-    if tensors:
-        model.load_state_dict({key: tensors.pop(key) for key in model.state_dict()})
-    return model, tensors
+    return plain_model(backbone, settings, read_tensors(weights) if weights else {})

@@ -9,6 +9,7 @@ from typing import Any
 from cdcls.errors import InputError
 from cdcls.model import Backbone, load_backbone
 from cdcls.plugins import code_digests, use_imports
+from cdcls.training.inspection import methods_that_lose_parameters
 from search.kinds import StudyKind
 from search.launch.adoption import adopt_model, stored_backbone
 from search.launch.checks import check_settings, check_targets, check_tune, settings_to_check
@@ -17,7 +18,7 @@ from search.launch.resolving import with_possible_cluster_counts, with_recorded_
 from search.record import Manifest, Record
 from search.record.entries import backbone_key
 from search.record.formats import FORMAT, with_original_reader
-from search.results.cautions import on_used_images
+from search.results.cautions import on_dropped_parameters, on_used_images
 from search.study import Study
 
 log = logging.getLogger(__name__)
@@ -54,6 +55,7 @@ def make_plan(study: Study, kind: type[StudyKind], folder: Path, previous: Recor
 
     check_tune(study)
     user_code: set[str] = set()
+    losing: set[str] = set()
     for where, settings in settings_to_check(study, kind, as_exported):
         key = backbone_key(settings.backbone)
         try:
@@ -61,6 +63,8 @@ def make_plan(study: Study, kind: type[StudyKind], folder: Path, previous: Recor
                 stored = stored_backbone(previous, settings.backbone)
                 backbones[key] = stored or load_backbone(settings.backbone, seed=study.trial.train.seed)
             check_settings(settings, backbones[key], data.source, data.targets)
+            if data.source:
+                losing.update(methods_that_lose_parameters(backbones[key], settings, len(data.source.classes)))
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         user_code |= settings.own_code()
@@ -80,9 +84,10 @@ def make_plan(study: Study, kind: type[StudyKind], folder: Path, previous: Recor
         inherited_in_test=len((used.inherited - used.source) & test),
         unread_origins=data.unread_origins,
         as_exported=as_exported,
+        dropped_at_evaluation=sorted(losing),
         backbones={key: backbone.digest for key, backbone in backbones.items()},
         code={reference: code_digests(reference) for reference in sorted(user_code)},
     )
-    for caution in on_used_images(manifest):
+    for caution in [*on_used_images(manifest), *on_dropped_parameters(manifest)]:
         log.warning("%s", caution)
     return Plan(manifest, data, {backbone.digest: backbone for backbone in backbones.values()})

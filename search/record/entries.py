@@ -34,6 +34,7 @@ class EvalResult(BaseModel):
     accuracies: Accuracies
     uneven: Accuracies | None = None  # of a transductive head, with `evaluation.balance: dirichlet` instead
     chosen: dict[str, Any] = {}  # by tuning
+    last_cls: float | None = None  # the best score that tuning saw with the last CLS token alone
     outcomes: str | None  # an .npz file with each query's outcome; None if that has to be computed again
     time: float
 
@@ -203,6 +204,7 @@ class Manifest(BaseModel):
     as_exported: dict[str, Any] = {}  # the image size, features and head of the export that is its `model`
     backbones: dict[str, str]  # `backbone_key` → digest
     code: dict[str, dict[str, str]] = {}  # the user's `module:attribute` → each module that it runs → digest
+    dropped_at_evaluation: list[str] = []  # the user's methods that learn something which evaluation leaves out
     accepted_changes: list[str] = []  # modules that changed after trials had run them
     launches: list[Launch] = []
     exhausted: str | None = None  # digest of the space that had nothing more to try

@@ -16,6 +16,7 @@ def cautions(record: Record) -> list[str]:
     return [
         *_on_trials(record),
         *_on_code(record),
+        *on_dropped_parameters(record.manifest),
         *on_used_images(record.manifest),
         *_on_data(record),
         *_on_space(record),
@@ -46,6 +47,14 @@ def _on_code(record: Record) -> Iterator[str]:
         yield f"Your code changed while the study ran ({changed}), so earlier and later trials may not compare."
     if len({launch.arithmetic for launch in record.manifest.launches if launch.hardware}) > 1:
         yield "An upgrade changed the arithmetic of cdcls while the study ran, so earlier and later trials may differ."
+
+
+def on_dropped_parameters(manifest: Manifest) -> Iterator[str]:
+    for name in manifest.dropped_at_evaluation:
+        yield (
+            f"{name} learns parameters of its own, and evaluation and exports leave them out. If they should stay, "
+            "register them as a parametrization in `prepare`. If not, set `training_only = True` in its class."
+        )
 
 
 def on_used_images(manifest: Manifest) -> Iterator[str]:

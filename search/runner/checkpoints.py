@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import Tensor
 
 from cdcls.model import write_tensors
+from cdcls.model.tensors import host_copies
 from cdcls.training import Trainer
 from search.record import EpochResult
 from search.schedule.jobs import Trained
@@ -26,16 +27,16 @@ class Checkpoints:
     def start(self, trainer: Trainer, *, with_optimizer: bool) -> Path:
         """Begin to write the trainer's state, and return where the weights will be."""
         weights = f"{self.attempt}/weights-{trainer.epoch}.safetensors"
-        files, optimizer = {weights: _copied(trainer.state())}, None
+        files, optimizer = {weights: host_copies(trainer.state())}, None
         if with_optimizer:
             optimizer = f"{self.attempt}/optimizer-{trainer.epoch}.safetensors"
-            files[optimizer] = _copied(trainer.optimizer_state())
+            files[optimizer] = host_copies(trainer.optimizer_state())
         point = EpochResult(losses=trainer.epoch_losses, time=time.time())
         report = Trained(
             epoch=trainer.epoch, point=point, weights=weights, optimizer=optimizer, images=trainer.epoch_images
         )
         self._writing = self._thread.submit(self._write, files, report)
-        if sum(tensor.nbytes for tensor in trainer.state().values()) < LARGE:
+        if sum(tensor.nbytes for tensor in files[weights].values()) < LARGE:
             wait([self._writing])
         return self.folder / weights
 
@@ -54,7 +55,3 @@ class Checkpoints:
         for name, tensors in files.items():
             write_tensors(self.folder / name, tensors)
         return report
-
-
-def _copied(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}

@@ -15,10 +15,9 @@ from cdcls.data import Dataset, DataSpec, evaluation_pixels, open_dataset
 from cdcls.digests import digest
 from cdcls.errors import InputError
 from cdcls.fewshot import Evaluator, Pool, split_target, uneven_evaluation
-from cdcls.fewshot.tuning import best_combination
+from cdcls.fewshot.tuning import scored_combinations
 from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation
 from cdcls.plugins import changed_modules, code_digests, import_named, use_imports
-from cdcls.score import mean_accuracy
 from cdcls.settings import Part, TrialSettings
 from cdcls.training import Source, Trainer, restore_model
 from search.record import DatasetInfo, EvalResult, read_manifest
@@ -141,7 +140,7 @@ class Worker:
                 if job.scores(trainer.epoch) and self.rung_pools:
                     yield from checkpoints.finish()
                     self._in_training = False
-                    yield self._score(trainer.model, job)
+                    yield self._score(trainer.plain_model(), job)
                     self._in_training = True
                 yield from checkpoints.finished()
                 for _ in trainer.epoch_steps():
@@ -156,12 +155,13 @@ class Worker:
 
     def _score(self, model: ClsViT, job: Job) -> Scored:
         evaluator = _evaluator(model, job.settings)
-        best = best_combination(evaluator, self.rung_pools, self.manifest.study.evaluation, job.settings, job.tune)
-        return Scored(score=mean_accuracy(best.accuracies), images=evaluator.images)
+        ranked = scored_combinations(evaluator, self.rung_pools, self.manifest.study.evaluation, job.settings, job.tune)
+        return Scored(score=ranked[0].score, images=evaluator.images)
 
     def _evaluate(self, evaluator: Evaluator, pools: dict[str, Pool], job: Job) -> Evaluated:
         before, evaluation = evaluator.images, self.manifest.study.evaluation
-        best = best_combination(evaluator, pools, evaluation, job.settings, job.tune)
+        ranked = scored_combinations(evaluator, pools, evaluation, job.settings, job.tune)
+        best = ranked[0]
         file = f"{job.attempt}/outcomes-{job.part}.npz"
         arrays = {
             outcome_key(self.targets, name, shot): outcomes
@@ -170,8 +170,9 @@ class Worker:
         }
         write_arrays(self.folder / file, arrays)
         result = EvalResult(accuracies=best.accuracies, chosen=best.chosen, outcomes=file, time=time.time())
+        result.last_cls = next((each.score for each in ranked if not each.settings.features.beyond_last_cls()), None)
         if twin := uneven_evaluation(evaluation, best.settings.adapt):
-            result.uneven = best_combination(evaluator, pools, twin, best.settings, {}).accuracies
+            result.uneven = scored_combinations(evaluator, pools, twin, best.settings, {})[0].accuracies
         return Evaluated(result=result, images=evaluator.images - before)
 
 

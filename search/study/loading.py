@@ -25,6 +25,8 @@ def load_study(
     else:
         origin, (*inherited, own) = "the study", with_parents(name, "the study", Path.cwd(), shipped)
     _refuse_fixed_axes(own, origin)
+    for layer in inherited:
+        layer.pop("description", None)  # it describes the other study
     if basis:
         inherited.append(_lent(basis))
         own = {key: value for key, value in own.items() if key not in ("source", "model", "targets")}

@@ -1,22 +1,27 @@
-"""What only a real GPU can show. The CPU is the reference."""
+"""The GPU's code path, with the CPU as the reference. Without a real GPU, most of it runs on a simulated one."""
 
 import csv
 import gc
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 import torch
 
 import cdcls
+from cdcls import hardware
 from cdcls.data import DataSpec, open_dataset
 from cdcls.fewshot import Evaluator, Pool
 from cdcls.model import load_model
 from cdcls.settings import AdaptSettings, EvaluationSettings
 from cdcls.training import Source, Trainer, cuda_graph
-from tests.toys import PROBE, PROTONET, TRAINING, cli, needs_cuda, write_backbone
+from tests.simulated_gpu import simulated_gpus
+from tests.toys import PROBE, PROTONET, TRAINING, TUNE, cli, needs_cuda, run_here, write_backbone, write_study
 
 RANDOM = {"domains.assign": "random", "cls.redraw": True}
 GATES = {"attention.drop": 0.5, "attention.redraw": "step"}
+GAIN = {"train.parameters": "norms", "methods.gain.class": "tests.terms:Gain"}
+EXAMPLES = {"methods.mixup.class": "examples.mixup:Mixup", "methods.distil.class": "examples.distillation:Distillation"}
 TRAININGS = [
     {},
     PROTONET,
@@ -24,11 +29,20 @@ TRAININGS = [
     {"train.precision": "auto"},
     {"train.augment": "exact"},
     {"cls.block": 2, "cls.train": True, "domains.combine": "prompt"},
+    {"train.parameters": "lora"},
+    GAIN,
+    EXAMPLES,
 ]
 
 
+@pytest.fixture(autouse=True)
+def gpus():
+    with nullcontext() if torch.cuda.is_available() else simulated_gpus():
+        yield
+
+
 @pytest.fixture(params=["cuda", "mps"])
-def device(request):
+def device(request, gpus):
     if not getattr(torch, request.param).is_available():
         pytest.skip(f"needs a {request.param} device")
     return request.param
@@ -47,7 +61,6 @@ def test_it_trains_and_resumes_like_the_cpu(trainer, tmp_path, device, change):
         assert resumed.run_epoch()["total"] == pytest.approx(expected, rel=0.02)
 
 
-@needs_cuda
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("change", [*TRAININGS, RANDOM, GATES, {"registers.replace": 0.5}], ids=str)
 def test_no_step_waits_for_the_gpu(trainer, change):
@@ -65,6 +78,7 @@ def gradients_of_two_epochs(trainer):
     gradients = []
     for epoch in (1, 2):
         torch.manual_seed(epoch)
+        np.random.seed(epoch)
         for batch in trainer.batches.epoch(epoch):
             loss = trainer.step(batch)["total"]
             found = [each.grad.flatten() for each in trainer.state().values() if each.grad is not None]
@@ -72,7 +86,6 @@ def gradients_of_two_epochs(trainer):
     return torch.stack(gradients)
 
 
-@needs_cuda
 @pytest.mark.parametrize(
     "change", [*TRAININGS, RANDOM, GATES, {"domains.count": 0, "train.backbone_lr_scale": 0}], ids=str
 )
@@ -101,7 +114,6 @@ def test_a_long_training_is_compiled_if_it_can_be(trainer, monkeypatch, caplog, 
     assert ours.graph_step.compiles != broken and ("goes on without it" in caplog.text) == broken
 
 
-@needs_cuda
 @pytest.mark.parametrize(
     "change", [{"domains.count": 0}, {"cls.block": 2}, GATES, {"registers.count": 2}, PROBE], ids=str
 )
@@ -113,7 +125,46 @@ def test_each_method_has_its_eager_gradients_in_a_long_training(trainer, monkeyp
     torch.testing.assert_close(ours, gradients_of_two_epochs(trainer(change, device="cuda")), rtol=1e-3, atol=1e-3)
 
 
-@needs_cuda
+def test_a_tensor_on_the_wrong_device_is_found(trainer):
+    ours = trainer(device="cuda")
+    ours.model.mean = ours.model.mean.cpu()
+    with pytest.raises(RuntimeError, match="same device"):
+        ours.run_epoch()
+
+
+def test_a_replayed_method_sees_each_epoch_and_counts_each_step_once(trainer):
+    ours = trainer({"methods.clock.class": "tests.terms:Clock"}, device="cuda")
+    assert [ours.run_epoch()["methods/clock"] for _ in range(3)] == pytest.approx([1, 2, 3])
+    assert ours.graph_step.graph
+    assert ours.state()["methods.clock.steps"].item() == 3 * len(ours.batches)
+
+
+def test_a_method_that_is_not_as_replayable_as_it_says_trains_without_a_graph(trainer, monkeypatch, caplog):
+    monkeypatch.setattr(cuda_graph.log, "handlers", [caplog.handler])
+    change = {"methods.branching.class": "tests.terms:Branching"}
+    ours = trainer(change, device="cuda")
+    assert ours.run_epoch() == pytest.approx(trainer(change).run_epoch(), rel=0.02)
+    assert ours.graph_step.graph is None and "methods.branching says that it is replayable" in caplog.text
+
+
+def test_a_graph_on_the_second_gpu_follows_the_batches(trainer):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    ours = trainer(device="cuda:1")
+    expected = gradients_of_two_epochs(trainer(device="cuda:0")).cpu()
+    torch.testing.assert_close(gradients_of_two_epochs(ours).cpu(), expected, rtol=1e-3, atol=1e-3)
+    assert ours.graph_step.graph
+
+
+def test_a_whole_study_with_rungs_and_tuning_runs_on_it(toys, tmp_path, monkeypatch):
+    monkeypatch.setattr(hardware, "pick_device", lambda name=None: torch.device("cuda"))
+    changes = {"search.trials": 1, "trial.train.epochs": 2, "trial.train.parameters": "lora"}
+    study = write_study(tmp_path / "study.yaml", toys, changes, space={"cls.block": [2]}, tune=TUNE)
+    record = run_here(study, tmp_path / "out")
+    assert {trial.state for trial in record.trials} == {"complete"}
+    assert record.manifest.launches[-1].hardware == [torch.cuda.get_device_name()]
+
+
 def test_a_gpu_with_little_to_spare_records_no_graph(trainer, monkeypatch):
     expected = gradients_of_two_epochs(trainer(device="cuda"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**20, 2**30))
@@ -166,6 +217,7 @@ def test_it_evaluates_and_predicts_like_the_cpu(toys, near, device, adapt):
     np.testing.assert_allclose(probabilities, expected_probabilities, atol=0.02)
 
 
+@needs_cuda
 def test_it_analyses_like_the_cpu(toys, searched, tmp_path, device):
     cli("export", searched.folder, "--trial", 1, "--out", tmp_path / "model")
 

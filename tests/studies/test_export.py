@@ -59,8 +59,8 @@ def test_every_format_gives_the_same_features(toys, searched, tmp_path, format_n
     export.settings = export.settings.replace(wide)
     export.save(tmp_path / "own")
     if format_name == "timm":
-        refused = cli("export", tmp_path / "own", "--out", tmp_path / "other", "--format", "timm", status=2).err
-        assert "cannot hold this model's features.blocks: all" in refused
+        note = cli("export", tmp_path / "own", "--out", tmp_path / "backbone", "--format", "timm").err
+        assert "lacks the model's features.blocks: all" in note and "To measure what that costs" in note
         export.settings = TrialSettings().replace({"features.crop": "whole"})
         export.save(tmp_path / "own")
     cli("export", tmp_path / "own", "--out", tmp_path / "other", "--format", format_name)
