@@ -1,8 +1,10 @@
 #!/usr/bin/env bash
-# A search under a job time limit. It queues itself again until the study is finished.
+# A study under a job time limit. It queues itself again until the study is finished.
 #
 #   sbatch deploy/slurm.sbatch paper --out runs/paper
-#   sbatch --nodes=2 deploy/slurm.sbatch paper --out runs/paper
+#   sbatch --nodes=2 deploy/slurm.sbatch ablate components --out runs/components
+#
+# The first argument may be search, ablate or train. Without one, it is a search.
 #
 # Submit it from an environment that has cdcls, in a folder that all nodes share.
 #SBATCH --job-name=cdcls
@@ -49,7 +51,11 @@ if [ "${SLURM_JOB_NUM_NODES:-1}" -gt 1 ]; then
     start_ray $((SLURM_JOB_NUM_NODES - 1)) --exclude="$SLURMD_NODENAME" --address="$RAY_ADDRESS"
 fi
 
-cdcls search "$@" &
+case ${1:-} in
+    search | ablate | train) ;;
+    *) set -- search "$@" ;;
+esac
+cdcls "$@" &
 driver=$!
 warned=false
 trap 'warned=true; kill -USR1 "$driver"' USR1

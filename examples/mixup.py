@@ -1,7 +1,7 @@
 """Mixup (Zhang et al., 2018): train on blends of two images, with the same blend of their labels."""
 
 import numpy as np
-from torch.nn import functional as F
+import torch
 
 import cdcls
 
@@ -19,7 +19,7 @@ class Mixup(cdcls.Method):
     def batch(self, batch: cdcls.Batch) -> cdcls.Batch:
         share = np.random.beta(self.alpha, self.alpha)
         share = max(share, 1 - share)  # so that the label, and with it the domain token, is the main image's
-        targets = F.one_hot(batch.labels, self.classes).float()
+        targets = torch.eye(self.classes, device=batch.labels.device)[batch.labels]
         return batch._replace(
             images=share * batch.images + (1 - share) * batch.images.flip(0),
             targets=share * targets + (1 - share) * targets.flip(0),

@@ -41,8 +41,8 @@ class Side:
             return cls(name, [load_model(name)])
         record = Record.open(Path(name))
         seeds = kind_of(record).best_seeds()
-        if not seeds:
-            raise InputError(f"{name} has no best trial yet. Let one complete.")
+        if not seeds or seeds[0].proxy:
+            raise InputError(f"{name} has no best trial yet. Let the study finish.")
         use_imports(record.manifest.study.imports)
         kept = [seeds[0], *(trial for trial in seeds[1:] if _has_weights(record, trial))]
         return cls(name, [export_of(record, trial) for trial in kept], record.manifest.study.targets, seed_cap(record))

@@ -27,15 +27,15 @@ def explaining_study(record: Record, number: int | None = None, started: Manifes
     if subject is None or not ranking.of_kind(record, "control"):
         raise InputError(f"{record.folder} is not a search with a complete trial. Name a study to ablate.")
     name = "winner" if number is None else f"trial {number}"
-    fixed = study.trial.dotted()
-    own = {key: value for key, value in subject.settings.dotted().items() if value != fixed.get(key)}
+    fixed, settings = study.trial.dotted(), kind_of(record).at_full_size(subject)
+    own = {key: value for key, value in settings.dotted().items() if value != fixed.get(key)}
     own.pop("train.seed", None)
 
-    changes = _put_back(record.manifest, subject.settings)
+    changes = _put_back(record.manifest, settings)
     if started is None or drops_arms_without_effect(started.first_format):
-        if changes and CD_CLS in methods_in(subject.settings):
+        if changes and CD_CLS in methods_in(settings):
             changes[f"without {CD_CLS}"] = WITHOUT_CD_CLS
-        changes = _with_an_effect(record.manifest, subject.settings, changes)
+        changes = _with_an_effect(record.manifest, settings, changes)
     if not changes:
         raise InputError(
             f"The {name} of {record.folder} has the paper's settings. Try: cdcls ablate components --from …"

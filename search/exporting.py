@@ -43,6 +43,11 @@ def chosen_trial(record: Record, number: int | None) -> Trial:
     trial = kind_of(record).best_trial() if number is None else record.trial(number)
     if trial is None:
         raise InputError(f"{record.folder} has no best trial yet. Let one complete, or name one with --trial.")
+    if trial.proxy and number is None:
+        raise InputError(
+            f"{record.folder} has no confirmed winner yet, and its best trial so far ran under the proxy. "
+            f"Let the study finish, or take that trial with --trial {trial.number}."
+        )
     return trial
 
 

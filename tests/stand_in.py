@@ -13,7 +13,7 @@ from search.runner.worker import Worker
 from search.schedule.jobs import Evaluated, Failed, Scored, Trained
 
 
-def work(job, manifest, score):
+def work(job, manifest, score, at_rungs=None):
     """A score of None fails the job."""
     if score is None:
         yield Failed(reason="bad luck", in_training=False)
@@ -21,7 +21,7 @@ def work(job, manifest, score):
     (folder / job.attempt).mkdir(parents=True)
     for epoch in range(job.training.epoch + 1, job.settings.train.epochs + 1):
         if job.scores(epoch - 1):
-            yield Scored(score=score)
+            yield Scored(score=at_rungs or score)
         files = {kind: f"{job.attempt}/{kind}-{epoch}.safetensors" for kind in ("weights", "optimizer")}
         for name in files.values():
             save_file({"classifier": np.random.default_rng(0).random((manifest.classes, 2))}, folder / name)
@@ -34,9 +34,9 @@ def work(job, manifest, score):
     yield Evaluated(result=EvalResult(accuracies=accuracies, outcomes=file, time=time.time()))
 
 
-def scoring(score_of):
-    """Within it, every job gets the score that the function gives it."""
-    return patch.object(Worker, "run", lambda worker, job: work(job, worker.manifest, score_of(job)))
+def scoring(score_of, at_rungs=lambda job: None):
+    """Within it, every job gets the score that the function gives it. At rungs it may get another."""
+    return patch.object(Worker, "run", lambda worker, job: work(job, worker.manifest, score_of(job), at_rungs(job)))
 
 
 def favouring(count):

@@ -42,23 +42,29 @@ def plan_text(plan: dict[str, Any]) -> str:
     lines.append(f"Resources:  {plan['share']} a trial, {plan['at_a_time']} at a time")
     if plan["nodes"]:
         lines += ["", *_nodes_lines(plan["nodes"])]
-    tuning = f", {speed['tuning']:.1f} s to tune a training" if study["tune"] else ""
-    machine = f"the {speed['device']} of {speed['node']}" if speed["node"] else f"this machine's {speed['device']}"
-    lines += [
-        "",
-        text_table(["stage", "trainings", "image passes", "time"], costs),
-        "",
-        f"Times come from a few steps on {machine}: {speed['trained']:,.0f} images/s "
-        f"trained, {speed['embedded']:,.0f} embedded, {speed['checkpoint']:.1f} s a checkpoint{tuning}.",
-        "Starting and ending add about a minute.",
-        f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, "
-        f"and {disk['cache'] / 1e9:.2f} GB of pixel cache on each node.",
-    ]
+    lines += ["", text_table(["stage", "trainings", "image passes", "time"], costs), "", _speed_line(speed, study)]
+    lines.append("The totals include about a minute for starting and ending.")
+    if budget := study["search"]["budget"]:
+        lines.append(f"The budget ends the study within {duration_text(budget)}, with fewer trials if need be.")
+    if disk:
+        lines.append(
+            f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, "
+            f"and {disk['cache'] / 1e9:.2f} GB of pixel cache on each node."
+        )
     if plan["ended"]:
         lines.append(
             f"These are the whole study's costs. The {plan['ended']} trials that have ended will not run again."
         )
     return printable("\n".join(lines))
+
+
+def _speed_line(speed: dict[str, Any], study: dict[str, Any]) -> str:
+    rates = f"{speed['trained']:,.0f} images/s trained, {speed['embedded']:,.0f} embedded"
+    if speed.get("assumed"):
+        return f"Times assume {speed['device']}: {rates}. Nothing was timed here, and the episodes are not counted."
+    tuning = f", {speed['tuning']:.1f} s to tune a training" if study["tune"] else ""
+    machine = f"the {speed['device']} of {speed['node']}" if speed["node"] else f"this machine's {speed['device']}"
+    return f"Times come from a few steps on {machine}: {rates}, {speed['checkpoint']:.1f} s a checkpoint{tuning}."
 
 
 def _nodes_lines(nodes: list[dict[str, Any]]) -> list[str]:

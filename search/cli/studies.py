@@ -25,6 +25,11 @@ Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", hel
 Address = Annotated[str | None, Option(help="Join a running Ray cluster: auto or HOST:PORT. Default: $RAY_ADDRESS.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check everything, and print the plan and its cost.")]
 Reuse = Annotated[list[Path] | None, Option(metavar="DIR", help="Take finished trainings from this study too.")]
+Budget = Annotated[str | None, Option(metavar="TIME", help="End with a verdict within so long: 8h, 90m or HH:MM:SS.")]
+Gpus = Annotated[int | None, Option(min=1, help="With --dry-run: the cost on so many GPUs that are not here.")]
+GpuSpeed = Annotated[
+    float | None, Option(min=0.001, metavar="IMAGES_PER_S", help="With --gpus: how fast one trains. Default: an H200.")
+]
 AcceptCode = Annotated[bool, Option("--accept-code", help="Resume although your own method, loss or head changed.")]
 
 
@@ -37,13 +42,18 @@ def search(
     accept_code: AcceptCode = False,
     reuse: Reuse = None,
     as_json: Json = False,
+    budget: Budget = None,
+    gpus: Gpus = None,
+    gpu_speed: GpuSpeed = None,
 ) -> None:
     """Run, resume or extend a search."""
     from search.launch.request import requested_study
 
-    loaded = requested_study(study, out, overrides or ())
+    loaded = requested_study(study, out, _with_budget(overrides, budget))
     if loaded.arms:
         raise InputError(f"{study} has arms, so it is an ablation. Run it with `cdcls ablate`.")
+    if gpus or gpu_speed:
+        return _price(loaded, gpus, gpu_speed, dry_run=dry_run, as_json=as_json)
     _run(loaded, out, address, reuse or [], dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
@@ -60,6 +70,9 @@ def ablate(
     reuse: Reuse = None,
     as_json: Json = False,
     trial: Annotated[int | None, Option(help="With --from alone: explain this trial, and not the winner.")] = None,
+    budget: Budget = None,
+    gpus: Gpus = None,
+    gpu_speed: GpuSpeed = None,
 ) -> None:
     """Run every arm of an ablation with every seed, and compare them on the test images."""
     from search.explain import explaining_study
@@ -67,6 +80,7 @@ def ablate(
     from search.record import Record, is_study, read_manifest
     from search.study import override
 
+    overrides = _with_budget(overrides, budget)
     if study and trial is not None:
         raise InputError(f"--trial makes the arms itself, so it cannot go with {study}. Remove one of the two.")
     if study and from_folder:
@@ -80,6 +94,8 @@ def ablate(
         raise InputError("Name an ablation (`cdcls spaces` lists them), or a search to explain with --from.")
     if not loaded.arms:
         raise InputError(f"{study} has no arms, so it is a search. Run it with `cdcls search`.")
+    if gpus or gpu_speed:
+        return _price(loaded, gpus, gpu_speed, dry_run=dry_run, as_json=as_json)
     reusable = [*(reuse or []), *([from_folder] if from_folder else [])]
     _run(loaded, out, address, reusable, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
@@ -155,6 +171,21 @@ def spaces(
             [key, "ablate" if "arms" in study else "search", study["description"]] for key, study in contents.items()
         ]
         print(text_table(["name", "command", ""], sorted(rows, key=lambda row: row[1] != "search")))
+
+
+def _with_budget(overrides: list[str] | None, budget: str | None) -> list[str]:
+    return [*(overrides or []), *([f"search.budget={budget}"] if budget else [])]
+
+
+def _price(study: "Study", gpus: int | None, speed: float | None, *, dry_run: bool, as_json: bool) -> None:
+    if not dry_run or not gpus:
+        raise InputError("--gpus and --gpu-speed only price a study. Give --dry-run --gpus N, or leave them out.")
+    from search.cli.plan_text import plan_text
+    from search.kinds import default_kind
+    from search.launch.pricing import price
+
+    plan = price(study, default_kind(study), gpus, speed)
+    return print_json(plan) if as_json else print(plan_text(plan))
 
 
 def _run(

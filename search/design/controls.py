@@ -16,17 +16,21 @@ def baseline_settings(settings: TrialSettings) -> TrialSettings:
     return settings.with_default_methods().replace(WITHOUT_CD_CLS)
 
 
-def controls(study: Study, as_exported: dict[str, Any] | None = None) -> dict[str, TrialSettings]:
+def controls(
+    study: Study, as_exported: dict[str, Any] | None = None, *, proxy: bool = False
+) -> dict[str, TrialSettings]:
     """Each control's settings, by name. The baseline comes first, because other trials wait for its clusters."""
+    fixed = study.searched_trial if proxy else study.trial
     if study.model:
-        stock = study.trial.replace({"adapt.method": "prototypes", "adapt.normalize": "none"})
-        named, untrained = {"prototypes": stock}, study.trial
-        if as_exported and (export := study.trial.replace(as_exported)) != stock:
+        stock = fixed.replace({"adapt.method": "prototypes", "adapt.normalize": "none"})
+        named, untrained = {"prototypes": stock}, fixed
+        export = study.trial.replace(as_exported or {}).replace(study.search.proxy if proxy else {})
+        if as_exported and export != stock:
             named = {"export": export} | named
     else:
-        baseline = baseline_settings(study.trial)
+        baseline = baseline_settings(fixed)
         untrained = baseline.replace({"train.epochs": 0})
-        named = {"baseline": baseline, "paper": study.trial.with_default_methods(), "untrained": untrained}
+        named = {"baseline": baseline, "paper": fixed.with_default_methods(), "untrained": untrained}
     if tuning_grid(study, untrained):
         named["tuned"] = untrained
     return named

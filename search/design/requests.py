@@ -39,6 +39,7 @@ class TrialRequest:
             tune=self.tune,
             identity=identity(manifest, self.settings, self.tune),
             of=self.of,
+            proxy=bool(manifest.study.search.proxy) and self.kind in ("search", "control"),
             clusters_from=clusters_from,
             clusters=self.clusters,
             created=time.time(),

@@ -17,9 +17,12 @@ class Work:
     trainings: float = 0
     trained: float = 0  # passes with a backward pass
     embedded: float = 0  # passes without
+    trained_at_full_size: float = 0  # the same two, with a smaller image counted as its share of the pixels
+    embedded_at_full_size: float = 0
     epochs: float = 0  # each ends with a checkpoint
     tunings: float = 0  # scorings of all combinations on the selection images
     rung_tunings: float = 0  # and on a rung's
+    scorings: float = 0  # of one combination
 
     def __add__(self, other: "Work") -> "Work":
         return Work(*(ours + theirs for ours, theirs in zip(astuple(self), astuple(other), strict=True)))
@@ -34,7 +37,7 @@ class Work:
 
 def typical_trial(manifest: Manifest) -> TrialRequest:
     space = manifest.study.space
-    settings = manifest.study.trial.replace(
+    settings = manifest.study.searched_trial.replace(
         {"train.epochs": max(extremes(space["train.epochs"]))} if "train.epochs" in space else {}
     )
     return TrialRequest("", "search", settings, tune=tuning_grid(manifest.study, settings))
@@ -77,19 +80,31 @@ def work_with_pruning(manifest: Manifest, typical: TrialRequest, trials: float) 
     for rung in manifest.study.rungs():
         scoring = _evaluation(manifest, typical, "select", search.rung_images)
         work += (_epochs(manifest, settings, rung - reached) + scoring) * trials
-        trials, reached = _survivors(trials, search.reduction), rung
+        trials, reached = survivors(trials, search.reduction), rung
     ending = _epochs(manifest, settings, settings.train.epochs - reached) + _evaluation(manifest, typical, "select")
     return work + ending * trials
 
 
-def _survivors(arrivals: float, reduction: int) -> float:
+def work_at_rungs(manifest: Manifest, trials: list[TrialRequest]) -> Work:
+    """The work of scoring trials at every rung, though they are never pruned."""
+    trained = [each for each in trials if each.settings.train.epochs]
+    scorings = (_evaluation(manifest, each, "select", manifest.study.search.rung_images) for each in trained)
+    return sum(scorings, Work()) * len(manifest.study.rungs())
+
+
+def survivors(arrivals: float, reduction: int) -> float:
     """How many of so many trials in random order beat the percentile of those before them."""
     chances = [1.0, *((1 + (earlier - 1) / reduction) / (earlier + 1) for earlier in range(1, int(arrivals) + 1))]
     return sum(chances[:-1]) + chances[-1] * (arrivals % 1)
 
 
 def _epochs(manifest: Manifest, settings: TrialSettings, epochs: int) -> Work:
-    return Work(trained=epochs * epoch_images(manifest, settings), epochs=epochs)
+    return _passes(manifest, settings, trained=epochs * epoch_images(manifest, settings)) + Work(epochs=epochs)
+
+
+def _passes(manifest: Manifest, settings: TrialSettings, *, trained: float = 0, embedded: float = 0) -> Work:
+    pixels = (settings.backbone.image_size / manifest.study.trial.backbone.image_size) ** 2
+    return Work(0, trained, embedded, trained * pixels, embedded * pixels)
 
 
 def epoch_images(manifest: Manifest, settings: TrialSettings) -> int:
@@ -117,8 +132,9 @@ def _evaluation(manifest: Manifest, trial: TrialRequest, part: Part, per_class: 
         classes = len(sizes) * episode_count(evaluation, settings.adapt) * evaluation.way
         support = classes * sum(evaluation.shots)
         queries = classes * evaluation.queries * len(evaluation.shots)
-        return Work(trained=support * settings.adapt.steps, embedded=support + queries) * (views * crops)
-    work = Work(embedded=sum(sizes) * views * crops)
-    if trial.tune:
-        work += Work(rung_tunings=1) if per_class else Work(tunings=1)
-    return work
+        passes = _passes(manifest, settings, trained=support * settings.adapt.steps, embedded=support + queries)
+        return passes * (views * crops)
+    work = _passes(manifest, settings, embedded=sum(sizes) * views * crops)
+    if not trial.tune:
+        return work + Work(scorings=1)
+    return work + (Work(rung_tunings=1) if per_class else Work(tunings=1))

@@ -91,6 +91,23 @@ class StudyKind(ABC):
         """The trials to add once all others have ended."""
         return []
 
+    def early_confirmations(self) -> list[TrialRequest]:
+        """The confirmations that need not wait for the other trials."""
+        return []
+
+    def at_full_size(self, trial: Trial) -> TrialSettings:
+        """A trial's settings without the proxy."""
+        return trial.settings
+
+    def expected_confirmations(self, finalists: int, seeds: int) -> list[TrialSettings]:
+        """The settings of the confirmations that are still to be added, as far as they can be foreseen."""
+        return []
+
+    def expected_tests(self, seeds: int) -> list[TrialSettings]:
+        """The settings of the trials that are still to be tested, as far as they can be foreseen."""
+        trials = [trial for group in self.candidates().values() for trial in group if "test" not in trial.results]
+        return [trial.settings for trial in trials] if self.needs_verdict else []
+
     def clustering_baseline(self, clustered: TrialSettings) -> TrialSettings:
         """The training whose classifier groups the source's classes for a trial: one per backbone and seed."""
         fixed = self.study.trial.model_copy(update={"backbone": clustered.backbone})
@@ -160,7 +177,8 @@ class StudyKind(ABC):
         """A hash that changes whenever a verdict has to be reached anew."""
         trials = [trial for trial in self.record.trials if trial.kind != "confirm"]
         standing = [trial.number for trial in trials if trial.state not in ("failed", "dropped")]
-        return digest([standing, *self._verdict_settings()])
+        cuts = self.manifest.cuts.model_dump(exclude_defaults=True, exclude={"search_ended"})
+        return digest([standing, *self._verdict_settings(), *cuts.items()])
 
     def _verdict_settings(self) -> list[Any]:
         return [None, self.study.confirm.model_dump(exclude_none=True)]

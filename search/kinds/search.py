@@ -1,6 +1,7 @@
 """A search: controls, then the sampler's trials, then fresh seeds for the finalists, then the test."""
 
 import logging
+import sys
 from collections.abc import Iterator
 from itertools import chain, product
 from typing import Any
@@ -10,13 +11,14 @@ from cdcls.settings import AFTER_TRAINING, TrialSettings
 from search.design.controls import controls
 from search.design.keys import identity
 from search.design.requests import FRESH_SEEDS, TrialRequest, reseeded, tuning_grid
-from search.design.work import Work, typical_trial, work_of, work_on_one_model, work_with_pruning
+from search.design.work import Work, typical_trial, work_at_rungs, work_of, work_on_one_model, work_with_pruning
 from search.kinds.base import Groups, Pair, StudyKind
 from search.record import Trial, ranking
 from search.record.entries import STOCK_CONTROLS
 from search.study import Study
 from search.study.space import extremes, size
-from search.wording.labels import axis_text, seeds_text, value_text
+from search.wording.early_scores import early_score_cautions
+from search.wording.labels import axis_text, params_text, seeds_text, value_text
 from search.wording.search_answer import search_answer
 
 log = logging.getLogger(__name__)
@@ -37,6 +39,8 @@ class Search(StudyKind):
     def derived_settings(cls, study: Study, as_exported: dict[str, Any]) -> Iterator[tuple[str, TrialSettings]]:
         for name, settings in controls(study, as_exported).items():
             yield f"the {name} control", settings
+        if study.search.proxy:
+            yield "search.proxy", study.searched_trial
         for point in study.first_points():
             yield "search.first", study.trial.replace(point)
         backbones = {name: extremes(axis) for name, axis in study.space.items() if name.startswith("backbone.")}
@@ -51,7 +55,7 @@ class Search(StudyKind):
 
     def _controls(self) -> list[TrialRequest]:
         requests = []
-        for name, settings in controls(self.study, self.manifest.as_exported).items():
+        for name, settings in controls(self.study, self.manifest.as_exported, proxy=True).items():
             tune = {} if name in STOCK_CONTROLS else tuning_grid(self.study, settings)
             requests.append(TrialRequest(name, "control", settings, tune=tune))
         return requests
@@ -59,14 +63,14 @@ class Search(StudyKind):
     def _first_points(self) -> list[TrialRequest]:
         """The distinct points of `search.first`."""
         distinct = {}
-        for settings in map(self.study.trial.replace, self.study.first_points()):
+        for settings in map(self.study.searched_trial.replace, self.study.first_points()):
             tune = tuning_grid(self.study, settings)
             key = identity(self.manifest, settings, tune)
             distinct[key] = TrialRequest("", "search", settings, tune=tune, identity=key)
         return list(distinct.values())
 
     def has_trials_to_suggest(self) -> bool:
-        if len(ranking.of_kind(self.record, "search")) >= self.study.search.trials:
+        if len(self._searched()) >= self.study.search.trials or self.manifest.cuts.search_ended:
             return False
         return self.manifest.exhausted != ranking.space_digest(self.record)
 
@@ -75,25 +79,64 @@ class Search(StudyKind):
 
     def clustering_baseline(self, clustered: TrialSettings) -> TrialSettings:
         """The one clustering baseline that a search has, whatever a trial's backbone and seed are."""
-        return self._as_clustering_baseline(self.study.trial, clustered)
+        return self._as_clustering_baseline(self.study.searched_trial, clustered)
 
     def _finalists(self) -> list[Trial]:
         """The trials to confirm, the controls among them."""
-        count = self.study.confirm.finalists
+        count = min(self.study.confirm.finalists, self.manifest.cuts.finalists or sys.maxsize)
         if not count:
             return []
         complete = [trial for trial in ranking.of_kind(self.record, "control") if trial.state == "complete"]
-        return complete + ranking.ranked(ranking.of_kind(self.record, "search"))[:count]
+        return complete + ranking.ranked(self._searched())[:count]
 
     def confirmations(self) -> list[TrialRequest]:
         return [request for trial in self._finalists() for request in self.seeds_for(trial, self.least_seeds)]
+
+    def early_confirmations(self) -> list[TrialRequest]:
+        """Under a budget, the controls'. They show what a full training costs while the search can still be cut."""
+        if not self.study.search.budget:
+            return []
+        of_controls = [trial for trial in self._finalists() if trial.kind == "control"]
+        return [request for trial in of_controls for request in self.seeds_for(trial, self.least_seeds)]
+
+    def at_full_size(self, trial: Trial) -> TrialSettings:
+        if not trial.proxy:
+            return trial.settings
+        full = controls(self.study, self.manifest.as_exported).get(trial.name, self.study.trial).dotted()
+        values = {name: value for name, value in trial.settings.dotted().items() if name not in self.study.search.proxy}
+        return TrialSettings().replace(values | {name: full[name] for name in self.study.search.proxy if name in full})
+
+    def expected_confirmations(self, finalists: int, seeds: int) -> list[TrialSettings]:
+        if not finalists:
+            return []
+        expected = []
+        for control in ranking.of_kind(self.record, "control"):
+            if not ranking.seeds_of(self.record, control) and (control.unfinished or control.state == "complete"):
+                expected += reseeded(self.manifest, self.at_full_size(control), FRESH_SEEDS, seeds)
+        leaders = [trial for trial in self._finalists() if trial.kind == "search"][:finalists]
+        unknown = min(finalists, self.study.search.trials) - len(leaders)
+        searching = self.has_trials_to_suggest() or any(each.unfinished for each in self._searched())
+        for leader in leaders:
+            if searching or not ranking.seeds_of(self.record, leader):
+                expected += reseeded(self.manifest, self.at_full_size(leader), FRESH_SEEDS, seeds)
+        return expected + [self.study.trial] * (unknown * seeds if searching else 0)
+
+    def expected_tests(self, seeds: int) -> list[TrialSettings]:
+        if verdict := self.current_verdict():
+            return [trial.settings for trial in ranking.trials_in(self.record, verdict) if "test" not in trial.results]
+        groups = [self.study.trial, *controls(self.study, self.manifest.as_exported).values()]
+        count = seeds if self.study.confirm.finalists else 1
+        return [each for settings in groups for each in reseeded(self.manifest, settings, FRESH_SEEDS, count)]
+
+    def _searched(self) -> list[Trial]:
+        return ranking.of_kind(self.record, "search")
 
     def candidates(self) -> Groups:
         return {trial.name: ranking.seeds_of(self.record, trial) for trial in self._finalists()}
 
     @property
     def least_seeds(self) -> int:
-        return self.study.confirm.seeds
+        return self.manifest.cuts.seeds or self.study.confirm.seeds
 
     @property
     def most_seeds(self) -> int:
@@ -103,7 +146,7 @@ class Search(StudyKind):
         finalist = ranking.original(self.record, first)
         return [
             TrialRequest(finalist.name, "confirm", each, finalist.number, finalist.params, clusters=finalist.clusters)
-            for each in reseeded(self.manifest, finalist.settings, FRESH_SEEDS, count)
+            for each in reseeded(self.manifest, self.at_full_size(finalist), FRESH_SEEDS, count)
         ]
 
     def main_candidate(self) -> str | None:
@@ -115,19 +158,20 @@ class Search(StudyKind):
         manifest, study, of_controls = self.manifest, self.study, self._controls()
         typical, trials = typical_trial(manifest), min(study.search.trials, size(study.space))
         one_model = all(name.startswith(AFTER_TRAINING) for name in study.space)
-        stages = {"controls": work_of(manifest, of_controls, "select")}
+        stages = {"controls": work_of(manifest, of_controls, "select") + work_at_rungs(manifest, of_controls)}
         if one_model:
             stages["search"] = work_on_one_model(manifest, typical, of_controls, trials)
         else:
             stages["search"] = work_with_pruning(manifest, typical, trials)
 
         count = seeds if study.confirm.finalists else 1
+        finalist = study.trial if study.search.proxy else typical.settings
         groups = [
-            [TrialRequest("", "confirm", each) for each in reseeded(manifest, request.settings, FRESH_SEEDS, count)]
-            for request in [typical, *of_controls]
+            [TrialRequest("", "confirm", each) for each in reseeded(manifest, settings, FRESH_SEEDS, count)]
+            for settings in [finalist, *controls(study, manifest.as_exported).values()]
         ]
         if study.confirm.finalists:
-            trained = [[each for each in group if each.settings.train.epochs] for group in groups]
+            trained = [[each for each in group if each.settings.train.epochs or study.search.proxy] for group in groups]
             of_a_finalist, *others = (work_of(manifest, group, "select") for group in trained)
             stages["confirmation"] = sum(others, of_a_finalist * min(study.confirm.finalists, trials))
         if one_model and not study.tune:  # then all share their features
@@ -139,7 +183,7 @@ class Search(StudyKind):
         """The controls, and the best searched finalist whether it wins or not."""
         groups, of_controls = self.candidates(), ranking.of_kind(self.record, "control")
         if ranking.best_group(groups) is None:  # there was no confirmation, or it failed
-            best = ranking.ranked(ranking.of_kind(self.record, "search"))[:1]
+            best = ranking.ranked(self._searched())[:1]
             groups = {trial.name: [trial] for trial in of_controls + best}
         tested = {ranking.best_searched(self.record, groups), *(control.name for control in of_controls)}
         return {name: trials for name, trials in groups.items() if name in tested}
@@ -158,16 +202,17 @@ class Search(StudyKind):
         return pairs
 
     def _best_so_far(self) -> list[Trial]:
-        return ranking.ranked(ranking.of_kind(self.record, "control") + ranking.of_kind(self.record, "search"))[:1]
+        return ranking.ranked(ranking.of_kind(self.record, "control") + self._searched())[:1]
 
     def answer(self) -> list[str]:
         best = self.best_trial()
         return search_answer(self.record, best, self.current_verdict()) if best else ["No trial has completed."]
 
     def cautions(self) -> list[str]:
-        if self.manifest.has("test"):
-            return []
-        return ["No target has test images, so nothing checks the winner. Its score is flattered by its selection."]
+        cautions = early_score_cautions(self.record)
+        if not self.manifest.has("test"):
+            cautions.append("No target has test images, so nothing checks the winner, whose score is flattered.")
+        return cautions
 
     def design_lines(self) -> list[str]:
         study = self.study
@@ -180,6 +225,8 @@ class Search(StudyKind):
             lines.append(f"  {name}: {axis_text(axis)}")
             for key, values in study.when.get(name, {}).items():
                 lines[-1] += f"; when {key} is {' or '.join(map(value_text, values))}"
+        if study.search.proxy:
+            lines.append(f"Proxy:      {params_text(study.search.proxy)}")
         seeds = seeds_text(self.least_seeds, self.most_seeds)
         return [*lines, f"Confirm:    {study.confirm.finalists} finalists, {seeds}"]
 

@@ -1,34 +1,46 @@
 """What `--dry-run` reports: the plan, its work, and estimates of time and disk."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from cdcls.data import training_side
+from cdcls.errors import InputError
 from search.design.work import Work
 from search.kinds import StudyKind, kind_of
 from search.launch.plan import Plan
-from search.launch.speed import measure_speed
+from search.launch.speed import Speed, measure_speed
 from search.record import Record
 from search.runner.cluster import Cluster
 from search.runner.node_check import NodeCheck
-from search.runner.resources import ResourceBundle
-from search.wording.labels import axis_text
+from search.runner.resources import ResourceBundle, slots
+from search.wording.labels import axis_text, duration_text
+
+START_AND_END_SECONDS = 50  # for imports, Ray's start, the report and MLflow
 
 
 def describe_plan(
     plan: Plan, previous: Record | None, cluster: Cluster | None, share: ResourceBundle, at_a_time: int
 ) -> dict[str, Any]:
-    manifest, kind = plan.manifest, kind_of(Record(Path(), plan.manifest))
-    stages = kind.forecast()
+    node, device, speed = _speed(plan, cluster, share, at_a_time)
+    kind = kind_of(Record(Path(), plan.manifest))
+    return describe_costs(kind, speed, share, at_a_time) | {
+        "ended": sum(not trial.unfinished for trial in previous.trials) if previous else 0,
+        "nodes": _nodes(cluster) if cluster else [],
+        "speed": {"node": node, "device": device, **speed._asdict()},
+        "disk": _disk(plan, kind, kind.forecast(kind.most_seeds), at_a_time),
+    }
+
+
+def describe_costs(kind: StudyKind, speed: Speed, share: ResourceBundle, at_a_time: int) -> dict[str, Any]:
+    """The study's design, and the work and time of each stage."""
+
+    def cost(*stages: Work, extra: float = 0) -> dict[str, float]:
+        work, seconds = sum(stages, Work()), sum(speed.seconds(stage, share, at_a_time) for stage in stages)
+        return {"trainings": round(work.trainings), "image_passes": round(work.images), "seconds": seconds + extra}
+
+    manifest, stages = kind.manifest, kind.forecast()
     at_most = kind.forecast(kind.most_seeds) if kind.adds_seeds else stages
-    trial = manifest, plan.backbones[manifest.backbone(manifest.study.trial)], plan.data.source, share
-    node = next(iter(cluster.usable_nodes()), None) if cluster else None
-    device, speed = cluster.run(node, measure_speed, *trial) if cluster and node else measure_speed(*trial)
-
-    def cost(work: Work) -> dict[str, float]:
-        seconds = speed.seconds(work, share, at_a_time)
-        return {"trainings": round(work.trainings), "image_passes": round(work.images), "seconds": seconds}
-
     return {
         "kind": manifest.kind,
         "study": manifest.study.model_dump(mode="json"),
@@ -37,16 +49,41 @@ def describe_plan(
         "opening": list(dict.fromkeys(request.name for request in kind.opening_trials() if request.name)),
         "design": _tuning_lines(kind) + kind.design_lines(),
         "rungs": kind.rungs(),
-        "ended": sum(not trial.unfinished for trial in previous.trials) if previous else 0,
         "share": str(share),
         "at_a_time": at_a_time,
-        "nodes": _nodes(cluster) if cluster else [],
-        "speed": {"node": node and str(node), "device": device, **speed._asdict()},
         "stages": {name: cost(work) for name, work in stages.items()},
-        "least": cost(sum(stages.values(), Work())),
-        "most": cost(sum(at_most.values(), Work())),
-        "disk": _disk(plan, kind, at_most, at_a_time),
+        "least": cost(*stages.values(), extra=START_AND_END_SECONDS),
+        "most": cost(*at_most.values(), extra=START_AND_END_SECONDS),
     }
+
+
+def refuse_short_budget(
+    plan: Plan, previous: Record | None, cluster: Cluster | None, share: ResourceBundle, at_a_time: int
+) -> None:
+    """Raises if a new study's budget cannot hold the controls, one trial, its confirmation and the test."""
+    study = plan.manifest.study
+    if not study.search.budget or (previous and previous.trials):
+        return
+    one_finalist = study.confirm.replace({"finalists": min(1, study.confirm.finalists)})
+    smallest = study.updated(search=study.search.model_copy(update={"trials": 1}), confirm=one_finalist)
+    kind = kind_of(Record(Path(), plan.manifest.model_copy(update={"study": smallest})))
+    *_, speed = _speed(plan, cluster, share, at_a_time)
+    least = describe_costs(kind, speed, share, at_a_time)["least"]["seconds"]
+    if least > study.search.budget:
+        enough = math.ceil(1.1 * least / 60)  # with room for the next measurement to differ
+        raise InputError(
+            f"search.budget is {duration_text(study.search.budget)}, but the trials that a verdict cannot do without "
+            f"take about {duration_text(least)} here. Give --budget {enough}m or more, or use fewer epochs or seeds."
+        )
+
+
+def _speed(plan: Plan, cluster: Cluster | None, share: ResourceBundle, at_a_time: int) -> tuple[str | None, str, Speed]:
+    """The node that was timed, if it is a cluster's; its device; and the speed."""
+    manifest = plan.manifest
+    trial = manifest, plan.backbones[manifest.backbone(manifest.study.trial)], plan.data.source, share
+    if cluster and (node := next(iter(cluster.usable_nodes()), None)):
+        return str(node), *cluster.run(node, measure_speed, *trial, min(at_a_time, slots(node.size, share)))
+    return None, *measure_speed(*trial, at_a_time)
 
 
 def _tuning_lines(kind: StudyKind) -> list[str]:

@@ -1,14 +1,16 @@
 """Opening a study's source and targets, splitting the targets, and describing them for the record."""
 
 import logging
+import os
 from dataclasses import dataclass
 
 import numpy as np
 
-from cdcls.data import Dataset, open_dataset
+from cdcls.data import BUILTIN_PREFIX, Dataset, DataSpec, open_dataset
+from cdcls.data.benchmark_sets import benchmark_set
 from cdcls.data.published import seen_in_pretraining
 from cdcls.digests import digest
-from cdcls.errors import counted, first_few
+from cdcls.errors import InputError, counted, first_few
 from cdcls.fewshot import Target, split_target
 from cdcls.settings import Part
 from search.launch.inheritance import inheritance_of
@@ -33,7 +35,26 @@ class StudyData:
         return {pool.dataset.digests[row] for pool in pools for row in pool.rows}
 
 
+def is_missing(spec: DataSpec) -> bool:
+    return not spec.path.startswith(BUILTIN_PREFIX) and not os.path.exists(spec.path)
+
+
+def refuse_missing_data(specs: list[DataSpec]) -> None:
+    """Name all the datasets that are missing, and say where to get those of the benchmark."""
+    lines = []
+    for spec in filter(is_missing, specs):
+        if known := benchmark_set(spec.path):
+            lines.append(f"{spec.path} does not exist. Get it from {known.origin}. It should hold {known.form}.")
+        else:
+            lines.append(f"{spec.path} does not exist. Give a folder of images or a label file.")
+    if any(benchmark_set(spec.path) for spec in filter(is_missing, specs)):
+        lines.append("CDCLS_DATA names the folder that holds them. `--dry-run --gpus 8` gives the cost without them.")
+    if lines:
+        raise InputError("\n".join(lines))
+
+
 def open_data(study: Study, previous: Record | None) -> StudyData:
+    refuse_missing_data([spec for spec in (study.source, *study.targets.values()) if spec])
     source = open_dataset(study.source, as_source=True) if study.source else None
     inherited = inheritance_of(study, previous)
     kept_from_test = inherited.images

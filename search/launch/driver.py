@@ -14,7 +14,7 @@ from cdcls.errors import InputError
 from search.errors import StudyFailed
 from search.exporting import write_best
 from search.kinds import StudyKind, default_kind
-from search.launch.cost import describe_plan
+from search.launch.cost import describe_plan, refuse_short_budget
 from search.launch.opening import check_out_folder, open_record, refuse_incomparable
 from search.launch.plan import Plan, make_plan
 from search.record import Record, driver_lock, is_study
@@ -67,13 +67,19 @@ def drive(
             cluster.require_usable_nodes()
         _resolve_precision(plan, previous, cluster, share)
         refuse_incomparable(plan, previous, accept_code=accept_code)
+        if cluster and study.search.budget:
+            cluster.require_usable_nodes()
+        at_a_time = _at_a_time(plan, kind, cluster, share) if ray else 1
+        refuse_short_budget(plan, previous, cluster, share, at_a_time)
         if previous is None:  # only now, so that a refused study leaves no folder behind
             stack.enter_context(driver_lock(folder))
             if is_study(folder):
                 raise InputError(f"{folder} was just taken by another driver. Choose another --out.")
 
-        record = open_record(plan, folder, previous)
-        with _shown(record, stop) if views else nullcontext(), _coordinated(record, reusable, stop) as coordinator:
+        record = open_record(plan, folder, previous, stop.launched)
+        coordinator = Coordinator(record, reusable)
+        coordinator.workers = at_a_time
+        with _shown(coordinator, stop) if views else nullcontext(), _coordinated(coordinator, stop):
             if record.manifest.study.trial.train.precision == "auto":  # the time was up before a node could settle it
                 return
             if coordinator.advance() is None and coordinator.done:
@@ -105,10 +111,16 @@ def dry_run(
             cluster.check_nodes()
         _resolve_precision(plan, previous, cluster, share)
         refuse_incomparable(plan, previous, accept_code=accept_code)
-        sizes = [node.size for node in cluster.usable_nodes()] if cluster else [local_resources()]
-        limit = (study.resources.max_concurrent or sys.maxsize) if kind.needs_ray else 1
-        at_a_time = min(limit, sum(slots(size, share) for size in sizes))
-        return describe_plan(plan, previous, cluster, share, max(1, at_a_time))
+        at_a_time = _at_a_time(plan, kind, cluster, share)
+        refuse_short_budget(plan, previous, cluster, share, at_a_time)
+        return describe_plan(plan, previous, cluster, share, at_a_time)
+
+
+def _at_a_time(plan: Plan, kind: type[StudyKind], cluster: Cluster | None, share: ResourceBundle) -> int:
+    """How many trials the nodes that are there now can run at once."""
+    sizes = [node.size for node in cluster.usable_nodes()] if cluster else [local_resources()]
+    limit = (plan.manifest.study.resources.max_concurrent or sys.maxsize) if kind.needs_ray else 1
+    return max(1, min(limit, sum(slots(size, share) for size in sizes)))
 
 
 def _prepare(
@@ -162,11 +174,12 @@ def _resolve_precision(plan: Plan, previous: Record | None, cluster: Cluster | N
 
 
 @contextmanager
-def _shown(record: Record, stop: Stop) -> Iterator[None]:
+def _shown(coordinator: Coordinator, stop: Stop) -> Iterator[None]:
     """Keep the progress display, the report and MLflow up to date, and finish them however the body ends."""
+    record = coordinator.record
     tracker, page = Tracker(record.folder, write_best), ReportRefresher(record.folder)
     try:
-        with Progress(record) as progress:
+        with Progress(record, lambda: coordinator.workers) as progress:
             record.listeners = [tracker.trial_changed, page.trial_changed, progress.trial_changed]
             tracker.start()
             page.start()
@@ -182,12 +195,12 @@ def _hurried(stop: Stop) -> bool:
 
 
 @contextmanager
-def _coordinated(record: Record, reusable: list[Record], stop: Stop) -> Iterator[Coordinator]:
-    """Yield the record's coordinator, and store the study's state however the body ends."""
-    manifest, coordinator = record.manifest, Coordinator(record, reusable)
+def _coordinated(coordinator: Coordinator, stop: Stop) -> Iterator[None]:
+    """Store the study's state however the body ends."""
+    record, manifest = coordinator.record, coordinator.manifest
     try:
         delete_unneeded_checkpoints(record, done=False)
-        yield coordinator
+        yield
         if coordinator.done and not any(trial.state == "complete" for trial in record.trials):
             raise StudyFailed(f"No trial completed. Trial 0: {record.trials[0].error}")
     except StudyFailed as error:
@@ -213,7 +226,7 @@ def _coordinated(record: Record, reusable: list[Record], stop: Stop) -> Iterator
 
 def _cache_pixels(plan: Plan) -> None:
     """Decode the images into the cache now, with a progress bar. Workers would wait for each other in silence."""
-    trial = plan.manifest.study.trial
+    trial = plan.manifest.study.searched_trial
     for target in plan.data.targets.values():
         evaluation_pixels(target.dataset, trial.backbone.image_size)
     if plan.data.source and trial.train.epochs and trial.train.augment == "batched":
@@ -232,4 +245,10 @@ def _run_on_ray(coordinator: Coordinator, cluster: Cluster | None, share: Resour
 
         stack.enter_context(stop.on_signals(at_once=False))
         driver_env = cluster.driver_env if cluster else None
-        run_tune(coordinator, share, lambda: min(limit, cluster.capacity() if cluster else here), stop, driver_env)
+
+        def capacity() -> int:
+            """How many jobs to have in flight. A cluster that can grow gets more than it has room for."""
+            coordinator.workers = max(1, min(limit, cluster.room() if cluster else here))
+            return min(limit, cluster.capacity() if cluster else here)
+
+        run_tune(coordinator, share, capacity, stop, driver_env)

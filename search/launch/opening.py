@@ -2,7 +2,6 @@
 
 import logging
 import platform
-import time
 import uuid
 from importlib.metadata import version
 from pathlib import Path
@@ -17,6 +16,7 @@ from search.launch.plan import Plan
 from search.record import Launch, Record, Trial, is_study, ranking
 from search.record.arrays import write_arrays
 from search.record.changes import changed_code, incomparable
+from search.record.entries import BudgetCuts
 from search.record.folder import backbone_path, target_path
 from search.record.images import write_used_images
 from search.record.lock import LEASE_NAME, LOCK_NAME
@@ -54,13 +54,15 @@ def refuse_incomparable(plan: Plan, previous: Record | None, *, accept_code: boo
         )
 
 
-def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
+def open_record(plan: Plan, folder: Path, previous: Record | None, launched: float) -> Record:
     record = previous or Record(folder, plan.manifest)
     if previous:
         old = previous.manifest
+        _close_killed_launch(previous)
         if previous.trials:
             history = {
                 "exhausted": old.exhausted,
+                "cuts": old.cuts if old.study.search.budget == plan.manifest.study.search.budget else BudgetCuts(),
                 "verdicts": old.verdicts,
                 "code": old.code | plan.manifest.code,
                 "accepted_changes": sorted({*old.accepted_changes, *changed_code(previous, plan.manifest)}),
@@ -76,7 +78,7 @@ def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
         name: version(name) for name in _LIBRARIES
     }
     record.manifest.launches.append(
-        Launch(id=uuid.uuid4().hex, started=time.time(), versions=versions, arithmetic=ARITHMETIC)
+        Launch(id=uuid.uuid4().hex, started=launched, versions=versions, arithmetic=ARITHMETIC)
     )
     record.save_manifest()  # first, because it is what makes the folder a study
 
@@ -92,6 +94,15 @@ def open_record(plan: Plan, folder: Path, previous: Record | None) -> Record:
     _follow_study(record)
     delete_stale_files(record)
     return record
+
+
+def _close_killed_launch(record: Record) -> None:
+    """Give a launch that was killed the end of its last sign of life, so that a budget counts it."""
+    launch = record.manifest.launches[-1]
+    if launch.ended is None:
+        signs = [point.time for trial in record.trials for point in trial.curve]
+        signs += [trial.ended or trial.created for trial in record.trials]
+        launch.ended = max([launch.started, *signs])
 
 
 def _retry_failures(record: Record, *, all_of_them: bool) -> None:
@@ -110,11 +121,12 @@ def _retry_failures(record: Record, *, all_of_them: bool) -> None:
 def _follow_study(record: Record) -> None:
     """Drop the unfinished trials that an edit has left outside the study, and take up those that it brings back."""
     points = {request.identity for request in kind_of(record).opening_trials() if request.identity}
+    revocable = ["left the study"] if record.manifest.cuts.search_ended else ["left the study", "out of budget"]
     for trial in record.trials:
         if trial.unfinished and trial.identity not in points and not _is_asked_for(record, trial):
             log.warning("Trial %d is dropped, %s.", trial.number, _NOT_ASKED_FOR)
             record.end_trial(trial, "dropped", _NOT_ASKED_FOR, "left the study")
-        elif trial.cause == "left the study" and (trial.identity in points or _is_asked_for(record, trial)):
+        elif trial.cause in revocable and (trial.identity in points or _is_asked_for(record, trial)):
             record.reopen_trial(trial)
 
 

@@ -2,9 +2,11 @@
 
 import math
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from itertools import groupby, product
 from pathlib import Path
@@ -31,6 +33,8 @@ from search.record import Manifest
 from search.runner.resources import ResourceBundle, gpu_slots
 from search.study import Study
 
+_SECONDS_A_REPORT = 0.15  # the system's own cost of an epoch or an evaluation
+_MOST_TIMED_AT_ONCE = 2
 _MOST_PATCHES_A_SIDE = 28  # in the steps that are timed; larger images are calculated from those
 
 
@@ -40,6 +44,7 @@ class Speed(NamedTuple):
     checkpoint: float  # seconds
     tuning: float = 0  # seconds to score all combinations on the selection images
     rung_tuning: float = 0  # and on a rung's
+    scoring: float = 0  # and one combination
 
     def seconds(self, work: Work, share: ResourceBundle, at_a_time: int) -> float:
         """How long the work takes.
@@ -47,20 +52,31 @@ class Speed(NamedTuple):
         Trials that share a GPU share its speed too. Checkpoints are written meanwhile, unless they take longer.
         """
         devices = math.ceil(at_a_time / gpu_slots(ResourceBundle(0, 1), share.gpus)) if share.gpus else at_a_time
-        computing = work.trained / self.trained + work.embedded / self.embedded
-        computing += work.tunings * self.tuning + work.rung_tunings * self.rung_tuning
+        computing = work.trained_at_full_size / self.trained + work.embedded_at_full_size / self.embedded
+        computing += work.tunings * self.tuning + work.rung_tunings * self.rung_tuning + work.scorings * self.scoring
+        computing += (work.epochs + work.tunings + work.rung_tunings + work.scorings) * _SECONDS_A_REPORT
+        if work.trainings:  # one training cannot be spread over several devices
+            devices = min(devices, math.ceil(work.trainings))
         return max(computing / devices, work.epochs * self.checkpoint / at_a_time)
 
 
 def measure_speed(
-    manifest: Manifest, backbone: Backbone, source: Dataset | None, share: ResourceBundle
+    manifest: Manifest, backbone: Backbone, source: Dataset | None, share: ResourceBundle, neighbours: int
 ) -> tuple[str, Speed]:
-    """Time each kind of work on the device and the threads that a trial gets. The user's own code is not run."""
+    """Time each kind of work on the device and the threads that a trial gets. The user's own code is not run.
+
+    `neighbours` trials would share this machine's processor. They slow each other, so as many are timed at once.
+    """
     study, device = manifest.study, hardware.pick_device(None if share.gpus else "cpu")
     torch.set_num_threads(min(math.ceil(share.cpus), joblib.cpu_count()))
     size, patch = study.trial.backbone.image_size, backbone.architecture.patch_size
     timed = min(size, patch * _MOST_PATCHES_A_SIDE)
-    steps = _time_steps(study.trial.replace({"backbone.image_size": timed}), backbone, source, device)
+    settings = study.trial.replace({"backbone.image_size": timed})
+    copies = min(neighbours, _MOST_TIMED_AT_ONCE) if device.type == "cpu" else 1
+    with ThreadPoolExecutor(copies) as threads:
+        together = threading.Barrier(copies, timeout=600)
+        timings = [threads.submit(_time_steps, settings, backbone, source, device, together) for _ in range(copies)]
+    steps = Speed(*np.mean([timing.result() for timing in timings], axis=0).tolist())
     slower = _operations(backbone, size) / _operations(backbone, timed)
 
     time_pool = cache(partial(_time_tuning, study, backbone, device))
@@ -75,6 +91,10 @@ def measure_speed(
         checkpoint=steps.checkpoint,
         tuning=tuning(None) if study.tune else 0,
         rung_tuning=tuning(study.search.rung_images) if study.tune and study.rungs() else 0,
+        scoring=sum(
+            _time_tuning(study.updated(tune={}), backbone, device, min(images, SMALL_POOL + 1))
+            for images in pool_sizes(manifest, "select")
+        ),
     )
 
 
@@ -84,19 +104,27 @@ def _operations(backbone: Backbone, size: int) -> int:
     return tokens * (12 * backbone.architecture.width + 2 * tokens)
 
 
-def _time_steps(settings: TrialSettings, backbone: Backbone, source: Dataset | None, device: torch.device) -> Speed:
+def _time_steps(
+    settings: TrialSettings,
+    backbone: Backbone,
+    source: Dataset | None,
+    device: torch.device,
+    together: threading.Barrier,
+) -> Speed:
     """Time a few training steps on blank images, which need no cache."""
     settings = settings.replace({"train.augment": "exact", "train.objective": "classifier"})
     size = settings.backbone.image_size
     encoder = Encoder(build_model(backbone, settings).to(device), settings.train.precision)
     count = min(encoder.batch_size, settings.train.batch_size)
     blank = np.zeros((count if device.type == "cpu" else 8 * encoder.batch_size, size, size, 3), np.uint8)
+    together.wait()
     embedded = len(blank) / _seconds(lambda: encoder.features(blank))
     if source is None:
         return Speed(embedded / 2, embedded, 0)  # finetuning's backward pass has no weight gradients
     trainer = Trainer(backbone, settings.model_copy(update={"losses": {}, "methods": {}}), Source(source), device)
     zeros = torch.zeros(count, dtype=torch.long, device=device)
     batch = Batch(torch.zeros(count, 3, size, size, device=device), zeros, zeros)
+    together.wait()
     trained = count / _seconds(lambda: trainer.step(batch)["total"].item())
     with tempfile.TemporaryDirectory() as scratch:
         writing = _seconds(lambda: trainer.save_weights(Path(scratch, "weights")))

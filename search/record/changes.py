@@ -53,6 +53,7 @@ def _scored_under(manifest: Manifest) -> dict[str, Any]:
         info[f"targets.{name}: its split, given the images that chose the model"] = target.split or "by the seed"
     info |= {f"evaluation.{name}": value for name, value in study.evaluation.dotted().items()}
     info |= {f"tune.{name}": choices for name, choices in study.tune.items()}
+    info |= {f"search.proxy.{name}": value for name, value in study.search.proxy.items()}
     info["search.rung_images"] = study.search.rung_images
     return info | {f"trial.{name}": value for name, value in _settings(manifest, study.trial).items()}
 

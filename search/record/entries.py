@@ -17,7 +17,8 @@ StudyState = Literal["running", "interrupted", "finished", "failed"]
 TrialKind = Literal["search", "control", "confirm", "arm", "lost"]  # a lost one keeps its number from being used again
 TrialState = Literal["waiting", "running", "interrupted", "complete", "pruned", "failed", "dropped"]
 
-Cause = Literal["error", "diverged", "dropped by hand", "left the study"]
+Cause = Literal["error", "diverged", "dropped by hand", "left the study", "out of budget"]
+Activity = Literal["epoch", "rung", "select", "test"]  # what a worker spends its time on
 
 
 class EpochResult(BaseModel):
@@ -84,10 +85,12 @@ class Trial(CanFail):
     training: str | None = None  # its key; unknown until the clusters are
     curve: list[EpochResult] = []
     results: dict[Part, EvalResult] = {}
+    proxy: bool = False  # it ran under `search.proxy`, so its score compares only with others that did
     retried: bool = False  # after a failure
     created: float
     ended: float | None = None
     seconds: float = 0  # in a worker
+    timings: dict[Activity, tuple[int, float]] = {}  # how often, and the seconds in all by the driver's clock
     images: int = 0  # passes through the backbone
     peak_memory: int = 0  # bytes: the GPU's, or else the worker's resident size
     nodes: list[str] = []  # one per attempt that reported
@@ -183,6 +186,15 @@ class Launch(BaseModel):
     hardware: list[str] = []  # empty if no worker reported
 
 
+class BudgetCuts(BaseModel):
+    """What `search.budget` left no time for. It holds until the budget is changed."""
+
+    search_ended: bool = False
+    finalists: int | None = None
+    seeds: int | None = None  # for each finalist
+    no_added_seeds: bool = False
+
+
 class Manifest(BaseModel):
     """The content of `study.json`."""
 
@@ -208,6 +220,7 @@ class Manifest(BaseModel):
     accepted_changes: list[str] = []  # modules that changed after trials had run them
     launches: list[Launch] = []
     exhausted: str | None = None  # digest of the space that had nothing more to try
+    cuts: BudgetCuts = BudgetCuts()
     verdicts: list[Verdict] = []
     trial_count: int = 0  # so that a missing file is missed
 

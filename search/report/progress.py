@@ -3,6 +3,7 @@
 import logging
 import sys
 import time
+from collections.abc import Callable
 from typing import Self
 
 from rich.console import Console, Group
@@ -11,25 +12,24 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from cdcls.cli.console import printable
-from search.design.work import epoch_images
 from search.kinds import kind_of
 from search.record import Record, Trial, ranking
+from search.schedule.budget import CLOSING_SECONDS, time_used
+from search.schedule.pace import Pace
 from search.wording.labels import duration_text, params_text, score_text
 
 log = logging.getLogger(__name__)
 
-_BACKWARD = 2  # what a backward pass costs, in forward passes
+_ESTIMATE_SECONDS = 2  # between two estimates of the time left
 _QUIET_SECONDS = 60  # off a terminal, an epoch is worth a line only after so long a silence
 
 
 class Progress:
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: Record, workers: Callable[[], int]) -> None:
         self.record, self.started, self.spoke = record, time.monotonic(), time.monotonic()
         self.kind = kind_of(record)
-        stages = self.kind.forecast().values()
-        self.expected = sum(work.images + _BACKWARD * work.trained for work in stages)
-        self.done_before = self._done()
-        self.left: tuple[float, float] | None = None  # seconds, and when that was estimated
+        self.workers = workers
+        self.estimate: tuple[float | None, float] = None, 0.0  # the seconds left, and when that was estimated
         self.announced = {trial.number for trial in record.trials if not trial.unfinished}
         on_terminal = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
         console = Console(stderr=True)
@@ -55,10 +55,9 @@ class Progress:
             self.live.stop()
 
     def trial_changed(self, number: int) -> None:
-        trial, now, done = self.record.trials[number], time.monotonic(), self._done()
-        if done > self.done_before:
-            unfinished = max(self.expected - done, 0.02 * self.expected)  # the forecast is an average
-            self.left = unfinished * (now - self.started) / (done - self.done_before), now
+        trial, now = self.record.trials[number], time.monotonic()
+        if now > self.estimate[1] + _ESTIMATE_SECONDS:
+            self.estimate = self._estimate_time_left(), now
         ended = not trial.unfinished and number not in self.announced
         if ended:
             self.announced.add(number)
@@ -66,13 +65,21 @@ class Progress:
             self.spoke = now
             log.info("%s%s", _describe(trial), "" if self.live else f" [{self._standing()}]")
 
-    def _done(self) -> int:
-        """The work done so far, in forward passes."""
-        manifest, trials = self.record.manifest, self.record.trials
-        trained = {
-            trial.training: len(trial.curve) * epoch_images(manifest, trial.settings) for trial in trials if trial.curve
-        }
-        return sum(trial.images for trial in trials) + _BACKWARD * sum(trained.values())
+    def _estimate_time_left(self) -> float | None:
+        """The seconds left. None until a tenth of the work is done, and until it is clear how much is pruned."""
+        manifest, pace = self.record.manifest, Pace(self.record, self.workers())
+        if not pace.is_known:
+            return None
+        left = pace.time_left() + CLOSING_SECONDS
+        budget = manifest.study.search.budget
+        if budget and left > budget - time_used(manifest):
+            return max(CLOSING_SECONDS, budget - time_used(manifest))
+        done = sum(trial.seconds for trial in self.record.trials) / pace.workers
+        return left if done >= 0.1 * (done + left) and pace.is_sure_of(left) else None
+
+    def _time_left(self) -> float | None:
+        left, when = self.estimate
+        return None if left is None else max(1, left - (time.monotonic() - when))
 
     def _standing(self) -> str:
         record, best = self.record, kind_of(self.record).best_trial()
@@ -81,8 +88,11 @@ class Progress:
         parts = [f"{sum(not trial.unfinished for trial in searched)}/{total} trials"]
         if best:
             parts.append(f"best {score_text(best.score)} ({best.name})")
-        if self.left:
-            parts.append(f"about {duration_text(max(1, self.left[0] - time.monotonic() + self.left[1]))} left")
+        if (left := self._time_left()) is None:
+            parts.append("too early to tell the time left")
+        else:
+            may_grow = self.kind.adds_seeds and not self.kind.study.search.budget and not self.kind.current_verdict()
+            parts.append(f"about {duration_text(left)} left{' unless seeds are added' if may_grow else ''}")
         return ", ".join(parts)
 
     def _render(self) -> Group:
@@ -90,7 +100,8 @@ class Progress:
         lines = [
             Text(printable(f"  {_describe(trial)}"), "dim", no_wrap=True, overflow="ellipsis") for trial in running[:16]
         ]
-        bar = ProgressBar(self.expected, min(self._done(), 0.98 * self.expected), width=60)
+        passed, left = time.monotonic() - self.started, self._time_left()
+        bar = ProgressBar(None if left is None else passed + left, passed, width=60)
         return Group(
             *lines,
             bar,

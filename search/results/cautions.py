@@ -15,6 +15,7 @@ from search.wording.labels import value_text
 def cautions(record: Record) -> list[str]:
     return [
         *_on_trials(record),
+        *_on_budget(record.manifest),
         *_on_code(record),
         *on_dropped_parameters(record.manifest),
         *on_used_images(record.manifest),
@@ -39,6 +40,18 @@ def _on_trials(record: Record) -> Iterator[str]:
     for name, seeds in kind_of(record).candidates().items():
         if lost := sum(seed.state in ("failed", "dropped") for seed in seeds):
             yield f"{name} is judged without {lost} of its {counted(len(seeds), 'seed')}, which may flatter it."
+
+
+def _on_budget(manifest: Manifest) -> Iterator[str]:
+    cuts, asked, limits = manifest.cuts, manifest.study.confirm, []
+    if cuts.finalists and cuts.finalists < asked.finalists:
+        limits.append(f"only {counted(cuts.finalists, 'finalist')} of {asked.finalists}")
+    if cuts.seeds and cuts.seeds < asked.seeds:
+        limits.append(f"only {counted(cuts.seeds, 'seed')} of {asked.seeds} for a finalist")
+    if cuts.no_added_seeds:
+        limits.append("no more seeds for an undecided comparison")
+    if limits:
+        yield f"The budget left time for {', and '.join(limits)}. Raise search.budget to go on."
 
 
 def _on_code(record: Record) -> Iterator[str]:

@@ -23,6 +23,7 @@ def status_of(record: Record) -> dict[str, Any]:
         "trials": [trial_status(trial) for trial in record.trials],
         "comparisons": [each.model_dump() for each in kind_of(record).comparisons()],
         "leave_one_target_out": [row._asdict() for row in leave_one_target_out(record)],
+        "budget_cuts": manifest.cuts.model_dump(exclude_defaults=True),
         "test_uses": [verdict.time for verdict in manifest.verdicts if manifest.has("test")],
     }
 
@@ -36,6 +37,7 @@ def trial_status(trial: Trial) -> dict[str, Any]:
             "state",
             "params",
             "of",
+            "proxy",
             "error",
             "seconds",
             "images",

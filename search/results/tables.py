@@ -64,6 +64,8 @@ def leaderboard(record: Record) -> Table:
     header = ["trial", "name", "state", "epochs", "score", *map(setting_text, shown)]
     winner = [row for row, trial in enumerate(trials) if best and trial.name == best.name and trial.state == "complete"]
     note = "Scores are on selection images, after so many epochs. Only complete trials rank."
+    if study.search.proxy:
+        note += " All these ran under the proxy, so their scores do not compare with the confirmed ones."
     return Table("Leaderboard", header, rows, note, _whole_rows(winner, header))
 
 
@@ -98,7 +100,8 @@ def confirmation(record: Record) -> Table:
         tested = ranking.test_score(record, verdict.groups.get(trial.name, [])) if verdict else None
         scores = map(score_text, (trial.score, ranking.mean_score(seeds)))
         rows.append([trial.name, *scores, *each, *[""] * (most - len(each)), score_text(tested)])
-    header = ["name", "in the search", "confirmed", *(f"seed {index + 1}" for index in range(most)), "test"]
+    searched = "under the proxy" if record.manifest.study.search.proxy else "in the search"
+    header = ["name", searched, "confirmed", *(f"seed {index + 1}" for index in range(most)), "test"]
     winner = [place for place, row in enumerate(rows) if verdict and row[0] == verdict.winner]
     note = "The winner is picked by its confirmed score. Then the controls and the best searched finalist are tested."
     return Table("Confirmation", header, rows, note, _whole_rows(winner, header))

@@ -115,6 +115,10 @@ class Cluster:
         if problems := [f"Node {node}: {each.problem}" for node, each in self.checks.items() if each.problem]:
             raise InputError("\n".join(problems))
 
+    def room(self) -> int:
+        """How many trials the usable nodes can run at once."""
+        return sum(slots(node.size, self.share) for node in self.usable_nodes())
+
     def capacity(self) -> int:
         """How many trials to have in flight. A node that joins is checked, and set aside if it fails."""
         if time.monotonic() < self._counted + 1:
@@ -125,7 +129,7 @@ class Cluster:
                 log.warning("Node %s: %s No trial will run on it.", node, problem)
                 for _ in range(slots(node.size, self.share)):
                     self._reserve(node)
-        self._capacity = sum(slots(node.size, self.share) for node in self.usable_nodes())
+        self._capacity = self.room()
         if self.can_grow:  # trials that wait for a node are what makes an autoscaler start one
             self._capacity += max(1, self._capacity // 2)
         return self._capacity

@@ -1,4 +1,4 @@
-"""When a launch should end early: on a signal, or at its time budget."""
+"""When a launch should end early: on a signal, or at `search.time`."""
 
 import signal
 import threading
@@ -11,8 +11,9 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP)
 
 
 class Stop:
-    def __init__(self, budget: float | None) -> None:
-        self.deadline = time.monotonic() + budget if budget else None
+    def __init__(self, seconds: float | None) -> None:
+        self.launched = time.time()
+        self.deadline = time.monotonic() + seconds if seconds else None
         self.signalled = False
 
     def __call__(self) -> bool:

@@ -18,16 +18,28 @@ from search.errors import StudyFailed
 from search.kinds import kind_of
 from search.record import Record, Training, Trial, ranking
 from search.record.dropping import BY_HAND, take_requests
-from search.record.entries import CLUSTERING_BASELINE, Cause, TrialState
+from search.record.entries import CLUSTERING_BASELINE, Activity, Cause, TrialState
 from search.record.folder import new_attempt
 from search.record.repair import repair_training
 from search.schedule import verdict
+from search.schedule.budget import Budget
 from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
 from search.schedule.pruning import should_prune
 from search.schedule.retention import delete_unneeded_checkpoints
 from search.schedule.reuse import reuse_checkpoint
 from search.schedule.sampler import Sampler
-from search.schedule.steps import AddTrials, AssignClusters, CopyResults, FailTrial, GiveUp, RunJob, Signal, next_step
+from search.schedule.steps import (
+    AddSeeds,
+    AddTrials,
+    AssignClusters,
+    ConfirmFinalists,
+    CopyResults,
+    FailTrial,
+    GiveUp,
+    RunJob,
+    Signal,
+    next_step,
+)
 from search.schedule.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
@@ -44,17 +56,26 @@ class Coordinator:
         self.kind = kind_of(record)
         self.opening = self.kind.opening_trials()
         self.sampler, self.watchdog = Sampler(record), Watchdog(record)
+        self.workers = 1  # how many jobs can run at a time, as the driver keeps it
+        self.budget = Budget(record, lambda: self.workers) if self.manifest.study.search.budget else None
         self.running: dict[int, Job] = {}
         self.done = False
         self._losses: Counter[int] = Counter()
         self._halvings: Counter[int] = Counter()
-        self._reported: set[str] = set()
+        self._last_report: dict[str, float] = {}  # attempt → when it came
         self._enforced = 0.0
 
     def advance(self) -> RunJob | None:
         """Take every step that needs no worker. Returns the next that does, unless all have to wait."""
         while True:
-            match step := next_step(self.record, self.opening, self.running.keys()):
+            match step := next_step(self.record, self.opening, self.running.keys(), self.workers):
+                case ConfirmFinalists() if self.budget and self.budget.limits_confirmation():
+                    continue
+                case AddSeeds(requests) if self.budget and not self.budget.allows_seeds(requests):
+                    continue
+                case Signal.SUGGEST if self.budget and not self.budget.allows_suggestion():
+                    if not self.manifest.cuts.search_ended:
+                        return None  # a running trial may yet be pruned, and leave time for another
                 case AddTrials(requests):
                     for request in requests:
                         if missing(self.record.trials, [request]):  # a point may repeat a control
@@ -107,7 +128,7 @@ class Coordinator:
             case Scored():
                 trial.curve[-1].score = report.score
                 study = self.manifest.study
-                if should_prune(trial, report.score, self.record.trials, study.rungs(), study.search.reduction):
+                if should_prune(trial, report.score, self.record.trials, self.kind.rungs(), study.search.reduction):
                     return self._end(trial, "pruned")
             case Evaluated(result=result):
                 if result:
@@ -148,6 +169,8 @@ class Coordinator:
             return
         self._enforced = time.monotonic()
         asked = take_requests(self.record.folder)
+        for trial in self.budget.overdue_trials() if self.budget else ():
+            self._end(trial, "dropped", "to keep to search.budget", "out of budget")
         for trial in self.record.trials:
             if trial.number in asked and trial.unfinished:
                 self._end(trial, "dropped", BY_HAND, "dropped by hand")
@@ -236,7 +259,7 @@ class Coordinator:
             tune=trial.tune if trial.unfinished else {},
             clusters=trial.clusters,
             training=training.model_copy(update={"curve": []}),
-            rungs=study.rungs() if trial.unfinished and trial.kind == "search" else [],
+            rungs=self.kind.rungs() if trial.unfinished and trial.of is None else [],
             score_every=study.search.score_every if trial.unfinished else 0,
             scored=bool(trial.curve) and trial.curve[-1].score is not None,
             part=part,
@@ -259,9 +282,18 @@ class Coordinator:
         trial.seconds += report.seconds
         trial.images += report.images
         trial.peak_memory = max(trial.peak_memory, report.peak_memory)
-        if job.attempt not in self._reported:
-            self._reported.add(job.attempt)
+        now = time.monotonic()
+        if job.attempt not in self._last_report:
             trial.nodes.append(report.node)
+        # The driver's clock includes Ray's overhead, but before a job's first report also the wait for a worker.
+        seconds = now - self._last_report.get(job.attempt, now - report.seconds)
+        self._last_report[job.attempt] = now
+        if not isinstance(report, Failed):
+            activity: Activity = (
+                "epoch" if report.kind == "trained" else "rung" if report.kind == "scored" else job.part
+            )
+            count, total = trial.timings.get(activity, (0, 0.0))
+            trial.timings[activity] = count + 1, total + seconds
         if report.hardware not in (hardware := self.manifest.launches[-1].hardware):
             hardware.append(report.hardware)
             self.record.save_manifest()

@@ -68,16 +68,29 @@ class Sampler:
         study = optuna.create_study(direction="maximize", sampler=self._sampler())
         trials = [self._frozen(trial) for trial in of_kind(self.record, "search")]
         if self.record.manifest.study.search.sampler == "gp":
-            # It ignores pruned trials, and would go back to them for ever. They count as the worst so far.
-            worst = min((trial.value for trial in trials if trial.value is not None), default=0.0)
-            trials = [
-                optuna.create_trial(params=trial.params, distributions=trial.distributions, value=worst)
-                if trial.state == TrialState.PRUNED
-                else trial
-                for trial in trials
-            ]
+            trials = self._for_gp(trials)
         study.add_trials(trials)
         return study
+
+    def _for_gp(self, trials: list[FrozenTrial]) -> list[FrozenTrial]:
+        """The trials in the only form that Optuna's GP learns from: complete, and with a value on every axis.
+
+        A pruned trial counts as the worst so far. An axis without effect in a trial gets a random value, as any value
+        would have given that score. A trial that lies outside the space as it is now is left out.
+        """
+        worst, whole = min((trial.value for trial in trials if trial.value is not None), default=0.0), []
+        for frozen in trials:
+            trial = self.record.trials[frozen.user_attrs["trial"]]
+            in_effect = searched_values(self.record.manifest.study, trial.settings, trial.tune)
+            if frozen.state != TrialState.FAIL and in_effect.keys() == frozen.params.keys():
+                anywhere = optuna.create_study(sampler=optuna.samplers.RandomSampler(trial.number))
+                params = anywhere.ask(self.distributions).params | frozen.params
+                state = TrialState.RUNNING if trial.unfinished else TrialState.COMPLETE
+                value = worst if frozen.state == TrialState.PRUNED else frozen.value
+                whole.append(
+                    optuna.create_trial(state=state, value=value, params=params, distributions=self.distributions)
+                )
+        return whole
 
     def stored_study(self, storage: str | None) -> optuna.Study:
         """A copy of the Optuna study in a storage, for people to look at. It replaces only its own earlier copy."""
@@ -123,8 +136,10 @@ class Sampler:
             return self._ended[trial.number]
         # Not from its `params`, which lack the axes that were added after it.
         params = self._encoded(searched_values(self.record.manifest.study, trial.settings, trial.tune))
+        diverged = trial.state == "failed" and trial.cause == "diverged"
         frozen = optuna.create_trial(
-            state=_STATES.get(trial.state, TrialState.RUNNING),
+            # TPE ignores a failed trial, and ranks a pruned one without scores below all others.
+            state=TrialState.PRUNED if diverged else _STATES.get(trial.state, TrialState.RUNNING),
             value=trial.score if trial.state == "complete" else None,
             params=params,
             distributions={name: self.distributions[name] for name in params},

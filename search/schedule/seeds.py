@@ -1,5 +1,7 @@
 """Which candidates get another seed. Only selection images are looked at here."""
 
+from itertools import zip_longest
+
 from cdcls.fewshot import paired_interval
 from cdcls.fewshot.intervals import wants_seeds
 from search.design.requests import TrialRequest, missing
@@ -9,8 +11,11 @@ from search.schedule.outcomes import OutcomeReader
 from search.schedule.verdict import decide
 
 
-def next_seeds(record: Record) -> list[TrialRequest]:
-    """One more seed for each candidate whose variance keeps a comparison undecided. No seed may be unfinished."""
+def next_seeds(record: Record, workers: int = 1) -> list[TrialRequest]:
+    """More seeds for each candidate whose variance keeps a comparison undecided. No seed may be unfinished.
+
+    Each gets one, and then more in turn until every worker has one.
+    """
     kind, planned, outcomes = kind_of(record), decide(record), OutcomeReader(record, "select")
     groups, main = kind.candidates(), kind.main_candidate()
     complete = {name: [trial for trial in seeds if trial.state == "complete"] for name, seeds in groups.items()}
@@ -32,8 +37,10 @@ def next_seeds(record: Record) -> list[TrialRequest]:
             if paired_interval(cells).verdict != "worse":
                 chosen.add(name)
 
-    requests = []
-    for name, seeds in groups.items():
-        if name in chosen & has_room:
-            requests += kind.seeds_for(seeds[0], len(seeds) + 1)
-    return missing(record.trials, requests)
+    offers = [
+        missing(record.trials, kind.seeds_for(seeds[0], kind.most_seeds))
+        for name, seeds in groups.items()
+        if name in chosen & has_room
+    ]
+    in_turn = [request for turn in zip_longest(*offers) for request in turn if request]
+    return in_turn[: max(workers, sum(map(bool, offers)))]

@@ -20,6 +20,14 @@ class AddTrials:
     requests: list[TrialRequest]
 
 
+class ConfirmFinalists(AddTrials):
+    """A budget may still cut these."""
+
+
+class AddSeeds(AddTrials):
+    """A budget may refuse these."""
+
+
 @dataclass
 class RunJob:
     trial: Trial
@@ -62,16 +70,17 @@ class Signal(Enum):
 Step = AddTrials | RunJob | AssignClusters | CopyResults | FailTrial | GiveUp | Signal
 
 
-def next_step(record: Record, opening: list[TrialRequest], running: Set[int]) -> Step:
+def next_step(record: Record, opening: list[TrialRequest], running: Set[int], workers: int = 1) -> Step:
     """What to do next. `opening` are the trials that the study names itself, and `running` those with a worker."""
     kind = kind_of(record)
     if reason := _failures_in_a_row(record):
         return GiveUp(reason)
-    if requests := missing(record.trials, opening):
+    if requests := missing(record.trials, opening + kind.early_confirmations()):
         return AddTrials(requests)
 
     waiting = [trial for trial in record.trials if trial.unfinished and trial.number not in running]
-    for trial in waiting:
+    # A confirmation that was added early gives way to the trials that the others wait for.
+    for trial in sorted(waiting, key=lambda trial: trial.kind == "confirm"):
         if step := _advance(record, trial, running):
             return step
     if kind.has_trials_to_suggest():
@@ -83,7 +92,7 @@ def next_step(record: Record, opening: list[TrialRequest], running: Set[int]) ->
 
     verdict = kind.current_verdict()
     if verdict is None and kind.needs_verdict:
-        return _towards_verdict(record, running)
+        return _towards_verdict(record, running, workers)
     for trial, part in _remaining_jobs(record, verdict):
         if not trial.error and (run := _run(record, trial, part, running)):
             return run
@@ -92,14 +101,14 @@ def next_step(record: Record, opening: list[TrialRequest], running: Set[int]) ->
     return Signal.COMPARE if verdict and verdict.comparisons is None else Signal.DONE
 
 
-def _towards_verdict(record: Record, running: Set[int]) -> Step:
+def _towards_verdict(record: Record, running: Set[int], workers: int) -> Step:
     """Confirm the finalists, add seeds where they are needed, and then decide."""
     kind = kind_of(record)
     if requests := missing(record.trials, kind.confirmations()):
-        return AddTrials(requests)
+        return ConfirmFinalists(requests)
     if running or any(trial.unfinished for trial in record.trials):
         return Signal.WAIT
-    if not kind.adds_seeds:
+    if not kind.adds_seeds or record.manifest.cuts.no_added_seeds:
         return Signal.DECIDE
     for trial in (trial for seeds in kind.candidates().values() for trial in ranking.ranked(seeds)):
         if trial.results["select"].outcomes:
@@ -107,8 +116,8 @@ def _towards_verdict(record: Record, running: Set[int]) -> Step:
         if trial.error:
             return GiveUp(f"Trial {trial.number} cannot be scored again: {trial.error}")
         return RunJob(trial, "select")  # its file of outcomes was lost
-    requests = next_seeds(record)
-    return AddTrials(requests) if requests else Signal.DECIDE
+    requests = next_seeds(record, workers)
+    return AddSeeds(requests) if requests else Signal.DECIDE
 
 
 def _remaining_jobs(record: Record, verdict: Verdict | None) -> Iterator[tuple[Trial, Part]]:

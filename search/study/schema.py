@@ -40,7 +40,8 @@ class SearchSettings(Settings):
     early_stopping: Literal["asha", "none"] = "asha"
     """`asha` stops a trial that is not among the best at a rung."""
     first_rung: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
-    """The first epoch at which a trial can be stopped; `auto` is a 27th of `train.epochs`, rounded up."""
+    """The first epoch at which a trial can be stopped; `auto` is a 27th of `train.epochs`, rounded up, or the first
+    epoch after the warm-up."""
     reduction: int = Field(3, ge=2)
     """Each rung is this many times as late as the last, and about one in so many trials passes it."""
     rung_images: int = Field(100, ge=2)
@@ -49,12 +50,23 @@ class SearchSettings(Settings):
     """Also score every training after each so many epochs, for its curve alone. 0 does not."""
     seed: Seed = 0
     """The sampler's seed."""
+    budget: Annotated[float, Field(gt=0)] | None = None
+    """The wall-clock time in which the whole study ends with a verdict, summed over its launches: seconds, `8h` or
+    `HH:MM:SS`. `trials` and `max_seeds` remain upper limits. Raise it to extend the study."""
+    proxy: dict[str, Any] = {}
+    """Dotted trial settings that make the search cheaper, such as `train.epochs` or `backbone.image_size`. Finalists
+    and controls are confirmed without them, and only those scores choose the winner."""
     time: Annotated[float, Field(gt=0)] | None = None
     """Stop each launch after so long: seconds, `90m`, `1d12h` or `HH:MM:SS`. The same command goes on."""
     trial_time: Annotated[float, Field(gt=0)] | None = None
     """A trial that works for longer fails, and its worker is replaced. Its test has as long again."""
 
-    @field_validator("time", "trial_time", mode="before")
+    @field_validator("proxy", mode="before")
+    @classmethod
+    def _read_proxy(cls, value: Any) -> Any:
+        return flatten(value) if isinstance(value, dict) else value
+
+    @field_validator("budget", "time", "trial_time", mode="before")
     @classmethod
     def _read_duration(cls, value: Any) -> Any:
         if not isinstance(value, str):
@@ -212,11 +224,24 @@ class Study(Settings):
             if odd := [name for name in point if name not in self.space]:
                 raise ValueError(f"search.first sets {odd[0]}, which is no axis. Add it to `space`, or remove it.")
             self.trial.replace(point, "search.first")
+        self._check_proxy()
         if "train.epochs" in self.space and self.search.early_stopping != "none":
             raise ValueError("rungs cannot compare trials whose train.epochs differ. Set search.early_stopping: none.")
         if self.search.sampler == "grid" and math.isinf(size(self.space)):
             raise ValueError("the grid sampler cannot walk a continuous range. Give each such axis as a list.")
         return self
+
+    def _check_proxy(self) -> None:
+        for name in self.search.proxy:
+            if name in self.space or name in self.tune or name == "train.seed":
+                raise ValueError(f"search.proxy sets {name}, which the search varies itself. Remove one of the two.")
+        if self.searched_trial != self.trial and not self.confirm.finalists:
+            raise ValueError("search.proxy needs confirmation at full size. Set confirm.finalists to 1 or more.")
+
+    @property
+    def searched_trial(self) -> TrialSettings:
+        """The fixed settings under the proxy, if there is one."""
+        return self.trial.replace(self.search.proxy, "search.proxy") if self.search.proxy else self.trial
 
     def first_points(self) -> list[dict[str, Any]]:
         return [flatten(point) for point in self.search.first]
@@ -227,7 +252,7 @@ class Study(Settings):
 
     def settings_at(self, point: dict[str, Any]) -> TrialSettings:
         """The trial settings for a value of each axis. An axis whose `when` does not hold keeps its fixed value."""
-        values = self.trial.dotted() | {name: value for name, value in point.items() if name not in self.when}
+        values = self.searched_trial.dotted() | {name: value for name, value in point.items() if name not in self.when}
         for name in self.when:
             if self.searches(name, values):
                 values[name] = point[name]
@@ -251,8 +276,9 @@ class Study(Settings):
 
     def rungs(self) -> list[int]:
         """The epochs at which a search trial can be stopped. One in the last third would save too little."""
-        search, epochs = self.search, self.trial.train.epochs
-        rung = math.ceil(epochs / 27) if search.first_rung == "auto" else search.first_rung
+        search, epochs = self.search, self.searched_trial.train.epochs
+        warmup = max(extremes(self.space.get("train.warmup_epochs", [self.searched_trial.train.warmup_epochs])))
+        rung = max(math.ceil(epochs / 27), warmup + 1) if search.first_rung == "auto" else search.first_rung
         rungs: list[int] = []
         while search.early_stopping == "asha" and 0 < rung < epochs and (not rungs or 3 * rung <= 2 * epochs):
             rungs.append(rung)
@@ -261,7 +287,8 @@ class Study(Settings):
 
     def without_variation(self, **changes: Any) -> Self:
         """The study without its space and its arms, for a single training."""
-        return self.updated(space={}, arms={}, search=self.search.replace({"first": ()}), **changes)
+        search = self.search.model_copy(update={"first": (), "proxy": {}, "budget": None})
+        return self.updated(space={}, arms={}, search=search, **changes)
 
     def taken_from(self, folder: Path) -> Self:
         """The study, with a note that the study in this folder chose its settings."""

@@ -56,6 +56,7 @@ def trial_content(trial: Trial, manifest: Manifest, verdict: str | None) -> RunC
     rates = {f"lr.{group}": float(f"{rate:.6g}") for group, rate in trial.settings.learning_rates().items()}
     tags = {"kind": trial.kind, "state": trial.state, "epochs": str(len(trial.curve))}
     tags[ORDER_TAG] = _standing(trial, best=verdict is not None)
+    tags |= {"proxy": "true"} if trial.proxy else {}
     tags |= {"error": trial.error} if trial.error else {}
     tags |= {} if trial.of is None else {"of": str(trial.of)}
     name = f"{trial.number} {params_text(trial.params) or trial.name if trial.kind == 'search' else trial.name}"
@@ -72,7 +73,8 @@ def trial_content(trial: Trial, manifest: Manifest, verdict: str | None) -> RunC
 def _standing(trial: Trial, *, best: bool) -> str:
     """A text by which MLflow sorts the runs: the best trial, the study, complete trials, then the rest by epoch."""
     if best or trial.state == "complete":
-        return f"{4 if best else 2} {trial.score or 0:06.2f}"
+        tier = "4" if best else "1+" if trial.proxy else "2"  # scores at full size come before the proxy's
+        return f"{tier} {trial.score or 0:06.2f}"
     return "0" if trial.score is None else f"1 {max(trial.scores):06} {trial.score:06.2f}"
 
 

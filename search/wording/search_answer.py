@@ -5,6 +5,7 @@ from cdcls.settings import AFTER_TRAINING
 from search.record import Comparison, Record, Trial, Verdict, ranking
 from search.record.entries import STOCK_CONTROLS
 from search.wording.credit import credit_sentences
+from search.wording.early_scores import proxy_sentence
 from search.wording.labels import params_text
 from search.wording.sentences import ONE_SEED, interval_text, tuned_values, uneven_sentences, verdict_text
 
@@ -26,6 +27,8 @@ def search_answer(record: Record, best: Trial, verdict: Verdict | None) -> list[
         sentences += _gain_sentences(record, verdict.overall)
         if is_control:
             sentences += _best_searched_sentences(record, verdict)
+        if winner.proxy:
+            sentences.append(proxy_sentence(record))
     return sentences + uneven_sentences([best])
 
 
@@ -92,7 +95,7 @@ def _scores_sentence(record: Record, verdict: Verdict, winner: Trial) -> str:
     assert verdict.winner
     numbers = verdict.groups[verdict.winner]
     trials = [record.trials[number] for number in numbers]
-    text = f"It scored {winner.score:.2f} in the search"
+    text = f"It scored {winner.score:.2f} {'under the proxy' if winner.proxy else 'in the search'}"
     if trials[0].kind == "confirm" and len(trials) > 1:
         text += f", {ranking.mean_score(trials):.2f} over {len(trials)} fresh seeds"
     elif trials[0].kind == "confirm":

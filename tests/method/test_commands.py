@@ -68,7 +68,7 @@ def test_a_fixed_support_set_is_scored_as_scikit_learn_would(toys, support):
     truth, predicted = [path.parent.name for path in paths], nearest_centroid(toys.backbone, support, paths)
     assert ended.json()["confusion"] == confusion_matrix(truth, predicted).tolist()
     assert ended.json()["balanced_accuracy"] == pytest.approx(100 * balanced_accuracy_score(truth, predicted))
-    assert ended.json()["shared_images"] == 18 and "both the support and the test set" in ended.err
+    assert ended.json()["shared_images"] == 18 and "was fitted on 18 test images" in ended.err
     assert "recall" in cli(*evaluate).out
 
 
@@ -110,7 +110,7 @@ def test_dinov2_gives_the_features_of_transformers_and_torchvision_on_real_image
     from torchvision import transforms
     from transformers import Dinov2Model
 
-    paths = sorted(sample("CropDiseases").glob("*/*"))[::125]
+    paths = sorted(sample("CropDiseases").glob("dataset/train/*/*"))[::125]
     try:
         encoder = cdcls.load("facebook/dinov2-small", image_size=112)
     except cdcls.InputError:

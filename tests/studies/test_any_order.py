@@ -136,7 +136,9 @@ class Search(RuleBasedStateMachine):
     @invariant()
     def no_finished_epoch_is_lost(self):
         def may_go(trial):
-            given_up = trial.state in ("failed", "dropped") and (trial.diverged or self.record.manifest.verdicts)
+            given_up = trial.state in ("failed", "dropped") and (
+                trial.cause == "diverged" or self.record.manifest.verdicts
+            )
             return given_up or trial.state == "pruned" or (trial.state, trial.kind) == ("complete", "search")
 
         for key, epoch in list(self.finished.items()):

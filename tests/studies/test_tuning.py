@@ -86,7 +86,7 @@ def test_the_answer_divides_the_gain(tuned, tmp_path, winner):
     assert f"head alone give {tuning['difference']:+.2f} points (95% interval {tuning['low']:+.2f}" in status["answer"]
     assert "features and head does not show that CD-CLS helps" in status["answer"]
     if winner == "tuned":
-        assert "none of its gain comes from training" in status["answer"]
+        assert "The winner was not trained, so it is no evidence" in status["answer"]
     else:
         training = gains[winner, "tuned"]["difference"]
         assert f"Training adds {training:+.2f} points" in status["answer"]

@@ -132,7 +132,10 @@ print(gc.isenabled())
 
 
 def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_path):
-    """Each goes to the process group, as `timeout` sends it. In the first launch, a hanging trial is dropped."""
+    """Each goes to the process group, as `timeout` sends it. In the first launch, a hanging trial is dropped.
+
+    Under Tune, SIGUSR1 is given SIGTERM's handler, so it stands for both.
+    """
     gate, out = tmp_path / "gate", tmp_path / "out"
     changes = faulty("hold", gate) | {"resources.max_concurrent": 1}
     changes |= {"search.trials": 2, "search.sampler": "grid", "search.early_stopping": "none"}
@@ -143,7 +146,7 @@ def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_pa
         trials = record.trials[number : number + 1] if record and len(record.manifest.launches) == launches else []
         return [(trial.state, len(trial.curve)) for trial in trials] == [("running", 1)]
 
-    for launch, stop in enumerate([signal.SIGTERM, signal.SIGUSR1, signal.SIGKILL], start=1):
+    for launch, stop in enumerate([signal.SIGUSR1, signal.SIGKILL], start=1):
         arguments = [*COMMAND, "search", study, "--out", out]
         with subprocess.Popen(arguments, stderr=subprocess.DEVNULL, process_group=0) as driver:
             try:

@@ -1,0 +1,166 @@
+"""`search.budget`, on a simulated clock: several workers whose epochs and evaluations take known times."""
+
+import heapq
+import time
+from contextlib import suppress
+
+import pytest
+
+import search
+from search.errors import StudyFailed
+from search.launch import cost, driver
+from search.launch.speed import Speed
+from search.record import Record
+from search.report.progress import Progress
+from search.schedule.budget import time_used
+from tests.stand_in import work
+from tests.toys import cli, run_here, write_study
+
+SECONDS = {"trained": 20, "scored": 4, "evaluated": 10}
+STUDY = {"trial.train.epochs": 4, "search.trials": 1000, "confirm.finalists": 2, "confirm.seeds": 2}
+SPACE = {"domains.orth_weight": {"low": 0.1, "high": 1000, "log": True}}
+
+
+class Killed(BaseException):
+    pass
+
+
+class Simulation:
+    """Takes the place of the runner. A worker reports when its simulated time has passed."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.workers, self.kill_at, self.estimates = time.time(), 2, None, []
+        monkeypatch.setattr(time, "time", lambda: self.now)
+        monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        monkeypatch.setattr(driver, "run_inline", self.run)
+        monkeypatch.setattr(cost, "measure_speed", lambda *_: ("simulated", Speed(48 / 20, 59 / 10, 0)))
+
+    def run(self, coordinator, share, stop):
+        coordinator.workers, events = self.workers, []
+        progress = Progress(coordinator.record, lambda: self.workers)
+
+        def wait_for_report(job, reports):
+            report = next(reports)
+            pixels = (job.settings.backbone.image_size / 16) ** 2
+            report.seconds = SECONDS[report.kind] * pixels
+            heapq.heappush(events, (self.now + report.seconds, job.attempt, job, report, reports))
+
+        while not coordinator.done:
+            while len(coordinator.running) < self.workers and (job := coordinator.next_job()):
+                weight = job.settings.domains.orth_weight
+                score = 60 + weight**0.1 + job.settings.train.seed * round(weight) % 3
+                wait_for_report(job, work(job, coordinator.manifest, score))
+            if events:
+                self.now, _, job, report, reports = heapq.heappop(events)
+                if self.kill_at and self.now > self.kill_at:
+                    coordinator.record.save_manifest = coordinator.record.save_trial = lambda *_: None
+                    raise Killed
+                if job.trial in coordinator.running and coordinator.handle_report(job.trial, report):
+                    wait_for_report(job, reports)
+                coordinator.end_unwanted_trials()
+                self.estimates.append((self.now, progress._estimate_time_left()))
+            elif not coordinator.done:
+                raise StudyFailed("nothing runs, and the study is not done")
+
+
+@pytest.fixture
+def simulation(monkeypatch):
+    return Simulation(monkeypatch)
+
+
+@pytest.fixture
+def study(toys, tmp_path):
+    return write_study(tmp_path / "study.yaml", toys, STUDY, space=SPACE)
+
+
+def searched(record):
+    return [trial for trial in record.trials if trial.kind == "search"]
+
+
+def assert_on_time(record, budget):
+    assert 0.7 * budget <= time_used(record.manifest) <= 1.1 * budget
+    status = search.status(record.folder)
+    assert status["state"] == "finished" and status["comparisons"] and status["answer"].startswith("The winner is")
+
+
+@pytest.mark.parametrize(("workers", "budget"), [(1, 1500), (2, 900), (8, 450)])
+def test_it_ends_with_a_verdict_on_time(simulation, study, tmp_path, workers, budget):
+    simulation.workers = workers
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(driver, "refuse_short_budget", lambda *_: None)  # it would count one worker
+        record = run_here(study, tmp_path / "out", f"search.budget={budget}")
+    assert_on_time(record, budget)
+    assert len(searched(record)) > 2 and record.manifest.cuts.search_ended
+
+
+def test_it_survives_a_kill_and_fewer_workers_and_a_higher_budget_extends_it(simulation, study, tmp_path):
+    simulation.workers, simulation.kill_at = 3, simulation.now + 300
+    with suppress(Killed):
+        run_here(study, out := tmp_path / "out", "search.budget=20m")
+    assert Record.open(out).manifest.launches[0].ended is None
+    simulation.workers, simulation.kill_at, simulation.now = 1, None, simulation.now + 86_400
+    assert_on_time(first := run_here(study, out, "search.budget=20m"), 1200)
+
+    again = run_here(study, out, "search.budget=20m")
+    assert (len(again.trials), len(again.manifest.verdicts)) == (len(first.trials), 1)
+    assert_on_time(extended := run_here(study, out, "search.budget=35m"), 2100)
+    assert len(searched(extended)) > len(searched(first))
+
+
+def test_what_no_longer_fits_is_cut_and_said(simulation, study, tmp_path):
+    """The search was planned for four workers, and goes on with one."""
+    changes = ["search.budget=1000", "confirm.max_seeds=6", "search.proxy={backbone.image_size: 8}"]
+    simulation.workers, simulation.kill_at = 4, simulation.now + 700
+    with suppress(Killed):
+        run_here(study, tmp_path / "out", *changes)
+    simulation.workers, simulation.kill_at = 1, None
+    assert_on_time(record := run_here(study, tmp_path / "out", *changes), 1000)
+    assert record.manifest.cuts.finalists == 1 and any(trial.cause == "out of budget" for trial in record.trials)
+    assert any("only 1 finalist of 2" in text for text in search.status(record.folder)["cautions"])
+
+
+def test_it_ends_early_when_its_trials_run_out(simulation, study, tmp_path):
+    record = run_here(study, tmp_path / "out", "search.budget=8h", "search.trials=3")
+    assert len(searched(record)) == 3 and not search.status(record.folder)["budget_cuts"]
+
+
+def test_a_budget_that_is_too_short_is_refused_with_one_that_will_do(simulation, study, tmp_path):
+    command = ["search", study, "--out", tmp_path / "out", "--set", "resources.max_concurrent=1"]
+    refusal = cli(*command, "--budget", "2m", status=2).err
+    assert not (tmp_path / "out").exists()
+    simulation.workers, minutes = 1, int(refusal.partition("--budget ")[2].partition("m")[0])
+    assert_on_time(run_here(study, tmp_path / "out", f"search.budget={minutes}m"), 60 * minutes)
+
+
+@pytest.mark.parametrize("workers", [1, 4])
+def test_the_time_left_is_within_30_percent_or_not_given(simulation, study, tmp_path, workers):
+    simulation.workers, start = workers, simulation.now
+    run_here(study, tmp_path / "out", "search.trials=24")
+    total = simulation.now - start
+    assert simulation.estimates[0][1] is None
+    assert all(left is not None for when, left in simulation.estimates if when > start + 0.6 * total)
+    for when, left in simulation.estimates:
+        if left is not None and when < simulation.now - 0.1 * total:
+            assert left == pytest.approx(simulation.now + 15 - when, rel=0.3)
+
+
+def test_added_seeds_fill_the_workers(simulation, toys, tmp_path):
+    simulation.workers, arms = 6, {"a": {}, "b": {"domains.orth_weight": 101}}
+    record = run_here(write_study(tmp_path / "s.yaml", toys, arms=arms, seeds=2, max_seeds=8), tmp_path / "out")
+    added = [trial.created for trial in record.trials[4:]]
+    assert len(added) == 12 and len(set(added)) == 2
+
+
+def test_a_study_is_priced_without_its_gpus_and_its_data(tmp_path, monkeypatch):
+    monkeypatch.setenv("CDCLS_DATA", str(tmp_path))
+    paper = ["search", "paper", "--out", tmp_path / "out", "--dry-run"]
+    one, eight = (cli(*paper, "--gpus", count, "--gpu-speed", 1000, "--json").json() for count in (1, 8))
+    confirmation = one["stages"]["confirmation"]
+    assert confirmation["trainings"] == 12 and confirmation["image_passes"] == 12 * (100 * 38_400 + 53_159)
+    assert confirmation["seconds"] == pytest.approx(12 * 100 * 38.4, rel=0.02)
+    assert one["least"]["seconds"] / 8 < eight["least"]["seconds"] < one["least"]["seconds"] / 4
+    assert "Times assume an H200" in cli(*paper, "--gpus", 8).out
+
+    refusal = cli(*paper, status=2).err
+    assert refusal.count("does not exist. Get it from") == 5 and "Data_Entry_2017.csv" in refusal
+    assert "only price a study" in cli(*paper[:-1], "--gpus", 8, status=2).err
