@@ -47,7 +47,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.speed.paper_cost
 
 docs: .venv/installed
-	$(BIN)/python docs/settings.py > docs/settings.md
+	$(BIN)/python docs/reference.py
 
 wheel:
 	rm -rf dist

@@ -24,6 +24,7 @@ class Method(Hooks, nn.Module):
         return images
 
     def batch(self, batch: Batch) -> Batch:
+        """Change the images and their labels together, as mixup does. Called once a step."""
         return batch._replace(images=self.images(batch.images))
 
     def overrides(self, hook: str) -> bool:

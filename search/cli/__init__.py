@@ -1,11 +1,13 @@
 """The `cdcls` command. Each subcommand imports torch, Ray and MLflow only if it runs and needs them."""
 
+from typer import Typer
+
 from cdcls.cli import add_commands
 from cdcls.cli.console import new_app, run
 from search.cli import compare, results, studies
 
 
-def main() -> None:
+def application() -> Typer:
     app = new_app("Hyperparameter and ablation search for CD-CLS. Start with: cdcls search demo --out runs/demo")
     for command in (studies.search, studies.ablate, studies.train, studies.drop, studies.spaces):
         app.command()(command)
@@ -13,4 +15,8 @@ def main() -> None:
         app.command()(view)
     app.command()(compare.compare)
     add_commands(app)
-    run(app)
+    return app
+
+
+def main() -> None:
+    run(application())

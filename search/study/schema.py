@@ -1,4 +1,4 @@
-"""The keys of a study file. The docstrings are the source of docs/settings.md."""
+"""The keys of a study file. The docstrings are the source of docs/reference/settings.md."""
 
 import math
 import os

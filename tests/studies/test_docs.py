@@ -1,22 +1,29 @@
 import re
-import subprocess
-import sys
 
 import pytest
 
+from docs import reference
 from tests.toys import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md")), ROOT / "benchmarks/README.md"]
 
 
-def test_the_settings_page_is_current():
-    printed = subprocess.run(
-        [sys.executable, ROOT / "docs/settings.py"], capture_output=True, encoding="utf-8", check=True
-    )
-    assert printed.stdout == (ROOT / "docs/settings.md").read_text("utf-8"), "run `make docs`"
+def test_the_reference_is_current():
+    for path, text in reference.pages().items():
+        assert path.read_text("utf-8") == text, "run `make docs`"
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def anchors(page):
+    """The names by which GitHub links to the page's headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", page.read_text("utf-8"))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    broken = []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        target = page.parent / file if file else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(f"{file}#{anchor}")
+    assert broken == []
