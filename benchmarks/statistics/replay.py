@@ -6,7 +6,7 @@ python -m benchmarks.statistics.replay [--seeds 40]
 """
 
 import argparse
-from itertools import count, islice, takewhile
+from itertools import islice, takewhile
 from pathlib import Path
 
 import numpy as np
@@ -15,12 +15,8 @@ from scipy.interpolate import RegularGridInterpolator
 from scipy.stats import sem, spearmanr
 
 from benchmarks.statistics.curves import GRID, SCORED
-from search.design.requests import TrialRequest
+from benchmarks.statistics.replaying import empty_record, replayed_trials
 from search.kinds import kind_of
-from search.record import DatasetInfo, EpochResult, EvalResult, Manifest, Record
-from search.record.entries import backbone_key
-from search.schedule.pruning import should_prune
-from search.schedule.sampler import Sampler
 from search.study import load_study
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -54,42 +50,26 @@ interpolate = RegularGridInterpolator(
 )
 
 
-def empty_record(strategy, seed):
+def study_of(strategy, seed):
     space = {
         name: values if name == "cls.init" else {"low": values[0], "high": values[-1], "log": name != "cls.block"}
         for name, values in GRID.items()
     }
     overrides = ["trial.train.epochs=9", f"search.seed={seed}", *(f"search.{each}" for each in strategy)]
-    study = load_study("paper", overrides).updated(space=space)
-    source = DatasetInfo(
-        fingerprint="", layout="", images=1, classes=[""] * 64, groups=None, skipped_images=0, notes=[]
-    )
-    backbones = {backbone_key(study.trial.backbone): ""}
-    return Record(
-        Path(), Manifest(id="", name="", kind="search", study=study, source=source, targets={}, backbones=backbones)
-    )
+    return load_study("paper", overrides).updated(space=space)
+
+
+def curve_of(params):
+    (curve,) = interpolate([position(name, params[name]) for name in GRID])
+    return dict(zip(SCORED, curve, strict=True))
 
 
 def replay(strategy, seed):
     """Per trial: the epochs spent by its end, whether it was completed, and the score that it had or would have had."""
-    record, spent = empty_record(strategy, seed), 0
-    sampler, study = Sampler(record), record.manifest.study
-    for number in count():
-        record.trials.append(
-            trial := TrialRequest("", "search", sampler.suggest()).as_trial(record.manifest, number, None)
-        )
-        (curve,) = interpolate([position(name, trial.params[name]) for name in GRID])
-        for epoch in range(1, 10):
-            score = curve[SCORED.index(epoch)] if epoch in study.rungs() else None
-            trial.curve.append(EpochResult(losses={}, time=0, score=score))
-            if should_prune(trial, score, record.trials, study.rungs(), study.search.reduction):
-                trial.state = "pruned"
-                break
-        else:
-            trial.state = "complete"
-            trial.results["select"] = EvalResult(accuracies={"": {0: curve[-1]}}, outcomes="", time=0)
+    spent = 0
+    for trial in replayed_trials(study_of(strategy, seed), curve_of):
         spent += len(trial.curve)
-        yield spent, trial.state == "complete", curve[-1]
+        yield spent, trial.state == "complete", curve_of(trial.params)[9]
 
 
 first, last = grid.iloc[:, 0], grid.iloc[:, -1]
@@ -109,7 +89,7 @@ for name, scores in [("fp32", other), ("another seed", table.loc["bf16", 1].iloc
 
 spent = np.array([[row[0] for row in islice(replay([], seed), 50)] for seed in seeds])
 for trials in (16, 50):
-    expected = kind_of(empty_record([f"trials={trials}"], 0)).forecast()["search"].trained
+    expected = kind_of(empty_record(study_of([f"trials={trials}"], 0))).forecast()["search"].trained
     print(f"{trials} trials take {spent[:, trials - 1].mean():.0f} epochs, and --dry-run expects {expected:.0f}")
 
 print(f"Best complete trial after {BUDGETS} epochs (± standard error); runs that stopped their best, and its lead")

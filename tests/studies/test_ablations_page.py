@@ -1,4 +1,4 @@
-"""The commands of docs/research.md, as they stand, with toys in place of its data."""
+"""The worked example of docs/ablations.md, as it stands, with toys in place of its data."""
 
 import re
 import shlex
@@ -9,7 +9,7 @@ from tests.toys import ROOT, cli, without_ray, write_study
 
 
 def test_a_researcher_gets_from_a_method_to_a_table(toys, tmp_path, monkeypatch):
-    page = (ROOT / "docs/research.md").read_text("utf-8")
+    page = (ROOT / "docs/ablations.md").read_text("utf-8").partition("\n## ")[2]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
     for name, text in re.findall(r"```(?:yaml|python)\n# (\S+)\n(.*?)```", page, re.DOTALL):
