@@ -41,7 +41,7 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bench: .venv/installed
-	@test -d "$(CDCLS_SAMPLES)" || { echo "Set CDCLS_SAMPLES to the samples' folder: see docs/measurements.md." >&2; exit 2; }
+	@test -d "$(CDCLS_SAMPLES)" || { echo "Set CDCLS_SAMPLES to the samples' folder: see docs/figures.md." >&2; exit 2; }
 	$(BIN)/python -m benchmarks.speed.parts "$(CDCLS_SAMPLES)"
 	$(BIN)/python -m benchmarks.speed.whole_search "$(CDCLS_SAMPLES)"
 	$(BIN)/python -m benchmarks.speed.paper_cost

@@ -1,4 +1,4 @@
-"""All that only a GPU can show, from generated data: the GPU tests, then the table of docs/performance.md.
+"""All that only a GPU can show, from generated data: the GPU tests, then the table of docs/figures.md.
 
 Without a GPU it runs at toy size, where its figures mean nothing.
 

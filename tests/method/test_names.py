@@ -19,6 +19,7 @@ LIVE = TrialSettings().replace(
 # What a setting needs besides to have an effect, and another value for one whose type suggests none.
 NEEDS = dict.fromkeys(["train.way", "train.shot", "train.queries"], PROTONET)
 NEEDS |= {name: {"adapt.method": "ridge"} for name in ("adapt.penalty", "adapt.standardize")}
+NEEDS["train.lora_rank"] = {"train.parameters": "lora"}
 OTHER = {
     "cls.seed": 7,
     "domains.count": 2,

@@ -55,7 +55,7 @@ def files_at_each_report(study, out):
 
 
 def test_a_checkpoint_that_is_written_meanwhile_is_whole_and_of_its_own_epoch(toys, tmp_path, request):
-    study = write_study(tmp_path / "s.yaml", toys, {"search.score_every": 2})
+    study = write_study(tmp_path / "s.yaml", toys, {"search.score_every": 2, "search.early_stopping": "none"})
     plain = files_at_each_report(study, tmp_path / "plain")
     overlaps = request.getfixturevalue("slow_disk")
     np.testing.assert_equal(files_at_each_report(study, tmp_path / "meanwhile"), plain)

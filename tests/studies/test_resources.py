@@ -32,7 +32,8 @@ def test_slurms_allocation_limits_the_cores(monkeypatch):
 @pytest.mark.parametrize(
     ("gpus", "at_a_time", "seconds"), [(0, 2, 80), (1, 1, 160), (1, 8, 20), (0.5, 1, 160), (0.5, 2, 120), (0.3, 6, 60)]
 )
-def test_trials_that_share_a_gpu_share_its_speed(gpus, at_a_time, seconds):
-    work = Work(trained=800, embedded=600, epochs=20, tunings=2, rung_tunings=6)
+def test_trials_that_share_a_gpu_share_its_speed(gpus, at_a_time, seconds, monkeypatch):
+    monkeypatch.setattr("search.launch.speed._SECONDS_A_REPORT", 0)
+    work = Work(trained_at_full_size=800, embedded_at_full_size=600, epochs=20, tunings=2, rung_tunings=6)
     speed = Speed(trained=10, embedded=30, checkpoint=8, tuning=7, rung_tuning=1)
     assert speed.seconds(work, ResourceBundle(1, gpus), at_a_time) == seconds

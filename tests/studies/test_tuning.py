@@ -35,7 +35,7 @@ def control(record, name):
 def test_the_forecast_counts_each_tuning(tuned):
     work = sum(kind_of(tuned).forecast().values(), Work())
     searched, rungs = ranking.of_kind(tuned, "search"), tuned.manifest.study.rungs()
-    assert rungs == [1] and work.rung_tunings == len(searched)
+    assert rungs == [1] and work.rung_tunings == len(searched) + len(["baseline", "paper"])
     assert work.tunings == pytest.approx(sum(bool(trial.tune and trial.results) for trial in tuned.trials), abs=1)
 
 
