@@ -1,10 +1,10 @@
-"""Two small datasets made from installed packages, for the demo."""
+"""Small datasets made from installed packages, for the demo."""
 
 import string
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from cdcls.data.cache import cached
 from cdcls.errors import InputError, suggest
@@ -16,7 +16,7 @@ _FONTS = [
 
 
 def builtin_folder(name: str) -> Path:
-    writers = {"letters": _write_letters, "digits": _write_digits}
+    writers = {"letters": _write_letters, "coarse-letters": _write_coarse_letters, "digits": _write_digits}
     if name not in writers:
         raise InputError(f"There is no built-in dataset {name!r}. {suggest(name, writers)}")
     return cached(f"builtin/{name}-1", writers[name])
@@ -34,6 +34,18 @@ def _write_letters(folder: Path) -> None:
             face = ImageFont.truetype(fonts / f"{font}.ttf", 56)
             ImageDraw.Draw(image).text((32, 32), letter, fill=255, font=face, anchor="mm")
             image.save(folder / letter / f"{font}.png")
+
+
+def _write_coarse_letters(folder: Path) -> None:
+    """The same letters, each tilted a little and reduced to 8 × 8 pixels, as the digits are."""
+    generator = np.random.default_rng(0)
+    _write_letters(folder)
+    for path in sorted(folder.glob("*/*.png")):
+        with Image.open(path) as image:
+            tilted = image.filter(ImageFilter.MaxFilter(3)).rotate(generator.uniform(-15, 15))
+        coarse = Image.new("L", (8, 8))
+        coarse.paste(tilted.crop(tilted.getbbox()).resize((6, 8), Image.Resampling.BOX), (1, 0))
+        coarse.save(path)
 
 
 def _write_digits(folder: Path) -> None:
