@@ -1,6 +1,7 @@
 """Files: reading text, and writing so that a kill or a full disk leaves the old state or the new, never a mix."""
 
 import io
+import json
 import logging
 import os
 import shutil
@@ -9,24 +10,31 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from charset_normalizer import from_bytes
-
 from cdcls.errors import InputError
 
 log = logging.getLogger(__name__)
 
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+WINDOWS = "cp1252"
+
+
+def assumed_encoding(raw: bytes) -> str:
+    """The form of Unicode that a file is in, or else Windows-1252, for which most other encodings pass too."""
+    encoding = json.detect_encoding(raw)  # by the byte order mark, or the zero bytes at the start
+    try:
+        raw.decode(encoding)
+    except UnicodeError:
+        return WINDOWS if encoding == "utf-8" else encoding
+    return encoding
 
 
 def decode_text(raw: bytes, path: Path, remedy: str, encoding: str | None = None) -> str:
     """The text of a file in Unicode, Windows-1252 or the named encoding, with line feeds for line endings."""
     if not encoding:
-        match = from_bytes(raw, cp_isolation=_ENCODINGS).best()
-        if match is None:
-            raise InputError(f"{path} is not text in Unicode or Windows-1252. {remedy}")
-        encoding = match.encoding
-        if encoding == "cp1252":  # a few short words of another script can pass for it
-            log.warning("%s was read as Windows-1252. Do its letters look wrong? %s", path, remedy)
+        encoding = assumed_encoding(raw)
+        if encoding == WINDOWS:
+            log.warning(
+                "%s is not in Unicode, and is read as Windows-1252. Do its letters look wrong? %s", path, remedy
+            )
     try:
         text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()
     except UnicodeError as error:
