@@ -4,13 +4,12 @@ import json
 import logging
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
 import timm
-from huggingface_hub.errors import RemoteEntryNotFoundError
+from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
 from cdcls.errors import InputError, suggest
 from cdcls.model.architecture import Architecture
@@ -171,12 +170,16 @@ def _download_weights(name: str) -> list[Path]:
         repository = published.hf_hub_id if published else None
     if not repository:
         raise InputError(f"timm has no pretrained weights for {name}. Give a file with backbone.weights.")
+    failure = _out_of_reach(name, "weights")
     for filename in _WEIGHT_FILES:
-        with suppress(InputError):  # without network, the next may be in the cache
+        try:
             if path := _from_hub(repository, filename):
                 shards = [_from_hub(repository, shard.name) for shard in _shards(path)]
                 return [shard for shard in shards if shard]
-    raise _out_of_reach(name, "weights")
+        except InputError as error:  # the next file may be in the cache
+            if isinstance(error.__cause__, GatedRepoError):
+                failure = error
+    raise failure
 
 
 def _from_hub(repository: str, filename: str) -> Path | None:
@@ -189,6 +192,11 @@ def _from_hub(repository: str, filename: str) -> Path | None:
         return Path(huggingface_hub.hf_hub_download(repository, filename))
     except RemoteEntryNotFoundError:
         return None
+    except GatedRepoError as error:
+        raise InputError(
+            f"{repository} is a gated model: its makers must grant you access. Ask for it at "
+            f"https://huggingface.co/{repository}, and then log in with `hf auth login`, or set HF_TOKEN."
+        ) from error
     except Exception as error:  # the hub's client passes on its HTTP library's errors
         if isinstance(error, OSError) and error.errno is not None and not isinstance(error, ConnectionError):
             raise

@@ -2,7 +2,11 @@ import argparse
 import json
 import os
 import re
+from functools import partial
+from http.server import BaseHTTPRequestHandler, HTTPServer
+from threading import Thread
 
+import huggingface_hub
 import pytest
 import timm
 import torch
@@ -167,6 +171,25 @@ def test_a_normalisation_is_never_assumed_in_silence(tmp_path, toys, monkeypatch
         load_model("somebody/vit")
     (folder / "preprocessor_config.json").write_text(json.dumps({"image_mean": [0.5] * 3, "image_std": [0.5] * 3}))
     assert load_model("somebody/vit").backbone.architecture.mean == (0.5, 0.5, 0.5)
+
+
+@pytest.mark.parametrize("name", ["somebody/gated", "vit_tiny_patch16_224.augreg_in21k"])
+def test_a_gated_model_is_called_gated(tmp_path, monkeypatch, name):
+    class GatedHub(BaseHTTPRequestHandler):
+        def do_HEAD(self):
+            self.send_response(401)
+            self.send_header("X-Error-Code", "GatedRepo")
+            self.end_headers()
+
+    with HTTPServer(("127.0.0.1", 0), GatedHub) as hub:
+        Thread(target=hub.serve_forever, args=[0.01], daemon=True).start()
+        local = {"endpoint": f"http://127.0.0.1:{hub.server_port}", "cache_dir": tmp_path, "token": False}
+        monkeypatch.setattr("huggingface_hub.hf_hub_download", partial(huggingface_hub.hf_hub_download, **local))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path))
+        monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+        with pytest.raises(InputError, match=rf"{name} is a gated model.*hf auth login"):
+            load_model(name)
+        hub.shutdown()
 
 
 def test_vit_b_is_recognised_by_its_shapes(tmp_path):
