@@ -1,6 +1,6 @@
 """Listing, checking and caching many images: time should grow in proportion, and memory stay flat.
 
-python -m benchmarks.speed.data_scaling [--size 112]
+python -m benchmarks.speed.data_scaling [--size 112] [--images 10000 100000]
 """
 
 import argparse
@@ -22,7 +22,7 @@ dataset = open_dataset(DataSpec(path=sys.argv[1]))
 dataset.fingerprint
 pixels = evaluation_pixels(dataset, int(sys.argv[2]))
 seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(f"{seconds:.1f} s, peak memory {peak / 1024:.0f} MB, cache {pixels.nbytes / 1e6:.0f} MB")
+print(f"{seconds:.1f} s, {time.process_time():.1f} s of CPU, peak memory {peak / 1024:.0f} MB, cache {pixels.nbytes / 1e6:.0f} MB")
 """
 
 
@@ -37,11 +37,14 @@ def write_images(folder, count):
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--size", default="112")
-size = parser.parse_args().size
-for count in (10_000, 100_000):
+parser.add_argument("--images", type=int, nargs="+", default=[10_000, 100_000])
+arguments = parser.parse_args()
+for count in arguments.images:
     with tempfile.TemporaryDirectory() as scratch:
         write_images(Path(scratch, "data"), count)
         for label in ("first time", "again"):
             print(f"{count:,} images, {label}: ", end="", flush=True)
             environment = os.environ | {"CDCLS_CACHE": f"{scratch}/cache"}
-            subprocess.run([sys.executable, "-c", MEASURE, f"{scratch}/data", size], env=environment, check=True)
+            subprocess.run(
+                [sys.executable, "-c", MEASURE, f"{scratch}/data", arguments.size], env=environment, check=True
+            )

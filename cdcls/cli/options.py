@@ -80,7 +80,7 @@ def _data_options(
     sheet: Sheet = None,
     encoding: Encoding = None,
     skip_unreadable: SkipUnreadable = False,
-    rules: Annotated[int | None, Option(help="1: read the data as a study of format 1 does.")] = None,
+    rules: Annotated[int | None, Option(help="1 or 2: read the data as a study of that format does.")] = None,
 ) -> None: ...
 
 

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import re
 import unicodedata
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -12,7 +13,7 @@ from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
 from cdcls.data import format1
-from cdcls.data.scale import Kind, Scale, Span
+from cdcls.data.scale import Kind, Scale, Span, plain_kind
 from cdcls.data.selection import deep_levels, select_images
 from cdcls.data.spec import DataSpec, Entry
 from cdcls.digests import digest
@@ -61,14 +62,21 @@ class Dataset:
 
     @property
     def spans(self) -> list[tuple[Kind, Span]]:
-        """As much of the scale as bears on these images."""
-        return sorted(item for item in self.scale.spans.items() if item[0] in self.deep)
+        """As much of the scale as bears on these images. DICOM depths are named only where their spans differ."""
+        spans = {kind: self.scale.span_of(kind) for kind in self.deep}
+        if len({span for kind, span in spans.items() if plain_kind(kind) == "float"}) == 1:
+            spans = {plain_kind(kind): span for kind, span in spans.items()}
+        return sorted((kind, span) for kind, span in spans.items() if span)
 
     def for_model(self, scale: Scale) -> "Dataset":
         """The dataset with a model's pixel scale, where that suits the images."""
         dataset = replace(self, scale=self.scale.following(scale))
         if dataset.spans != self.spans:
-            log.warning("%s: the model's own scale is used instead: %s.", self.spec.path, dataset.scale)
+            log.warning(
+                "%s is read with the model's pixel scale instead of its own: %s. To set another, use --grey-range.",
+                self.spec.path,
+                dataset.scale,
+            )
         return dataset
 
     def enlargement(self, image_size: int) -> list[str]:
@@ -80,7 +88,10 @@ class Dataset:
         size = "{} × {}".format(*small.max(axis=0))
         if len(np.unique(small, axis=0)) > 1:
             size = f"at most {size}"
-        return [f"{which} images are {size}, and are enlarged to an input of {image_size} px, which adds no detail."]
+        return [
+            f"{which} images are {size}, and are enlarged to an input of {image_size} px, which adds no detail. "
+            "A smaller --image-size (in a study, `backbone.image_size`) is faster, but may score lower."
+        ]
 
     @property
     def group_count(self) -> int | None:
@@ -90,8 +101,9 @@ class Dataset:
         """The notes, and one on the images that were skipped."""
         if not self.problems:
             return self.notes
-        examples = first_few(self.problems, 2, "; ")
-        return [*self.notes, f"Skipped {counted(len(self.problems), 'image')} that cannot be used: {examples}"]
+        examples = first_few(self.problems, 2, ". ")
+        skipped = f"Skipped {counted(len(self.problems), 'image')} that cannot be used: {examples}."
+        return [*self.notes, f"{skipped} `cdcls data check` lists them all."]
 
     def class_counts(self) -> dict[str, int]:
         counts = np.bincount(self.labels, minlength=len(self.classes))
@@ -106,6 +118,7 @@ def open_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
         raise InputError(
             f"{spec.path}: {counted(len(dataset.problems), 'image')} cannot be used:\n  {listed}\n"
             "Fix them, or leave them out with --skip-unreadable (in a study, `skip_unreadable: true`)."
+            + "".join(f"\n{note}" for note in dataset.notes)
         )
     if len(dataset.classes) < 2:
         raise InputError(
@@ -122,9 +135,15 @@ def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
     listing, rows, scale = select(spec, as_source=as_source)
     levels = deep_levels(rows)
     if levels:
-        listing.notes.append(f"More than 8 bits in {counted(len(levels), 'image')}: {scale}.")
+        listing.notes.append(
+            f"More than 8 bits in {counted(len(levels), 'image')}: {scale}. "
+            "To choose other values for black and white, use --grey-range LOW HIGH (in a study, `grey_range:`)."
+        )
 
-    names = {label: unicodedata.normalize("NFC", label) for label in {entry.label for entry, _ in rows}}
+    labels = Counter(entry.label for entry, _ in rows)
+    names = {label: unicodedata.normalize("NFC", label) for label in labels}
+    if spec.rules >= 3:
+        names = _with_spacing_merged(names, labels, listing.notes)
     classes = _sorted_classes(set(names.values()))
     position = {name: index for index, name in enumerate(classes)}
     label_of = {label: position[name] for label, name in names.items()}
@@ -139,14 +158,14 @@ def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
         digests=[scan.digest for _, scan in rows],
         sizes=np.array([(scan.width, scan.height) for _, scan in rows], dtype=np.int64).reshape(-1, 2),
         problems=sorted(listing.problems),
-        notes=listing.notes + _case_notes(classes),
+        notes=listing.notes + _on_similar_classes(classes),
         scale=scale,
         deep=Counter(each.kind for each in levels),
     )
 
 
 def _order(entry: Entry) -> str:
-    return unicodedata.normalize("NFC", entry.order or os.path.basename(entry.path))
+    return unicodedata.normalize("NFC", entry.order or entry.path.rpartition(os.sep)[2])
 
 
 def _sorted_classes(names: set[str]) -> list[str]:
@@ -155,7 +174,30 @@ def _sorted_classes(names: set[str]) -> list[str]:
     return sorted(names)
 
 
-def _case_notes(classes: list[str]) -> list[str]:
-    spellings = Counter(name.casefold() for name in classes)
-    twins = [repr(name) for name in classes if spellings[name.casefold()] > 1]
-    return [f"These labels differ only in case, and count as separate classes: {first_few(twins)}."] if twins else []
+def _with_spacing_merged(names: dict[str, str], counts: Counter[str], notes: list[str]) -> dict[str, str]:
+    """Label → class name, where labels that differ only in the spaces around their words have the commonest's name."""
+    spellings: dict[tuple[str, ...], list[str]] = defaultdict(list)
+    for label in sorted(names, key=lambda label: (-counts[label], not label.isprintable(), len(label), label)):
+        spellings[tuple(names[label].replace("\u200b", "").split())].append(label)
+    merged = [labels for labels in spellings.values() if len({names[label] for label in labels}) > 1]
+    if merged:
+        listed = first_few((" and ".join(map(repr, labels)) for labels in merged), separator="; ")
+        notes.append(
+            f"These labels differ only in their spacing, and count as one class: {listed}. To keep them apart, "
+            "rename one."
+        )
+    return {label: names[labels[0]] for labels in spellings.values() for label in labels}
+
+
+def _on_similar_classes(classes: list[str]) -> list[str]:
+    """A note on class names that may be spellings of one, as `Hair crack`, `hair_crack` and `haircrack`."""
+    spellings: dict[str, list[str]] = defaultdict(list)
+    for name in classes:
+        spellings[re.sub(r"[\s_]+|(?<=[^\W\d])-(?=\w)", "", name.casefold())].append(name)
+    twins = [" and ".join(map(repr, names)) for names in spellings.values() if len(names) > 1]
+    if not twins:
+        return []
+    return [
+        f"These labels differ only in case, spaces, hyphens or underscores, and count as separate classes: "
+        f"{first_few(twins, separator='; ')}. If they mean the same, spell them alike."
+    ]

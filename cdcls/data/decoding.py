@@ -3,32 +3,43 @@
 import io
 import os
 import re
+import stat
 import warnings
-from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import PIL
-from PIL import Image, ImageOps, TiffImagePlugin
+from PIL import ExifTags, Image
 
-Picture: TypeAlias = Image.Image | np.ndarray
+from cdcls.data.dicom import dicom_pixels, is_dicom
+from cdcls.data.unreadable import TOO_LARGE, UnreadableImage, check_pixels
+
+Picture: TypeAlias = Image.Image | np.ndarray  # an array is grey (H, W), RGB (H, W, 3) or RGBA (H, W, 4)
 
 # Part of the caches' keys. Raise the number when the same file would give other pixels or another scan.
-DECODER = (3, PIL.__version__)
-MAX_PIXELS = 175_000_000
+DECODER = (4, PIL.__version__)
 MAX_FILE_BYTES = 2**30
 
-_TOO_LARGE = f"the image has more than {MAX_PIXELS:,} pixels; scale it down"
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "AVIF")
 _READABLE = ".jpg .jpeg .jpe .jfif .png .tif .tiff .bmp .webp .gif .pgm .ppm .avif .heic .heif .dcm .dicom"
 _UNREADABLE = ".jp2 .dng .cr2 .nef"  # listed too, so that they are reported and not passed over in silence
 IMAGE_SUFFIXES = {*_READABLE.split(), *_UNREADABLE.split()}
 
+_TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
+_DEEP_COLOUR_PNG = (b"\x10\x02", b"\x10\x04", b"\x10\x06")  # the header's bit depth and colour type
+# EXIF orientation → what makes the image upright
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
-
-
-class UnreadableImage(Exception):
-    """The message says what is wrong with the file, without naming it."""
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # about damaged EXIF tags
 
 
 class Decoded(NamedTuple):
@@ -39,35 +50,48 @@ class Decoded(NamedTuple):
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
     try:
-        if not os.path.isfile(path):
-            raise UnreadableImage("the file is missing")
-        if os.path.getsize(path) > MAX_FILE_BYTES:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            raise UnreadableImage("this is a folder or a device; give an image file")
+        if status.st_size > MAX_FILE_BYTES:
             raise UnreadableImage("the file is larger than 1 GiB; scale the image down")
-        return Path(path).read_bytes()
+        with open(path, "rb", buffering=0) as file:
+            return file.read()
+    except (FileNotFoundError, ValueError):  # a path with a zero byte is a ValueError
+        raise UnreadableImage("the file is missing; check the path") from None
     except OSError as error:
-        raise UnreadableImage(f"the file cannot be read ({error.strerror})") from None
+        raise UnreadableImage(f"the file cannot be read ({error.strerror}); check its disk and permissions") from None
 
 
 def decode(raw: bytes, *, thumbnail: bool = False) -> Decoded:
     """Decode an image file. With `thumbnail`, a JPEG is read whole but at an eighth of its size, to check it."""
     if not raw:
-        raise UnreadableImage("the file is empty")
+        raise UnreadableImage("the file is empty; copy it again")
     if raw.startswith(b"version https://git-lfs"):
         raise UnreadableImage("this is a Git LFS pointer; run `git lfs pull` to get the image")
+    if is_dicom(raw):  # first, because its preamble may be a TIFF header
+        return _without_pillow(raw)
     try:
-        return _with_pillow(raw, thumbnail)
+        return _tiff(raw) if raw.startswith(_TIFF_STARTS) else _with_pillow(raw, thumbnail=thumbnail)
     except (UnreadableImage, MemoryError):
         raise
     except Image.UnidentifiedImageError:
         return _without_pillow(raw)
     except Image.DecompressionBombError:
-        raise UnreadableImage(_TOO_LARGE) from None
-    except Exception as error:  # Pillow's decoders raise many types on damaged input
-        raise UnreadableImage(f"the file is truncated or damaged ({error})") from None
+        raise UnreadableImage(TOO_LARGE) from None
+    except ModuleNotFoundError as error:
+        raise UnreadableImage(f"the package that reads it is missing; run `pip install {error.name}`") from None
+    except Exception as error:  # the decoders raise many types on damaged input
+        raise UnreadableImage(f"the file is truncated or damaged ({error}); copy or save it again") from None
 
 
 def from_pillow(image: Image.Image) -> Picture:
-    image = ImageOps.exif_transpose(image)
+    image.load()
+    # ImageOps.exif_transpose would write all the tags again, which fails if any one of them is damaged.
+    if (turn := _TURNS.get(_orientation(image))) is not None:
+        image = image.transpose(turn)
+        # Without its EXIF and XMP data, the image is not turned again when it is read a second time.
+        image.info = {key: value for key, value in image.info.items() if key == "transparency"}
     if image.mode.startswith(("I", "F")):
         return np.asarray(image)
     if image.has_transparency_data:
@@ -89,69 +113,67 @@ def _size(picture: Picture) -> tuple[int, int]:
     return picture.size if isinstance(picture, Image.Image) else (picture.shape[1], picture.shape[0])
 
 
-def _check_pixels(count: int) -> None:
-    if count > MAX_PIXELS:
-        raise UnreadableImage(_TOO_LARGE)
+def _orientation(image: Image.Image) -> Any:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation)
+    except Exception:  # damaged EXIF data raise many types, and do the pixels no harm
+        return None
 
 
-def _with_pillow(raw: bytes, thumbnail: bool) -> Decoded:
-    _check_tiff(raw)
+def _with_pillow(raw: bytes, *, thumbnail: bool = False, page: int = 0) -> Decoded:
     image = Image.open(io.BytesIO(raw), formats=_FORMATS)
+    if page:
+        image.seek(page)
     width, height = image.size
-    _check_pixels(width * height)
-    if image.format == "TIFF" and getattr(image, "is_animated", False):
-        raise UnreadableImage("this TIFF has several pages or bands; save one RGB or grey image per file")
+    check_pixels(width * height)
     if thumbnail:
         image.draft(None, (32, 32))
-    low_byte_tiles = _low_byte_tiles(image)
     image.load()
-    picture = from_pillow(image)
+    if image.format == "PNG" and raw[24:26] in _DEEP_COLOUR_PNG:  # of which Pillow keeps only the high bytes
+        import imagecodecs
+
+        picture = _from_bands(imagecodecs.png_decode(raw), _orientation(image))
+    else:
+        picture = from_pillow(image)
     size = (width, height) if _size(picture) == image.size else (height, width)
-    if low_byte_tiles:
-        again = Image.open(io.BytesIO(raw), formats=_FORMATS)
-        again.tile = low_byte_tiles
-        picture = np.asarray(picture, np.uint16) << 8 | np.asarray(from_pillow(again))
     return Decoded(picture, size, str(image.format))
 
 
-def _low_byte_tiles(image: Any) -> list[Any]:
-    """Of 16-bit colour Pillow keeps the high bytes. Told the other byte order, it keeps the low ones."""
-    other = {"RGB;16B": "RGB;16L", "RGB;16L": "RGB;16B", "RGB;16N": "RGB;16B"}
-    if image.format not in ("PNG", "TIFF") or image.has_transparency_data:
-        return []
-    if image.format == "PNG":
-        return [tile._replace(args=other[tile.args]) for tile in image.tile if tile.args in other]
-    return [tile._replace(args=(other[tile.args[0]], *tile.args[1:])) for tile in image.tile if tile.args[0] in other]
+def _tiff(raw: bytes) -> Decoded:
+    """A TIFF file. Pillow misreads many of those that have more than eight bits, so tifffile reads them."""
+    from cdcls.data import tiff
+
+    page = tiff.main_page(raw)
+    if not tiff.is_deep(page):
+        return _with_pillow(raw, page=page.index)
+    picture = _from_bands(tiff.deep_pixels(page), page.tags.valueof("Orientation"))
+    return Decoded(picture, _size(picture), "TIFF")
 
 
-def _check_tiff(raw: bytes) -> None:
-    """Pillow would call these unidentified, or drop their extra bands."""
-    if raw[:4] not in (b"II*\0", b"MM\0*"):
-        return
-    tags, stream = TiffImagePlugin.ImageFileDirectory_v2(raw[:8]), io.BytesIO(raw)
-    stream.seek(tags.next)
-    tags.load(stream)
-    bands = tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)
-    if bands > 4 or 0 in tags.get(TiffImagePlugin.EXTRASAMPLES, ()):
-        raise UnreadableImage(f"this is a multi-band TIFF ({bands} bands); use an RGB copy of the images")
-    bits = max(tags.get(TiffImagePlugin.BITSPERSAMPLE, [1]))
-    if 3 in tags.get(TiffImagePlugin.SAMPLEFORMAT, ()) and (bands, bits) != (1, 32):
-        raise UnreadableImage(
-            f"a TIFF of {bands} × {bits}-bit floats is not read; convert it to 32-bit grey, or to 8 or 16 bits"
-        )
+def _from_bands(values: np.ndarray, orientation: Any) -> Picture:
+    """The upright picture of an array whose bands are grey or RGB, and then perhaps alpha."""
+    if orientation in (5, 6, 7, 8):
+        values = values.swapaxes(0, 1)
+    if orientation in (2, 3, 6, 7):
+        values = values[:, ::-1]
+    if orientation in (3, 4, 7, 8):
+        values = values[::-1]
+    if values.shape[2] == 2:
+        values = values[..., [0, 0, 0, 1]]
+    return values if values.shape[2] == 4 else from_array(values)
 
 
 def _without_pillow(raw: bytes) -> Decoded:
-    if raw.startswith(b"\x93NUMPY"):  # as the cache keeps the images of an .npz file
-        name, read = "NumPy", _numpy
-    elif raw[128:132] == b"DICM":
+    if is_dicom(raw):
         name, read = "DICOM", _dicom
+    elif raw.startswith(b"\x93NUMPY"):  # as the cache keeps the images of an .npz file
+        name, read = "NumPy", _numpy
     elif re.match(rb"ftyp(he[iv][cxms]|m[is]f1)", raw[4:12]):
         name, read = "HEIC", _heic
     else:
-        raise UnreadableImage("this is not a whole JPEG, PNG, TIFF, BMP, WebP or AVIF image; convert another format")
+        raise UnreadableImage("this is not a whole JPEG, PNG, TIFF, BMP, WebP or AVIF image; convert it to PNG")
     try:
-        picture = read(io.BytesIO(raw))
+        picture = read(raw)
         return Decoded(picture, _size(picture), name)
     except ModuleNotFoundError as error:
         remedy = f"convert it to PNG, or run `pip install {str(error.name).replace('_', '-')}`"
@@ -163,32 +185,17 @@ def _without_pillow(raw: bytes) -> Decoded:
         raise UnreadableImage(f"this {name} file is not read ({reason}); convert it to PNG") from None
 
 
-def _numpy(stream: io.BytesIO) -> Picture:
-    return from_array(np.load(stream, allow_pickle=False))
+def _dicom(raw: bytes) -> Picture:
+    return from_array(dicom_pixels(raw))
 
 
-def _heic(stream: io.BytesIO) -> Picture:
+def _numpy(raw: bytes) -> Picture:
+    return from_array(np.load(io.BytesIO(raw), allow_pickle=False))
+
+
+def _heic(raw: bytes) -> Picture:
     import pillow_heif
 
-    file = pillow_heif.open_heif(stream)
-    _check_pixels(file.size[0] * file.size[1])
+    file = pillow_heif.open_heif(io.BytesIO(raw))
+    check_pixels(file.size[0] * file.size[1])
     return from_pillow(file.to_pillow())
-
-
-def _dicom(stream: io.BytesIO) -> Picture:
-    """In the modality's own units, such as Hounsfield's, with the dense tissue bright. No window is applied."""
-    import pydicom.pixels
-
-    file = pydicom.dcmread(stream)
-    if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
-        raise UnreadableImage(f"this DICOM file has {frames} frames; convert each to a PNG")
-    _check_pixels(file.get("Rows", 0) * file.get("Columns", 0))
-    values = file.pixel_array
-    if file.PhotometricInterpretation == "PALETTE COLOR":
-        return from_array(pydicom.pixels.apply_color_lut(values, file))
-    if file.PhotometricInterpretation == "MONOCHROME1":
-        values = (-1 if file.PixelRepresentation else 2**file.BitsStored - 1) - values
-    if values.dtype == np.uint8:
-        return from_array(values)
-    # Always floats, so that files with and without a rescaling share one scale.
-    return from_array(pydicom.pixels.apply_modality_lut(values, file).astype(np.float32))

@@ -3,6 +3,7 @@
 import os
 import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from itertools import product
 from typing import TypeAlias
 
@@ -21,15 +22,32 @@ _CHANGE = (
 _MARK_OF_A_COPY = re.compile(rf"\.rf\.[0-9a-f]+$|[\W_]{_CHANGE}.*|^{_CHANGE}(?:[\W_]?\d+(?=[\W_].))?[\W_]+")
 
 
-def find_masks(rows: list[Row]) -> set[str]:
+def vocabulary(paths: Iterable[str]) -> set[str]:
+    """All the words in some paths. Most datasets have none that suggests a mask or a copy, and need no closer look."""
+    folders, names = set(), []
+    for path in paths:
+        folder, _, name = path.rpartition(os.sep)
+        folders.add(folder)
+        names.append(name)
+    return set(re.findall("[a-z]+", " ".join([*folders, *names]).casefold()))
+
+
+def may_have_copies(vocabulary: set[str]) -> bool:
+    return bool(vocabulary & {"rf", "deg"}) or any(map(re.compile(_CHANGE).match, vocabulary))
+
+
+def find_masks(rows: list[Row], vocabulary: set[str]) -> set[str]:
     """The paths of the masks. Two signs make one: being called so, repeating a photo's name, being flat.
 
     A word that could be the class, as with faces in masks, does not count alone. Masks that are not called so must be
     the rule in the dataset.
     """
-    shared = os.path.commonpath([entry.path for entry, _ in rows]) if rows else ""
+    partly_flat = len(rows) / 4 <= sum(scan.flat for _, scan in rows) < len(rows)
+    if not partly_flat and MASK_WORDS.isdisjoint(vocabulary):
+        return set()
+    shared = os.path.commonpath([entry.path for entry, _ in rows])
     marks = [MASK_WORDS.intersection(words(entry.path[len(shared) :])) for entry, _ in rows]
-    if not any(marks) and not len(rows) / 4 <= sum(scan.flat for _, scan in rows) < len(rows):
+    if not any(marks) and not partly_flat:
         return set()
     names = [tuple(word for word in words(stem_of(entry.path)) if word not in _ROLES) for entry, _ in rows]
     photos: dict[tuple[str | None, tuple[str, ...]], int] = {}  # the likeliest of a name: in a class, and in any

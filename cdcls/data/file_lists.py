@@ -27,7 +27,7 @@ def read_file_list(file: Path, spec: DataSpec, tree: Tree) -> Listing:
     fields = content if isinstance(content, dict) else {}
     paths, labels, names = (fields.get(key) for key in ("image_names", "image_labels", "label_names"))
     if not (isinstance(paths, list) and isinstance(labels, list) and len(paths) == len(labels)):
-        raise InputError(f"{file} needs the lists image_names and image_labels, of equal length.")
+        raise InputError(f"{file} needs the lists image_names and image_labels, of equal length. Write it again.")
     labels = [_label(file, label) for label in labels]
     name_of = _label_names(set(labels), names if isinstance(names, list) else [])
     rows = [

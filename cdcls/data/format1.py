@@ -4,6 +4,7 @@ That release kept masks and augmented copies, scaled deep images one by one, kne
 heuristics to find labels (`DataSpec.uses_heuristics`).
 """
 
+from cdcls.data.format2 import measured_levels
 from cdcls.data.layouts import list_images
 from cdcls.data.scale import IMAGE_BY_IMAGE, Levels
 from cdcls.data.scan import Scan
@@ -19,8 +20,8 @@ def select_images(spec: DataSpec, *, as_source: bool) -> Selection:
         if _was_read(scan):
             rows.append((entry, scan))
         else:
-            listing.problems.append(f"{entry.path}: its format is not read under `rules: 1`")
-    return Selection(listing, rows, given_scale(rows, spec) or IMAGE_BY_IMAGE)
+            listing.problems.append(f"{entry.path}: its format is not read under `rules: 1`; convert it to PNG")
+    return Selection(listing, rows, given_scale(measured_levels(rows), spec) or IMAGE_BY_IMAGE)
 
 
 def _was_read(scan: Scan) -> bool:

@@ -9,7 +9,7 @@ from pathlib import Path
 from cdcls.data.builtin import builtin_folder
 from cdcls.data.folders import captured, read_paths
 from cdcls.data.label_files import LabelFiles, find_label_files, read_files, read_label_files
-from cdcls.data.names import PHOTO_WORDS, is_of_masks, split_in
+from cdcls.data.names import DATASET_WORDS, EXAMPLE_WORDS, PHOTO_WORDS, is_of_masks, split_in, words
 from cdcls.data.rows import suffix_of
 from cdcls.data.spec import BUILTIN_PREFIX, DataSpec, Listing
 from cdcls.data.splits import choose_split, only, split_folders
@@ -26,7 +26,8 @@ def list_images(spec: DataSpec, *, as_source: bool, ignored: Sequence[str] = ())
         path = builtin_folder(spec.path.removeprefix(BUILTIN_PREFIX))
     else:
         path = Path(os.path.abspath(os.path.expanduser(spec.path)))
-    tree = Tree(path.parent if path.is_file() else path, spec.include, [*spec.exclude, *ignored])
+    root = path.parent if path.is_file() else path
+    tree = Tree(root, spec.include, [*spec.exclude, *ignored], bare_dicom=spec.rules >= 3)
     if path.is_dir():
         listing = (
             read_paths(path, spec, tree) if spec.layout == "folders" else _read_folder(path, spec, tree, as_source)
@@ -34,11 +35,15 @@ def list_images(spec: DataSpec, *, as_source: bool, ignored: Sequence[str] = ())
     elif not path.is_file():
         raise InputError(f"{spec.path} does not exist. Give a folder of images or a label file.")
     elif spec.labels_in_paths:
-        raise InputError(f"{spec.path} is a file, and --label-pattern and --class-depth are for a folder. Give that.")
+        raise InputError(
+            f"{spec.path} is a file, but --label-pattern and --class-depth need a folder. Give the images' folder."
+        )
     else:
         listing = read_files([path], spec, tree)
     if idle := [pattern for pattern in (*spec.include, *spec.exclude) if pattern not in tree.matched]:
-        listing.notes.append(f"These patterns match no file: {first_few(idle)}.")
+        listing.notes.append(
+            f"These patterns match no file: {first_few(idle)}. Correct them in --include and --exclude."
+        )
     if spec.group_pattern:
         _group_by_pattern(listing, spec.group_pattern, tree)
     return listing
@@ -62,7 +67,7 @@ def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> L
     try:
         listing = _read_subfolders(folder, with_images, spec, tree, as_source)
         if found.puzzling and (doubtful := set(filter(split_in, {entry.label for entry in listing.entries}))):
-            raise InputError(f"{folder}: {first_few(sorted(doubtful))} may be a split and no class. {_AS_CLASSES}")
+            raise InputError(f"{folder}: {first_few(sorted(doubtful))} may be a split and not a class. {_AS_CLASSES}")
     except InputError as error:
         if found.guessed:
             return read_label_files(folder, found.guessed, spec, tree, as_source)
@@ -94,8 +99,61 @@ def _read_subfolders(folder: Path, with_images: list[Path], spec: DataSpec, tree
     wraps = len(below) == 1 and not folder.resolve().is_relative_to(below[0].resolve())  # as EuroSAT/2750
     if wraps and not (spec.label_pattern and tree.has_own_images(folder)):
         return _read_folder(below[0], spec, tree, as_source)
+    if spec.rules >= 3 and not spec.labels_in_paths and (wrapper := _wrapper_among(with_images, tree)):
+        return _read_wrapper_or_classes(folder, wrapper, with_images, spec, tree, as_source)
     _check_classes(folder, with_images, spec, tree)
-    return read_paths(folder, spec, tree)
+    listing = read_paths(folder, spec, tree)
+    examples = [path.name for path in with_images if path.name.lower() in EXAMPLE_WORDS]
+    if examples and not spec.labels_in_paths:
+        listing.notes.append(
+            f"The folder {examples[0]} counts as a class. If it is not one, use --exclude {examples[0]} "
+            "(in a study, `exclude:`)."
+        )
+    return listing
+
+
+def _wrapper_among(folders: list[Path], tree: Tree) -> Path | None:
+    """The only one of the folders that looks like a dataset itself, while others hold images as classes do."""
+    wrappers = [folder for folder in folders if _holds_classes(folder, tree)]
+    beside = [folder for folder in folders if folder not in wrappers]
+    return wrappers[0] if len(wrappers) == 1 and any(map(tree.has_own_images, beside)) else None
+
+
+def _holds_classes(folder: Path, tree: Tree) -> bool:
+    """Whether a folder's images, but for a stray one, lie in several folders below it."""
+    if len(tree.contents(folder).images) > 1:
+        return False
+    places = {os.path.dirname(path) for path in tree.images(folder)} - {str(folder)}
+    return sum(not is_of_masks(os.path.relpath(place, folder)) for place in places) > 1
+
+
+def _read_wrapper_or_classes(
+    folder: Path, wrapper: Path, with_images: list[Path], spec: DataSpec, tree: Tree, as_source: bool
+) -> Listing:
+    """Read `Images/{a,b}` beside `Previews` as the classes a and b, but `bad/{a,b}` beside `good` as bad and good.
+
+    Only the names tell the two apart. If just one side's name suggests a wrapper, the user is asked.
+    """
+    beside = [path.name for path in with_images if path != wrapper]
+    signs = [
+        not DATASET_WORDS.isdisjoint(words(wrapper.name)),
+        all(not EXAMPLE_WORDS.isdisjoint(words(name)) for name in beside),
+    ]
+    as_classes = (
+        f"If {first_few([wrapper.name, *beside])} are the classes, use --class-depth 1 (in a study, `class_depth: 1`)."
+    )
+    as_dataset = f"If {wrapper.name} is the dataset, give its path, {wrapper}."
+    if all(signs):
+        listing = _read_folder(wrapper, spec, tree, as_source)
+        listing.notes.append(f"Reading {wrapper.name}, and not the examples in {first_few(beside)}. {as_classes}")
+        return listing
+    inner = f"{wrapper.name} holds further folders ({first_few(path.name for path in tree.folders(wrapper))})"
+    if any(signs):
+        raise InputError(f"{folder}: {inner}, and lies beside {first_few(beside)}. {as_dataset} {as_classes}")
+    _check_classes(folder, with_images, spec, tree)
+    listing = read_paths(folder, spec, tree)
+    listing.notes.append(f"{inner}, which together count as one class. {as_dataset}")
+    return listing
 
 
 def _check_classes(folder: Path, classes: list[Path], spec: DataSpec, tree: Tree) -> None:
@@ -149,7 +207,13 @@ def _group_by_pattern(listing: Listing, pattern: str, tree: Tree) -> None:
     groups = [captured(pattern, entry.order or entry.path, tree) for entry in listing.entries]
     if not any(groups):
         names = first_few((tree.relative(entry.path) for entry in listing.entries), 3)
-        raise InputError(f"The group pattern {pattern} matches none of {names}. With a slash it sees the whole path.")
+        raise InputError(
+            f"The group pattern {pattern} matches none of {names}. Change it: a pattern without a slash is "
+            "matched against the file's name, and one with a slash against its path."
+        )
     if alone := groups.count(None):
-        listing.notes.append(f"The group pattern does not match {alone:,} of the images, which have no group.")
+        listing.notes.append(
+            f"The group pattern does not match {alone:,} of the images, which have no group. "
+            "If they belong to one, change --group-pattern."
+        )
     listing.entries = [entry._replace(group=group) for entry, group in zip(listing.entries, groups, strict=True)]

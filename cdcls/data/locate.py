@@ -13,6 +13,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from cdcls.data.names import is_of_masks, split_in
+from cdcls.data.rows import on_encoding
 from cdcls.data.spec import DataSpec, Entry, Listing
 from cdcls.data.tree import Tree, is_image, stem_of
 from cdcls.errors import InputError, counted, first_few
@@ -30,20 +31,20 @@ class Listed(NamedTuple):
 
 def locate(rows: list[Listed], file: Path, spec: DataSpec, tree: Tree, layout: str, *, search_parent: bool) -> Listing:
     if not rows:
-        raise InputError(f"{file} lists no labelled images{f' of the split {spec.split!r}' if spec.split else ''}.")
+        if spec.split:
+            raise InputError(f"{file} lists no labelled images of the split {spec.split!r}. Name another with --split.")
+        raise InputError(f"{file} lists no labelled images. Give it a row with a path and a label for each image.")
     root = _image_root(file, spec, search_parent)
     index = _Index(root)
-    listing = Listing(layout, [])
-    matches = [index.match(row.path) for row in rows]
+    listing = Listing(layout, [], notes=on_encoding(file, spec.encoding, (row.label for row in rows)))
+    match = index.match_any_spelling if spec.rules >= 3 else index.match
+    matches = [match(row.path) for row in rows]
     if not any(paths for _, paths in matches):
         matches = [(0, index.match_upload(row.path)) for row in rows]
-        listing.notes.append(
-            f"{file.name} lists uploads, such as {rows[0].path}. They are found by the names that they had before."
-        )
-    closest: dict[str, int] = defaultdict(int)
+    closest: dict[str, int] = {}
     for depth, paths in matches:
         for path in paths:
-            closest[path] = max(closest[path], depth)
+            closest[path] = max(closest.get(path, depth), depth)
 
     owners: dict[str, Listed] = {}
     repeats = 0
@@ -53,7 +54,9 @@ def locate(rows: list[Listed], file: Path, spec: DataSpec, tree: Tree, layout: s
             continue
         paths = _likeliest([path for path in paths if tree.admits(path)], row, file, root)
         if not paths:
-            listing.problems.append(f"{file}, {row.place}: {row.path} is missing from {root}")
+            listing.problems.append(
+                f"{file}, {row.place}: {row.path} is missing from {root}; add it, or correct the row"
+            )
         elif len(paths) > 1:
             raise InputError(
                 f"{file}, {row.place}: {row.path} could be any of {first_few(paths, 3)}. "
@@ -69,21 +72,28 @@ def locate(rows: list[Listed], file: Path, spec: DataSpec, tree: Tree, layout: s
                 f"({owner.label!r}, {row.label!r}). Keep one of the two."
             )
     if not listing.entries and not listing.problems:
-        raise InputError(f"--include and --exclude leave none of the images of {file}, such as {rows[0].path}.")
+        raise InputError(
+            f"--include and --exclude leave none of the images of {file}, such as {rows[0].path}. Change the patterns."
+        )
     if not listing.entries:
         raise InputError(
             f"{file} lists {counted(len(rows), 'image')}, such as {rows[0].path}, and none is in {root}. "
-            "Name their folder with --images (in a study, `images:`)."
+            "Name their folder with --images (in a study, `images:`)." + "".join(f"\n{note}" for note in listing.notes)
         )
     if repeats:
-        listing.notes.append(f"Read once: {counted(repeats, 'row')} that repeat an earlier one.")
+        listing.notes.append(
+            f"{file.name} lists an image again in {counted(repeats, 'row')}, and each image is read once. "
+            "If other images were meant, correct the rows."
+        )
     return listing
 
 
 def named_images(file: Path, spec: DataSpec) -> Path:
     root = Path(os.path.abspath(os.path.expanduser(spec.images or "")))
     if not root.is_dir():
-        raise InputError(f"images: {spec.images} is not a folder. Give the folder of {file.name}'s images.")
+        raise InputError(
+            f"{spec.images} is not a folder. Give --images (in a study, `images:`) the folder of {file.name}'s images."
+        )
     return root
 
 
@@ -116,9 +126,22 @@ class _Index:
     """Matches a listed path to files by as many of its last components as possible."""
 
     _EXACT = 1000
+    _BY_NUMBER = -1000  # below any match by name, so that the row 1 does not take 01.png from the row 01
 
     def __init__(self, root: Path) -> None:
         self.root = str(root)
+
+    def match_any_spelling(self, listed: str) -> tuple[int, list[str]]:
+        """As `match`, but a path that is not found may be a web address, an upload, or a number padded otherwise."""
+        depth, paths = self.match(listed)
+        address = _address_path(listed)
+        if not paths and address != listed:
+            depth, paths = self.match(address)
+        if not paths and _UPLOAD_PREFIX.match(address.rpartition("/")[2]):
+            depth, paths = 0, self.match_upload(listed)
+        if not paths:
+            depth, paths = self._match_number(address)
+        return depth, paths
 
     def match(self, listed: str) -> tuple[int, list[str]]:
         """How many components agree, and the files that agree in so many."""
@@ -127,13 +150,29 @@ class _Index:
             if os.path.isfile(path := os.path.normpath(os.path.join(base, listed))):
                 return self._EXACT, [path]
         *folders, name = _parts(listed)
+        namesakes = self._by_stem.get(stem_of(name), [])
+        if is_image(name):
+            namesakes = [path for path in namesakes if _parts(path)[-1] == name]
+        return self._closest(folders, namesakes)
+
+    def _match_number(self, listed: str) -> tuple[int, list[str]]:
+        """The files whose name is the same number, as 007.png for 7. Spreadsheets drop the zeros."""
+        *folders, name = _parts(listed.replace("\\", "/"))
+        number = _number(name)
+        namesakes = self._by_number.get(number, []) if number else []
+        if is_image(name):
+            namesakes = [path for path in namesakes if path.casefold().endswith(os.path.splitext(name)[1])]
+        depth, paths = self._closest(folders, namesakes)
+        return self._BY_NUMBER + depth, paths
+
+    def _closest(self, folders: list[str], namesakes: list[str]) -> tuple[int, list[str]]:
         by_depth: dict[int, list[str]] = defaultdict(list)
-        for path in self._by_stem.get(stem_of(name), []):
-            *own_folders, own_name = _parts(path)
+        for path in namesakes:
+            own_folders = _parts(path)[:-1]
             shared = sum(takewhile(bool, map(eq, reversed(folders), reversed(own_folders))))
             # cat/1.jpg is not dog/1.jpg if there is a folder called cat: it is missing.
             elsewhere = shared < len(folders) and folders[-shared - 1] in self._folder_names
-            if not elsewhere and (own_name == name or not is_image(name)):
+            if not elsewhere:
                 by_depth[shared].append(path)
         depth = max(by_depth, default=0)
         return depth, by_depth[depth]
@@ -161,6 +200,10 @@ class _Index:
         return self._by(stem_of)
 
     @cached_property
+    def _by_number(self) -> dict[str, list[str]]:
+        return self._by(_number)
+
+    @cached_property
     def _by_upload_name(self) -> dict[str, list[str]]:
         return self._by(_upload_name)
 
@@ -169,6 +212,18 @@ class _Index:
         for path in self._paths:
             paths[key(_parts(os.path.basename(path))[0])].append(path)
         return paths
+
+
+def _address_path(listed: str) -> str:
+    """The path in a web address, without its query and escapes. Label Studio puts a local file's path after `?d=`."""
+    path, _, query = listed.partition("?")
+    return unquote(query[2:].partition("&")[0] if query.startswith("d=") else path)
+
+
+def _number(name: str) -> str:
+    """The number that a name is, without leading zeros: 7 for `007.png` and for `7.0`. Empty for other names."""
+    found = re.fullmatch(r"0*([0-9]+)(\.0)?", stem_of(name))
+    return found[1] if found else ""
 
 
 def _upload_name(name: str) -> str:

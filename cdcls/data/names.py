@@ -10,6 +10,12 @@ _SPLITS = {
 }
 MASK_WORDS = {"mask", "masks", "seg", "segmentation", "segmentations", "gt", "truth", "groundtruth"}
 PHOTO_WORDS = {"image", "images", "img", "imgs", "photo", "photos"}
+DATASET_WORDS = {"image", "images", "img", "imgs", "data", "dataset", "classes"}
+EXAMPLE_WORDS = {
+    word + ending
+    for word in ("example", "sample", "preview", "thumbnail", "thumb", "demo", "doc", "figure", "screenshot")
+    for ending in ("", "s")
+}
 
 
 def words(name: str) -> list[str]:

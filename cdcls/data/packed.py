@@ -43,7 +43,9 @@ def read_npz(file: Path, spec: DataSpec) -> Listing:
         stacks = [Path(name) for name, shape in shapes.items() if len(shape) > 2 and spec.path_column in (None, name)]
         chosen, rest, notes = choose_split(file, stacks, spec) if stacks else ([], spec, [])
         if len(chosen) != 1 or rest.split:
-            raise InputError(f"{file} has {described}. Name its one array of images with --path-column, or a split.")
+            raise InputError(
+                f"{file} has {described}. Name the array of images with --path-column, or its split with --split."
+            )
         images = chosen[0].name
         rows = [name for name, shape in shapes.items() if len(shape) < 3 and shape[:1] == shapes[images][:1]]
         rows = [name for name in rows if split_in(name) == split_in(images)]
@@ -90,7 +92,7 @@ def _unpack(layout: str, files: list[Path], options: object, images: Callable[[]
     listing = Listing(layout, [])
     for number, (label, group, name) in enumerate(json.loads((folder / "rows.json").read_bytes())):
         if label is None:
-            listing.problems.append(f"{layout}: row {number} has no label")
+            listing.problems.append(f"{layout}: row {number} has no label; give it one")
         else:
             listing.entries.append(Entry(f"{folder}/row-{number:08}", label, group, name))
     return listing
@@ -157,7 +159,7 @@ def _pickled_images(file: Path) -> Iterator[_Packed]:
         reason = f"it has no key {error}" if isinstance(error, KeyError) else error
         raise InputError(
             f"{file} cannot be read: {reason}. A pickle may hold only arrays and plain containers, under the "
-            "keys image_data and class_dict, or data and labels."
+            "keys image_data and class_dict, or data and labels. Save it so, or save its images in class folders."
         ) from None
     images = _channels_last(images, file)
     if not all(0 <= row < len(images) for row in labels):

@@ -61,7 +61,7 @@ def fitting_episodes(counts: np.ndarray, evaluation: EvaluationSettings) -> str:
     """A sentence that gives the episodes nearest to the wanted ones that all classes can fill."""
     smallest = int(counts.min())
     if smallest < 2 or len(counts) < 2:
-        return "No episode fits every class: it takes two classes of two images."
+        return "No episode fits every class: that takes two classes, and two images in each. Add images."
     shot = min(max(evaluation.shots), max(smallest - evaluation.queries, smallest // 2))
     way, queries = min(evaluation.way, len(counts)), min(evaluation.queries, smallest - shot)
     return f"Every class fits way {way}, shot {shot}, queries {queries}."

@@ -58,7 +58,7 @@ def seen_in_pretraining(classes: Collection[str]) -> list[str]:
     """A caution for a target such as miniImageNet's held-out classes."""
     caution = (
         "Its classes are ImageNet's, as miniImageNet's are. A backbone that was pretrained on ImageNet has seen "
-        "them, so they are not new to it, and the score is flattered."
+        "them, so its score here is too high for new classes. Judge it by a target with other classes."
     )
     return [caution] if _are_imagenets(classes) else []
 

@@ -8,13 +8,13 @@ import re
 import zipfile
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from cdcls.errors import InputError
-from cdcls.storage import decode_text
+from cdcls.errors import InputError, first_few
+from cdcls.storage import WINDOWS, assumed_encoding, decode_text
 
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", *JSON_SUFFIXES}
@@ -24,6 +24,10 @@ MAX_ROWS = 2_000_000
 
 Rows = Iterator[tuple[int, list[str]]]  # the line's number, and its cells
 
+_NAME_THE_ENCODING = (
+    "Save it as UTF-8, or name its encoding with --encoding (in a study, `encoding:`), such as cp932 for Shift-JIS, "
+    "gbk or cp1251."
+)
 _BLANKS = " \t\n\u00a0\u200b\u202f\u3000"
 
 
@@ -43,8 +47,20 @@ def read_label_bytes(path: Path) -> bytes:
 
 
 def read_label_text(path: Path, encoding: str | None) -> str:
-    remedy = "Save it as UTF-8, or name its encoding with --encoding (in a study, `encoding`), such as shift_jis."
-    return decode_text(read_label_bytes(path), path, remedy, encoding)
+    raw = read_label_bytes(path)
+    return decode_text(raw, path, _NAME_THE_ENCODING, encoding or assumed_encoding(raw))
+
+
+def on_encoding(path: Path, encoding: str | None, labels: Iterable[str] = ()) -> list[str]:
+    """A note, with the labels as they were read, if a file was taken for Windows-1252."""
+    if encoding or suffix_of(path) == ".xlsx" or assumed_encoding(read_label_bytes(path)) != WINDOWS:
+        return []
+    shown = first_few(map(repr, sorted(set(labels), key=lambda label: (label.isascii(), label))))
+    result = f", which gives the labels {shown}" if shown else ""
+    return [
+        f"{path.name} is not in Unicode, and was read as Windows-1252{result}. Do its letters look wrong? "
+        f"{_NAME_THE_ENCODING}"
+    ]
 
 
 def readings(path: Path, encoding: str | None) -> dict[str, Callable[[], Rows]]:

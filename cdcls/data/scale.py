@@ -2,16 +2,22 @@
 
 import math
 from collections.abc import Iterable
-from typing import Literal, NamedTuple, Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 
 from cdcls.schema import Settings
 
-Kind: TypeAlias = Literal["integer", "float"]
+Kind: TypeAlias = str  # "integer", "float", or a depth of DetectorCounts, such as "12-bit DICOM"
 Span: TypeAlias = tuple[float, float]  # the values that become black and white
 
 SIXTEEN_BIT_RULE = "scaled from the fewest of 8, 10, 12 or 16 bits that hold the image's brightest pixel"
+
+
+class DetectorCounts(np.ndarray):
+    """A DICOM file's pixels that have no unit. Only those of the same depth can share a scale."""
+
+    bits: int | None = None
 
 
 class Levels(NamedTuple):
@@ -24,7 +30,8 @@ class Levels(NamedTuple):
     @classmethod
     def of(cls, values: np.ndarray) -> Self:
         """The range of the values, less a thousandth at each end, so that a hot or a dead pixel does not count."""
-        finite = values[np.isfinite(values)]
+        visible = values[values[..., 3] > 0, :3] if has_alpha(values) else np.asarray(values)
+        finite = visible[np.isfinite(visible)]
         if not finite.size:
             return cls(_kind(values), 0, 0)
         low, high = np.quantile(finite, 0.001, method="higher"), np.quantile(finite, 0.999, method="lower")
@@ -49,11 +56,23 @@ class Scale(Settings):
         """The scale for these data under a model: the model's own, unless that would clip or flatten them."""
         if self.fixed or model.fixed:
             return self if self.fixed else model
-        misfits = {kind: span for kind, span in self.spans.items() if not _suits(model.spans.get(kind), span)}
-        return Scale(spans=model.spans | misfits)
+        spans = dict(model.spans)
+        for kind, needed in self.spans.items():
+            offered = model.span_of(kind)
+            spans[kind] = offered if offered and _suits(offered, needed) else needed
+        return Scale(spans=spans)
+
+    def span_of(self, kind: Kind) -> Span | None:
+        """The span of a kind of pixels. A scale that knows no DICOM depths takes DICOM pixels for floats."""
+        knows_depths = any(plain_kind(known) != known for known in self.spans)
+        return self.spans.get(kind if knows_depths else plain_kind(kind))
 
     def eight_bits(self, values: np.ndarray) -> np.ndarray:
-        span = self.spans.get(_kind(values))
+        """The pixels as uint8, laid over white if they have an alpha band."""
+        if has_alpha(values):
+            shown = opacity(values[..., 3:])
+            return np.rint(self.eight_bits(values[..., :3]) * shown + 255 * (1 - shown)).astype(np.uint8)
+        span, values = self.span_of(_kind(values)), np.asarray(values)
         if span is None and values.dtype == np.uint16 and values.ndim == 3:
             return (values >> 8).astype(np.uint8)
         low, high = span or _own_span(values)
@@ -72,7 +91,29 @@ def is_unsigned_16(values: np.ndarray) -> bool:
     return _kind(values) == "integer" and values.min() >= 0 and values.max() < 2**16
 
 
+def has_alpha(values: np.ndarray) -> bool:
+    return values.shape[2:] == (4,)
+
+
+def opacity(alpha: np.ndarray) -> np.ndarray:
+    """An alpha band from 0 to 1. A 12-bit image in a 16-bit file may call either 4095 or 65535 opaque."""
+    alpha = np.nan_to_num(alpha)
+    return (alpha / np.float32(_top(float(alpha.max())))).clip(0, 1)
+
+
+def plain_kind(kind: Kind) -> Kind:
+    """The kind without a DICOM depth."""
+    return "integer" if kind == "integer" else "float"
+
+
+def _top(high: float) -> int:
+    """1, or else the highest value of the fewest bits that hold `high`."""
+    return 1 if high <= 1 else 2 ** max(8, math.ceil(math.log2(high + 1))) - 1
+
+
 def _kind(values: np.ndarray) -> Kind:
+    if isinstance(values, DetectorCounts) and values.bits:
+        return f"{values.bits}-bit DICOM"
     return "float" if values.dtype.kind == "f" else "integer"
 
 
@@ -81,7 +122,7 @@ def _span(low: float, high: float) -> Span:
 
     From 0 to 1 or to the top of the fewest bits, which leaves room for new images, unless that wastes contrast.
     """
-    top = 1 if high <= 1 else 2 ** max(8, math.ceil(math.log2(high + 1))) - 1
+    top = _top(high)
     return (low, high) if low < high and (low < 0 or high - low < top / 4) else (0, top)
 
 
@@ -91,7 +132,5 @@ def _own_span(values: np.ndarray) -> Span:
     return _span(*Levels.of(values)[1:])
 
 
-def _suits(span: Span | None, needed: Span) -> bool:
-    if span is None:
-        return False
+def _suits(span: Span, needed: Span) -> bool:
     return span[0] <= needed[0] and needed[1] <= span[1] and span[1] - span[0] <= 8 * (needed[1] - needed[0])

@@ -12,7 +12,7 @@ from PIL import Image
 
 from cdcls.data.cache import cache_root, map_in_threads
 from cdcls.data.decoding import DECODER, Picture, UnreadableImage, decode, read_bytes
-from cdcls.data.scale import Levels
+from cdcls.data.scale import Levels, has_alpha
 from cdcls.digests import digest
 from cdcls.storage import write_text
 
@@ -27,6 +27,7 @@ class Scan(NamedTuple):
     levels: Levels | None = None  # if it has more than eight bits
     flat: bool = False  # nearly all of it has a few values, as a mask has
     format: str = ""
+    deep_alpha: bool = False  # it has more than eight bits and an alpha band
     problem: str | None = None
 
 
@@ -62,8 +63,8 @@ def _scan(path: str) -> Scan:
         picture, size, image_format = decode(raw, thumbnail=True)
     except UnreadableImage as problem:
         return Scan(stamp, problem=str(problem))
-    levels = Levels.of(picture) if isinstance(picture, np.ndarray) else None
-    return Scan(stamp, hashlib.sha256(raw).hexdigest()[:16], *size, levels, _is_flat(picture), image_format)
+    levels, alpha = (Levels.of(picture), has_alpha(picture)) if isinstance(picture, np.ndarray) else (None, False)
+    return Scan(stamp, hashlib.sha256(raw).hexdigest()[:16], *size, levels, _is_flat(picture), image_format, alpha)
 
 
 def _is_flat(picture: Picture) -> bool:

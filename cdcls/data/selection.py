@@ -3,9 +3,10 @@
 import os
 from typing import NamedTuple
 
-from cdcls.data.derived import Row, find_copies, find_masks, is_called_augmented
+from cdcls.data import format2
+from cdcls.data.derived import Row, find_copies, find_masks, is_called_augmented, may_have_copies, vocabulary
 from cdcls.data.layouts import list_images
-from cdcls.data.scale import Levels, Scale
+from cdcls.data.scale import Levels, Scale, plain_kind
 from cdcls.data.scan import scan_files
 from cdcls.data.spec import DataSpec, Listing
 from cdcls.errors import counted
@@ -20,11 +21,17 @@ class Selection(NamedTuple):
 def select_images(spec: DataSpec, *, as_source: bool) -> Selection:
     listing = list_images(spec, as_source=as_source)
     rows = readable_rows(listing, spec)
+    words = vocabulary(entry.path for entry, _ in rows)
     if not spec.keep_masks:
-        rows = _without_masks(rows, listing.notes)
-    if spec.group_column != "none" and not any(entry.group for entry, _ in rows):
+        rows = _without_masks(rows, words, listing.notes)
+    if spec.group_column != "none" and may_have_copies(words) and not any(entry.group for entry, _ in rows):
         rows = _with_copies_grouped(rows, listing.notes)
-    return Selection(listing, rows, given_scale(rows, spec) or Scale.of(deep_levels(rows)))
+    levels = deep_levels(rows) if spec.rules >= 3 else format2.measured_levels(rows)
+    scale = given_scale(levels, spec)
+    if scale is None:
+        scale = Scale.of(levels)
+        listing.notes += _on_black_images(rows, scale)
+    return Selection(listing, rows, scale)
 
 
 def readable_rows(listing: Listing, spec: DataSpec) -> list[Row]:
@@ -43,20 +50,41 @@ def deep_levels(rows: list[Row]) -> list[Levels]:
     return [Levels(*scan.levels) for _, scan in rows if scan.levels]
 
 
-def given_scale(rows: list[Row], spec: DataSpec) -> Scale | None:
+def given_scale(levels: list[Levels], spec: DataSpec) -> Scale | None:
     """The scale that `grey_range` sets."""
     if spec.grey_range is None:
         return None
-    spans = {levels.kind: spec.grey_range for levels in deep_levels(rows)}
+    spans = {plain_kind(each.kind): spec.grey_range for each in levels}
     return Scale(spans=spans, fixed=bool(spans))
 
 
-def _without_masks(rows: list[Row], notes: list[str]) -> list[Row]:
-    if masks := find_masks(rows):
-        notes.append(
-            f"Left out {counted(len(masks), 'mask')} of other images, such as {min(masks)}. "
-            "If they are no masks, use --keep-masks (in a study, `keep_masks: true`)."
-        )
+def _on_black_images(rows: list[Row], scale: Scale) -> list[str]:
+    """A note if the scale leaves many images nearly black, as one 16-bit PNG does to 12-bit ones."""
+    deep = [(entry.path, Levels(*scan.levels)) for entry, scan in rows if scan.levels]
+    black = []
+    for path, levels in deep:
+        span = scale.span_of(levels.kind)
+        if span and levels.high - span[0] <= (span[1] - span[0]) / 16:
+            black.append((path, levels))
+    if 10 * len(black) <= len(deep):
+        return []
+    path, levels = max(black, key=lambda image: image[1].high)
+    brightest, its_levels = max(deep, key=lambda image: image[1].high)
+    return [
+        f"The dataset's scale leaves {counted(len(black), 'image')} nearly black: {path} reaches {levels.high:g}, and "
+        f"{brightest} reaches {its_levels.high:g}. If the files differ in bit depth, save them all with the same. "
+        "Or set black and white with --grey-range LOW HIGH (in a study, `grey_range:`)."
+    ]
+
+
+def _without_masks(rows: list[Row], words: set[str], notes: list[str]) -> list[Row]:
+    masks = find_masks(rows, words)
+    if not masks:
+        return rows
+    notes.append(
+        f"Left out {counted(len(masks), 'mask')} of other images, such as {min(masks)}. "
+        "If they are not masks, use --keep-masks (in a study, `keep_masks: true`)."
+    )
     return [(entry, scan) for entry, scan in rows if entry.path not in masks]
 
 
@@ -65,12 +93,12 @@ def _with_copies_grouped(rows: list[Row], notes: list[str]) -> list[Row]:
         notes.append(
             f"By their names, {counted(len(photos), 'image')} are augmented copies of {len(set(photos.values())):,}, "
             f"such as {os.path.basename(min(photos))}. Each photo's copies form a group, which no split cuts. "
-            "If they are no copies, use --group-column none (in a study, `group_column: none`)."
+            "If they are not copies, use --group-column none (in a study, `group_column: none`)."
         )
     if strays := [entry.path for entry, _ in rows if entry.path not in photos and is_called_augmented(entry.path)]:
         notes.append(
             f"The names of {counted(len(strays), 'image')}, such as {os.path.basename(strays[0])}, suggest augmented "
-            "copies, but not of which photo. Copies on both sides of a split flatter a score: use --exclude or "
-            "--group-pattern."
+            "copies, but not of which photo. Copies on both sides of a split make a score too high. Leave them out "
+            "with --exclude, or take the photo from the name with --group-pattern."
         )
     return [(entry._replace(group=photos.get(entry.path)), scan) for entry, scan in rows]

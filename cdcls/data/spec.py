@@ -50,8 +50,8 @@ class DataSpec(Settings):
     """Leave out missing, unlabelled and damaged images instead of stopping."""
     skip_small_classes: bool = False
     """Leave out classes that are too small for the episodes instead of stopping."""
-    rules: Literal[1, 2] = 2
-    """1 reads the data as studies of format 1 do, and is set in those by itself."""
+    rules: Literal[1, 2, 3] = 3
+    """1 or 2 reads the data as a study of that format does. Such a study sets it by itself."""
 
     @property
     def uses_heuristics(self) -> bool:
@@ -77,7 +77,7 @@ class DataSpec(Settings):
     def _check_patterns(cls, patterns: tuple[str, ...]) -> tuple[str, ...]:
         for pattern in patterns:
             if pattern.startswith("/") or not pattern.removeprefix("**/").strip("./"):
-                raise ValueError(f"{pattern!r} is no pattern for the paths below the dataset. Write as in *_mask.png.")
+                raise ValueError(f"{pattern!r} cannot match a path inside the dataset. Give one like *_mask.png.")
         return patterns
 
     @field_validator("label_pattern", "group_pattern")
@@ -87,7 +87,7 @@ class DataSpec(Settings):
             if pattern is None or re.compile(pattern).groups:
                 return pattern
         except re.error as error:
-            raise ValueError(f"{pattern} is no regular expression ({error}). Write as in '^([a-z]+)_'.") from None
+            raise ValueError(f"{pattern} is not a regular expression ({error}). Give one like '^([a-z]+)_'.") from None
         raise ValueError(f"{pattern} captures nothing. Put brackets around the part to take, as in '^([a-z]+)_'.")
 
     @model_validator(mode="after")
@@ -106,7 +106,7 @@ class DataSpec(Settings):
         try:
             b"a".decode(name or "utf-8", errors="replace")
         except LookupError:
-            raise ValueError(f"{name!r} is no text encoding. Use a name such as cp1251 or shift_jis.") from None
+            raise ValueError(f"{name!r} is not a text encoding. Use a name such as cp1251 or shift_jis.") from None
         return name and codecs.lookup(name).name
 
 

@@ -42,5 +42,7 @@ def choose_split(
 
 def only(folder: Path, paths: list[Path]) -> Path:
     if len(paths) > 1:
-        raise InputError(f"{folder}: {first_few(path.name for path in paths)} could each be meant. Give one's path.")
+        raise InputError(
+            f"{folder}: {first_few(path.name for path in paths)} could each be the dataset. Give one's path."
+        )
     return paths[0]

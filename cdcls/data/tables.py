@@ -9,7 +9,7 @@ from pathlib import Path
 
 from cdcls.data.columns import dividing_columns, find_columns, image_columns, key_of, names_an_image, which_column
 from cdcls.data.locate import Listed, locate, named_images
-from cdcls.data.rows import SPACES, Rows, readings, suffix_of
+from cdcls.data.rows import SPACES, Rows, on_encoding, readings, suffix_of
 from cdcls.data.spec import DataSpec, Listing
 from cdcls.data.tree import Tree
 from cdcls.errors import InputError, counted, first_few, suggest
@@ -73,7 +73,10 @@ def read_table(file: Path, spec: DataSpec, tree: Tree) -> Listing:
         listed = [row._replace(group=lesions.get(Path(row.path).stem)) for row in listed]
     if table.by_content and "label" in table.columns:
         path, label = (table.header[table.columns[role]] for role in ("path", "label"))
-        notes.append(f"{file.name}: the images are taken from the column {path!r}, and the labels from {label!r}.")
+        notes.append(
+            f"{file.name}: the images are taken from the column {path!r}, and the labels from {label!r}. "
+            "If that is wrong, name them with --path-column and --label-column."
+        )
     name = "table" if table.kind == "table" else f"{table.kind} table"
     listing = locate(listed, file, spec, tree, f"{name} {file}", search_parent=table.kind != "table")
     listing.labels_from = "table" if table.kind == "table" else None
@@ -87,11 +90,12 @@ def _top(rows: Rows) -> list[list[str]]:
 
 
 def _no_header(file: Path, start: list[str], spec: DataSpec) -> str:
-    return (
+    message = (
         f"{file} has no header with the columns {spec.path_column or 'path'!r} and {spec.label_column or 'label'!r}; "
         f"it starts with {first_few((repr(cell[:40]) for cell in start), 8) or 'nothing'}. Add a header, "
         "or name the columns with --path-column and --label-column (in a study, `path_column:`, `label_column:`)."
     )
+    return " ".join([message, *on_encoding(file, spec.encoding)])
 
 
 def _lists_images(table: LabelTable, images: Tree) -> bool:
@@ -190,9 +194,13 @@ def _read_rows(table: LabelTable, spec: DataSpec) -> tuple[list[Listed], list[st
         elif "\n" in path + label:
             raise InputError(f"{where}: a path or label runs over several lines. Look for an unclosed quote.")
         elif not path:
-            problems.append(f"{where}: the row has no path")
+            problems.append(f"{where}: the row has no path; add one, or delete the row")
         elif not label:
-            lack = "needs exactly one class marked 1" if table.kind == "one-hot" else "has no label"
+            lack = (
+                "needs exactly one class marked 1"
+                if table.kind == "one-hot"
+                else "has no label; give it one, or delete the row"
+            )
             problems.append(f"{where}: {path} {lack}")
         elif spec.uses_heuristics and _JSON_LIST_OR_OBJECT.fullmatch(label):
             problems.append(f"{where}: {path} needs exactly one label, and has {label[:80]}")
@@ -201,7 +209,8 @@ def _read_rows(table: LabelTable, spec: DataSpec) -> tuple[list[Listed], list[st
     kept, reasons = len(listed) + len(problems), (f"{count:,} {reason}" for reason, count in dropped.most_common())
     note = (
         f"Kept {kept:,} of {counted(kept + dropped.total(), 'row')}, whose only finding is one of the benchmark's "
-        f"seven, and dropped {dropped.total():,}: {first_few(reasons, 12)}."
+        f"seven, and dropped {dropped.total():,}: {first_few(reasons, 12)}. "
+        "To read every row, use --label-column 'Finding Labels'."
     )
     return listed, problems, [note] if dropped else []
 

@@ -1,17 +1,22 @@
 """Walking a dataset's folders, without hidden or system files and what `include` and `exclude` leave out."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path, PurePosixPath
+from typing import NamedTuple
 
 from cdcls.data.decoding import IMAGE_SUFFIXES
+from cdcls.data.dicom import HEADER_BYTES, is_dicom
 from cdcls.errors import InputError
 
 _JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
+_SCANNERS_NAME = re.compile(r"[^.]*|.*\.([^.]*\d|ima|dic)", re.IGNORECASE)  # IM0001, 1.2.840.5, MR.0004.IMA
 
 
 def is_image(path: str) -> bool:
+    """Whether a path has an image's extension."""
     return path[path.rfind(".") :].lower() in IMAGE_SUFFIXES
 
 
@@ -21,19 +26,44 @@ def stem_of(path: str) -> str:
     return name.rpartition(".")[0] if is_image(name) else name
 
 
+def _is_bare_dicom(path: str) -> bool:
+    """Whether a file without an image's extension is a DICOM file. A DICOMDIR is only an index of those."""
+    name = os.path.basename(path)
+    if name.upper() == "DICOMDIR" or not _SCANNERS_NAME.fullmatch(name) or not os.path.isfile(path):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return is_dicom(file.read(HEADER_BYTES))
+    except OSError:
+        return False
+
+
+class Contents(NamedTuple):
+    """The sorted paths of what lies directly in a folder."""
+
+    folders: list[str]
+    images: list[str]
+    others: list[str]
+
+
 class Tree:
-    def __init__(self, root: str | Path, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> None:
-        self.root, self.include, self.exclude = Path(root), include, exclude
+    def __init__(
+        self, root: str | Path, include: Sequence[str] = (), exclude: Sequence[str] = (), *, bare_dicom: bool = True
+    ) -> None:
+        self.root, self.include, self.exclude, self.bare_dicom = Path(root), include, exclude, bare_dicom
         self.matched: set[str] = set()
-        self._children: dict[str, tuple[list[str], list[str]]] = {}
+        self._contents: dict[str, Contents] = {}
 
     def relative(self, path: str | Path) -> str:
         return os.path.relpath(path, self.root).replace(os.sep, "/")
 
     def admits(self, path: str) -> bool:
         """Whether a path is read. `exclude` is about any file or folder, and `include` about images only."""
-        wanted = not self.include or not is_image(path) or self._matches(path, self.include)
+        wanted = not self.include or not self._is_image(path) or self._matches(path, self.include)
         return not self._matches(path, self.exclude) and wanted
+
+    def _is_image(self, path: str) -> bool:
+        return is_image(path) or (self.bare_dicom and _is_bare_dicom(path))
 
     def _matches(self, path: str, patterns: Sequence[str]) -> bool:
         """Whether a pattern matches the end of a path, or of a folder that it lies in, in any case."""
@@ -49,46 +79,50 @@ class Tree:
         self.matched |= found
         return bool(found)
 
-    def children(self, folder: str | Path) -> tuple[list[str], list[str]]:
-        """The paths of a folder's subfolders and of its files, sorted."""
-        if str(folder) not in self._children:
-            folders: list[str] = []
-            files: list[str] = []
+    def contents(self, folder: str | Path) -> Contents:
+        if str(folder) not in self._contents:
+            found = Contents([], [], [])
             try:
                 with os.scandir(folder) as entries:
                     for entry in entries:
                         litter = entry.name.startswith((".", "~$")) or entry.name.lower() in _JUNK
-                        if not litter and self.admits(entry.path):
-                            (folders if entry.is_dir() else files).append(entry.path)
+                        if litter or not self.admits(entry.path):
+                            continue
+                        if entry.is_dir():
+                            found.folders.append(entry.path)
+                        elif self._is_image(entry.path):
+                            found.images.append(entry.path)
+                        else:
+                            found.others.append(entry.path)
             except OSError as error:
                 raise InputError(f"{folder} cannot be listed: {error.strerror}. Check its permissions.") from None
-            self._children[str(folder)] = sorted(folders), sorted(files)
-        return self._children[str(folder)]
+            self._contents[str(folder)] = Contents(*map(sorted, found))
+        return self._contents[str(folder)]
 
     def folders(self, folder: str | Path) -> list[Path]:
-        return [Path(path) for path in self.children(folder)[0]]
+        return [Path(path) for path in self.contents(folder).folders]
 
     def other_files(self, folder: str | Path) -> list[Path]:
-        """A folder's own files that are no images."""
-        return [Path(path) for path in self.children(folder)[1] if not is_image(path)]
+        """A folder's own files that are not images."""
+        return [Path(path) for path in self.contents(folder).others]
 
-    def files(self, folder: str | Path, _above: frozenset[str] = frozenset()) -> Iterator[str]:
-        """Every file below a folder. Links are followed, except back into a folder above."""
+    def walk(self, folder: str | Path, _above: frozenset[str] = frozenset()) -> Iterator[Contents]:
+        """The contents of a folder and of all below it. Links are followed, except back into a folder above."""
         real = os.path.realpath(folder)
         if real not in _above:
-            folders, files = self.children(folder)
-            yield from files
-            for subfolder in folders:
-                yield from self.files(subfolder, _above | {real})
+            yield self.contents(folder)
+            for subfolder in self.contents(folder).folders:
+                yield from self.walk(subfolder, _above | {real})
 
     def images(self, folder: str | Path) -> Iterator[str]:
-        return filter(is_image, self.files(folder))
+        for contents in self.walk(folder):
+            yield from contents.images
 
     def has_images(self, folder: str | Path) -> bool:
         return any(self.images(folder))
 
     def has_own_images(self, folder: str | Path) -> bool:
-        return any(map(is_image, self.children(folder)[1]))
+        return bool(self.contents(folder).images)
 
     @cached_property
     def stems(self) -> set[str]:

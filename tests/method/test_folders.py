@@ -132,11 +132,44 @@ def test_classes_may_lie_deeper(tmp_path):
 def test_patterns_choose_the_images(tmp_path, options):
     write(tmp_path, "{c}/{n}.jpg", "{c}/small/s{n}.png", "rejects/{n}.jpg")
     summary = cli("data", "check", tmp_path, *options, "--exclude", "typo", "--json").json()
-    assert summary["classes"] == {"cat": 4, "dog": 4} and "These patterns match no file: typo." in summary["notes"]
+    assert summary["classes"] == {"cat": 4, "dog": 4} and "These patterns match no file: typo." in str(summary["notes"])
 
 
-def test_labels_that_differ_in_case_get_a_note(tmp_path):
-    assert "differ only in case" in opened(write(tmp_path, "{c}/{n}.png", classes=["Cat", "cat"])).notes[0]
+@pytest.mark.parametrize("other", ["Hair crack", "hair_crack", "hair-crack", "haircrack"])
+def test_labels_that_may_be_one_get_a_note(tmp_path, other):
+    dataset = opened(write(tmp_path, "{c}/{n}.png", classes=["hair crack", other, "1", "-1", "a", "a-"]))
+    (note,) = dataset.notes
+    assert len(dataset.classes) == 6 and repr(other) in note and "'hair crack'" in note and ";" not in note
+
+
+@pytest.mark.parametrize("other", ["hair  crack", "hair\u00a0crack", "hair\tcrack", "hair crack ", "hair \u200bcrack"])
+def test_labels_that_differ_in_spacing_are_one_class(tmp_path, other):
+    dataset = opened(write(tmp_path, "{c}/{n}.png", classes=["hair crack", other, "deep  dent"]))
+    assert dataset.class_counts() == {"deep  dent": 4, "hair crack": 8}
+    assert f"'hair crack' and {other!r}" in dataset.notes[0]
+    assert len(opened(tmp_path, rules=2).classes) == 3
+
+
+@pytest.mark.parametrize("wrapper", ["Images", "dataset/v2", "Image Data/train"])
+def test_a_wrapper_beside_examples_is_the_dataset(tmp_path, wrapper):
+    dataset = opened(write(tmp_path, wrapper + "/{c}/{n}.png", "Previews/{n}.png", "sample_images/{n}.png"))
+    assert dataset.class_counts() == {"cat": 4, "dog": 4} and "not the examples in Previews" in dataset.notes[-1]
+    assert len(opened(tmp_path, class_depth=1).classes) == len(opened(tmp_path, rules=2).classes) == 3
+
+
+@pytest.mark.parametrize(("wrapper", "beside"), [("Images", "misc"), ("steel", "examples")])
+def test_a_likely_wrapper_is_named(tmp_path, wrapper, beside):
+    with pytest.raises(InputError, match=f"If {wrapper} is the dataset, give its path.*--class-depth 1"):
+        opened(write(tmp_path, wrapper + "/{c}/{n}.png", beside + "/{n}.png"))
+
+
+def test_a_class_may_have_subfolders(tmp_path):
+    dataset = opened(write(tmp_path, "bad/{c}/{n}.png", "good/{n}.png"))
+    assert dataset.class_counts() == {"bad": 8, "good": 4} and "If bad is the dataset" in dataset.notes[0]
+
+
+def test_examples_among_the_classes_get_a_note(tmp_path):
+    assert "--exclude samples" in opened(write(tmp_path, "{c}/{n}.png", "samples/{n}.png")).notes[0]
 
 
 def test_imagenets_classes_and_small_images_get_a_caution(tmp_path, toys):

@@ -9,7 +9,7 @@ import zlib
 
 import numpy as np
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 from torchvision import transforms
 
 from cdcls.data import DataSpec, cache_root, evaluation_pixels, evaluation_view, open_dataset, read_image
@@ -55,6 +55,35 @@ def test_exif_rotation_is_applied(tmp_path, suffix):
     np.testing.assert_allclose(np.array(read_image(path))[..., 0], GREY, atol=2)
 
 
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_an_image_is_turned_as_pillow_turns_it_and_only_once(tmp_path, orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    Image.effect_noise((5, 3), 50).save(path := tmp_path / "image.png", exif=exif)
+    expected = ImageOps.exif_transpose(Image.open(path)).convert("RGB")
+    np.testing.assert_array_equal(read_image(path), expected)
+    np.testing.assert_array_equal(read_image(read_image(path)), expected)
+
+
+@pytest.mark.filterwarnings("ignore:::PIL.TiffImagePlugin")
+@pytest.mark.parametrize(
+    "bad_tag",
+    [(0x011A, 2, 4, b"72\0\0"), (0x8769, 2, 4, b"abc\0"), (0x0131, 2, 500, b"\xff\xff\0\0"), (0x0131, 99, 1, bytes(4))],
+    ids=["text for a number", "text for a pointer", "beyond the end", "unknown type"],
+)
+def test_a_bad_exif_tag_costs_neither_the_image_nor_its_rotation(tmp_path, bad_tag):
+    tags = struct.pack("<HHII", 0x0112, 3, 1, 6) + struct.pack("<HHI4s", *bad_tag)
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, 2) + tags + bytes(4)
+    Image.fromarray(np.rot90(GREY)).save(path := tmp_path / "image.jpg", exif=exif)
+    np.testing.assert_allclose(np.array(read_image(path))[..., 0], GREY, atol=2)
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+def test_exif_data_that_are_nonsense_are_passed_over(tmp_path, suffix):
+    Image.fromarray(GREY).save(path := tmp_path / f"image.{suffix}", exif=b"Exif\0\0nonsense", lossless=True)
+    np.testing.assert_allclose(np.array(read_image(path))[..., 0], GREY, atol=2)
+
+
 @pytest.mark.parametrize(("top", "suffix"), [(65535, "png"), (4095, "tif"), (255, "png")])
 def test_sixteen_bit_grey_is_scaled_not_clipped(tmp_path, top, suffix):
     ramp = np.arange(256).reshape(16, 16)
@@ -92,7 +121,7 @@ def enormous_png():
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (thirteen_bands(), "multi-band TIFF (13 bands)"),
         (b"\0\0\0\x18ftypheic" + bytes(40), "this HEIC file is not read"),
-        (bytes(128) + b"DICM" + bytes(40), "this DICOM file is not read"),
+        (bytes(128) + b"DICM" + bytes(40), "this DICOM file holds no image"),
         (enormous_png(), "more than 175,000,000 pixels"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -119,24 +148,13 @@ def test_heic_is_read_with_the_extra_and_named_without(tmp_path, monkeypatch):
     np.testing.assert_allclose(np.array(read_image(path))[..., 0], GREY, atol=2)
 
 
-@pytest.mark.parametrize("kind", ["MONOCHROME1", "MONOCHROME2"])
-def test_dicom_is_read_with_the_bones_bright(tmp_path, kind):
-    import pydicom
-
-    file = pydicom.Dataset()
-    file.SOPClassUID = pydicom.uid.SecondaryCaptureImageStorage
-    file.set_pixel_data((GREY // 255 ^ (kind == "MONOCHROME1")) * np.uint16(4095), kind, 12)
-    file.save_as(tmp_path / "a.dcm", enforce_file_format=True)
-    np.testing.assert_array_equal(np.array(read_image(tmp_path / "a.dcm"))[..., 0], GREY)
-
-
 def test_a_passing_read_error_is_not_remembered(tmp_path, monkeypatch):
-    def failing(path):
+    def failing(path, *_, **__):
         raise OSError(errno.EIO, "Input/output error")
 
     root = write_dataset(tmp_path / "data", classes=2, per_class=2)
     with monkeypatch.context() as outage:
-        outage.setattr("pathlib.Path.read_bytes", failing)
+        outage.setattr("cdcls.data.decoding.open", failing, raising=False)
         assert "Input/output error" in cli("data", "check", root, status=2).out
     assert len(open_dataset(DataSpec(path=str(root)))) == 4
 

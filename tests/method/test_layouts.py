@@ -216,7 +216,7 @@ def test_a_split_of_an_export_can_be_named(toys, tmp_path, form, split, images):
 def test_the_benchmarks_tables_are_accounted_for(toys, tmp_path):
     summary = cli("data", "check", save_as("ChestX", toys.near, tmp_path / "data"), "--json").json()
     assert summary["notes"][0].startswith("Kept 70 of 72 rows")
-    assert summary["notes"][0].endswith("dropped 2: 1 with several findings, 1 No Finding.")
+    assert "dropped 2: 1 with several findings, 1 No Finding." in summary["notes"][0]
     assert "All 70 images are 20 × 20, and are enlarged to an input of 224 px" in summary["notes"][1]
     lines = [line.split() for line in cli("data", "check", tmp_path / "data").out.splitlines()]
     assert ["Mass", "14", "2139", "14"] in lines and ["Nodule", "0", "2705", "0"] in lines

@@ -64,6 +64,14 @@ def test_the_scale_can_be_given_and_the_first_rules_have_none(tmp_path):
     assert len({open_dataset(spec).fingerprint for spec in specs}) == 3
 
 
+def test_images_that_the_scale_leaves_black_are_named(tmp_path):
+    root = write_levels(tmp_path, 770, 3080)
+    assert "nearly black" not in str(open_dataset(DataSpec(path=str(root))).notes)
+    Image.fromarray(np.full((20, 20), 60000, np.uint16)).save(root / "dim" / "deeper.png")
+    note = open_dataset(DataSpec(path=str(root))).notes[0]
+    assert "20 images nearly black" in note and "deeper.png reaches 60000" in note
+
+
 def png_48(pixels):
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))

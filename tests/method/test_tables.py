@@ -156,14 +156,72 @@ def test_columns_encodings_and_splits_can_be_named(root):
     assert read(root, content, **options)[0] == [("a/2.jpg", "нет", "8")]
 
 
-@pytest.mark.parametrize(("label", "encoding"), [("傷あり", "shift_jis"), ("缺陷产品", "gbk"), ("трещина", "cp1251")])
-def test_another_encoding_is_refused_until_it_is_named(root, label, encoding):
-    content = ("path,label\n" + "".join(f"{path},{label}\n" for path in FILES[:3])).encode(encoding)
-    with pytest.raises(InputError, match=r"labels\.csv is not text in Unicode.*--encoding"):
-        read(root, content)
+def listed(root, content, **options):
+    (root / "labels.csv").write_bytes(content)
+    return list_images(DataSpec(path=str(root / "labels.csv"), **options), as_source=False)
+
+
+@pytest.mark.parametrize(("label", "encoding"), [("良品", "cp932"), ("缺陷产品", "gbk"), ("трещина", "cp1251")])
+def test_another_encoding_is_shown_as_read_until_it_is_named(root, label, encoding):
+    content = f"path,label\na/1.jpg,ok\na/2.jpg,{label}\n".encode(encoding)
+    (note,) = listed(root, content).notes
+    assert repr(label.encode(encoding).decode("cp1252")) in note and "--encoding" in note
     with pytest.raises(InputError, match="is not text in utf-8"):
-        read(root, content, encoding="utf-8")
-    assert {entry[1] for entry in read(root, content, encoding=encoding)[0]} == {label}
+        listed(root, content, encoding="utf-8")
+    named = listed(root, content, encoding=encoding)
+    assert [entry.label for entry in named.entries] == ["ok", label] and not named.notes
+
+
+@pytest.mark.parametrize("text", ["path,label\na/1.jpg,傷", "画像,品\na/1.jpg,x", "path,label\n良品.jpg,x"])
+def test_an_error_in_a_table_of_another_encoding_names_the_option(root, text):
+    with pytest.raises(InputError, match="--encoding"):
+        listed(root, text.encode("cp932"))
+
+
+@pytest.mark.parametrize("labels", [("犬", "猫"), ("Öl", "≥5")])
+def test_utf_8_is_never_taken_for_another_encoding(root, labels):
+    rows = "".join(f"{path},{label}\n" for path, label in zip(FILES[:2], labels, strict=True))
+    listing = listed(root, f"path,label\n{rows * 30}".encode())
+    assert tuple(entry.label for entry in listing.entries) == labels and "--encoding" not in str(listing.notes)
+
+
+def found(root, files, cells, **options):
+    """The files that a table's cells are matched to, and how many are missing."""
+    for name in files:
+        (root / name).parent.mkdir(exist_ok=True)
+        (root / name).touch()
+    entries, problems = read(root, "path,label\n" + "".join(f"{cell},x\n" for cell in cells), **options)
+    return [path for path, _, _ in entries], len(problems)
+
+
+@pytest.mark.parametrize(
+    ("files", "cells"),
+    [
+        (["000.bmp", "010.bmp", "100.bmp"], ["0", "10", "100"]),
+        (["1.png", "2.png"], ["001", "002.png"]),
+        (["01.png", "02.png"], ["1.0", "2.0"]),
+        (["a/01.png", "b/01.png"], ["a/1.png", "b\\1"]),
+        (["1.png", "01.png"], ["1", "01"]),
+        (["a/p 1.png", "a/p2.png"], ["/data/local-files/?d=a/p%201.png", "/data/local-files/?d=a/p2.png"]),
+        (["a b/1.png", "c/1.png"], ["/data/local-files/?d=set%2Fa%20b%2F1.png", "/data/local-files/?d=set/c/1.png"]),
+        (["a/é 1.png", "b/é 1.png"], ["s3://bucket/a/%C3%A9%201.png", "https://host/b/%C3%A9%201.png?sig=a/b"]),
+        (["p 1.png", "p2.png"], ["/data/upload/3/0a1b2c3d-p%201.png", "p2.png"]),
+        (["p%201.png", "p 1.png"], ["p%201.png", "p 1.png"]),
+    ],
+)
+def test_a_file_is_found_by_its_number_or_its_address(tmp_path, files, cells):
+    assert found(tmp_path, files, cells) == (files, 0)
+
+
+def test_another_spelling_never_takes_another_rows_file(tmp_path):
+    files = ["01.png", "2.png", "a/other.png", "b/p 1.png"]
+    assert found(tmp_path, files, ["1", "01", "02.jpg", "a/p%201.png"]) == (["01.png"], 3)
+    with pytest.raises(InputError, match="could be any of"):
+        found(tmp_path, ["001.png"], ["1"])
+
+
+def test_earlier_rules_find_no_more_than_they_did(tmp_path):
+    assert found(tmp_path, ["09.png", "10.png"], ["9", "10"], rules=2) == (["10.png"], 1)
 
 
 def test_a_workbooks_numbers_read_as_they_are_shown(root):
