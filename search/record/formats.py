@@ -13,10 +13,10 @@ FORMAT = 3
 
 def with_original_reader(study: Study, first_format: int) -> Study:
     """The study, with its data read as the release that started it read them."""
-    if first_format > 1:
-        return study
-    source = study.source and study.source.model_copy(update={"rules": 1})
-    targets = {name: spec.model_copy(update={"rules": 1}) for name, spec in study.targets.items()}
+    source = study.source and study.source.model_copy(update={"rules": min(study.source.rules, first_format)})
+    targets = {
+        name: spec.model_copy(update={"rules": min(spec.rules, first_format)}) for name, spec in study.targets.items()
+    }
     return study.model_copy(update={"source": source, "targets": targets})
 
 
