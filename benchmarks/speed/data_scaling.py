@@ -22,7 +22,8 @@ dataset = open_dataset(DataSpec(path=sys.argv[1]))
 dataset.fingerprint
 pixels = evaluation_pixels(dataset, int(sys.argv[2]))
 seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(f"{seconds:.1f} s, {time.process_time():.1f} s of CPU, peak memory {peak / 1024:.0f} MB, cache {pixels.nbytes / 1e6:.0f} MB")
+print(f"{seconds:.1f} s, {time.process_time():.1f} s of CPU, ", end="")
+print(f"peak memory {peak / 1024:.0f} MB, cache {pixels.nbytes / 1e6:.0f} MB")
 """
 
 

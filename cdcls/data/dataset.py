@@ -9,8 +9,6 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from cdcls.data import format1
 from cdcls.data.scale import Kind, Scale, Span, plain_kind
@@ -45,6 +43,12 @@ class Dataset:
     @cached_property
     def units(self) -> np.ndarray:
         """(N,) ids that join the images of a group, and byte-identical images. A split never cuts a unit."""
+        if self.group_count is None and len(set(self.digests)) == len(self):
+            return np.arange(len(self), dtype=np.int32)
+
+        from scipy.sparse import coo_array
+        from scipy.sparse.csgraph import connected_components
+
         first: dict[tuple[str, str], int] = {}
         edges = [
             (row, first.setdefault((kind, key), row))
