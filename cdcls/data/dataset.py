@@ -182,7 +182,7 @@ def _with_spacing_merged(names: dict[str, str], counts: Counter[str], notes: lis
     """Label → class name, where labels that differ only in the spaces around their words have the commonest's name."""
     spellings: dict[tuple[str, ...], list[str]] = defaultdict(list)
     for label in sorted(names, key=lambda label: (-counts[label], not label.isprintable(), len(label), label)):
-        spellings[tuple(names[label].replace("\u200b", "").split())].append(label)
+        spellings[_visible_words(names[label])].append(label)
     merged = [labels for labels in spellings.values() if len({names[label] for label in labels}) > 1]
     if merged:
         listed = first_few((" and ".join(map(repr, labels)) for labels in merged), separator="; ")
@@ -191,6 +191,12 @@ def _with_spacing_merged(names: dict[str, str], counts: Counter[str], notes: lis
             "rename one."
         )
     return {label: names[labels[0]] for labels in spellings.values() for label in labels}
+
+
+def _visible_words(name: str) -> tuple[str, ...]:
+    """A name's words, without control characters and zero-width ones."""
+    visible = (char for char in name if char.isspace() or unicodedata.category(char) not in ("Cc", "Cf"))
+    return tuple("".join(visible).split())
 
 
 def _on_similar_classes(classes: list[str]) -> list[str]:

@@ -74,7 +74,10 @@ def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> L
         raise InputError("\n".join([*found.complaints[:3], str(error)])) from None
     if spec.uses_heuristics and not spec.labels_in_paths and listing.labels_from == "class folders":
         _refuse_contradiction(listing, _rival_tables(found, with_images, spec, tree), spec, tree)
-        listing.notes += [f"Classes are the folders' names. {complaint}" for complaint in found.complaints[:1]]
+        listing.notes += [
+            f"The classes are the folders' names, since no table was understood. {complaint}"
+            for complaint in found.complaints[:1]
+        ]
     return listing
 
 

@@ -43,6 +43,6 @@ def choose_split(
 def only(folder: Path, paths: list[Path]) -> Path:
     if len(paths) > 1:
         raise InputError(
-            f"{folder}: {first_few(path.name for path in paths)} could each be the dataset. Give one's path."
+            f"{folder}: {first_few(path.name for path in paths)} could each be the dataset. Give the path of one."
         )
     return paths[0]

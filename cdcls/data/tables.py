@@ -203,7 +203,7 @@ def _read_rows(table: LabelTable, spec: DataSpec) -> tuple[list[Listed], list[st
             )
             problems.append(f"{where}: {path} {lack}")
         elif spec.uses_heuristics and _JSON_LIST_OR_OBJECT.fullmatch(label):
-            problems.append(f"{where}: {path} needs exactly one label, and has {label[:80]}")
+            problems.append(f"{where}: {path} needs exactly one label, and has {label[:80]}; keep one")
         else:
             listed.append(Listed(path, label, cells.get("group") or None, f"line {line}", cells.get("split")))
     kept, reasons = len(listed) + len(problems), (f"{count:,} {reason}" for reason, count in dropped.most_common())

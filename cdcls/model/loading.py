@@ -87,7 +87,10 @@ def _load(name: str | None, weights: str | None, seed: int) -> Backbone:
             "--backbone, or in a study as a backbone.name other than the default."
         )
     if "cls_token" not in tensors and "domain_token" in dropped:
-        remarks.append(f"{origin} does not store its CLS token. Drawing a random one from seed {seed}.")
+        remarks.append(
+            f"{origin} does not store its CLS token. Drawing a random one from seed {seed}. "
+            "To draw another, change the seed."
+        )
         tensors["cls_token"] = random_tokens(1, architecture.width, ClsSettings().init_std, seed, "cls")[None]
     backbone = Backbone.checked(architecture, tensors, origin)
     log.info("%s", summary)

@@ -142,7 +142,9 @@ def test_labels_that_may_be_one_get_a_note(tmp_path, other):
     assert len(dataset.classes) == 6 and repr(other) in note and "'hair crack'" in note and ";" not in note
 
 
-@pytest.mark.parametrize("other", ["hair  crack", "hair\u00a0crack", "hair\tcrack", "hair crack ", "hair \u200bcrack"])
+@pytest.mark.parametrize(
+    "other", ["hair  crack", "hair\u00a0crack", "hair\tcrack", "hair crack ", "hair\x7f \u200bcrack"]
+)
 def test_labels_that_differ_in_spacing_are_one_class(tmp_path, other):
     dataset = opened(write(tmp_path, "{c}/{n}.png", classes=["hair crack", other, "deep  dent"]))
     assert dataset.class_counts() == {"deep  dent": 4, "hair crack": 8}
