@@ -131,3 +131,15 @@ def test_an_export_keeps_the_scale_and_a_released_study_its_own(tmp_path, toys):
     assert run_here(study, out, kind=SingleTraining).manifest.targets["deep"].images == 22
     encoder = cdcls.load(search.export(out, tmp_path / "old-model"))
     np.testing.assert_array_equal(encoder.embed([path]), encoder.embed([read_image(path)]))
+
+
+@pytest.mark.slow
+def test_a_study_of_format_2_resumes_on_the_classes_that_it_started_with(tmp_path, toys):
+    root, out = write_levels(tmp_path / "data", 770, 3080), tmp_path / "out"
+    (root / "dim").rename(root / "bright ")
+    changes = {"evaluation.way": 2, "trial.train.epochs": 1}
+    study = write_study(tmp_path / "study.yaml", toys, changes, targets={"deep": str(root)}, space=None)
+    run_here(study, out, "targets.deep.rules=2", kind=SingleTraining)
+    head = json.loads((out / "study.json").read_text())
+    (out / "study.json").write_text(json.dumps(head | {"first_format": 2}))
+    assert run_here(study, out, kind=SingleTraining).manifest.targets["deep"].classes == ["bright", "bright "]
