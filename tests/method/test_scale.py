@@ -64,6 +64,14 @@ def test_the_scale_can_be_given_and_the_first_rules_have_none(tmp_path):
     assert len({open_dataset(spec).fingerprint for spec in specs}) == 3
 
 
+def test_images_that_the_scale_leaves_black_are_named(tmp_path):
+    root = write_levels(tmp_path, 770, 3080)
+    assert "nearly black" not in str(open_dataset(DataSpec(path=str(root))).notes)
+    Image.fromarray(np.full((20, 20), 60000, np.uint16)).save(root / "dim" / "deeper.png")
+    note = open_dataset(DataSpec(path=str(root))).notes[0]
+    assert "20 images nearly black" in note and "deeper.png reaches 60000" in note
+
+
 def png_48(pixels):
     def chunk(kind, body):
         return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
@@ -123,3 +131,15 @@ def test_an_export_keeps_the_scale_and_a_released_study_its_own(tmp_path, toys):
     assert run_here(study, out, kind=SingleTraining).manifest.targets["deep"].images == 22
     encoder = cdcls.load(search.export(out, tmp_path / "old-model"))
     np.testing.assert_array_equal(encoder.embed([path]), encoder.embed([read_image(path)]))
+
+
+@pytest.mark.slow
+def test_a_study_of_format_2_resumes_on_the_classes_that_it_started_with(tmp_path, toys):
+    root, out = write_levels(tmp_path / "data", 770, 3080), tmp_path / "out"
+    (root / "dim").rename(root / "bright ")
+    changes = {"evaluation.way": 2, "trial.train.epochs": 1}
+    study = write_study(tmp_path / "study.yaml", toys, changes, targets={"deep": str(root)}, space=None)
+    run_here(study, out, "targets.deep.rules=2", kind=SingleTraining)
+    head = json.loads((out / "study.json").read_text())
+    (out / "study.json").write_text(json.dumps(head | {"first_format": 2}))
+    assert run_here(study, out, kind=SingleTraining).manifest.targets["deep"].classes == ["bright", "bright "]
