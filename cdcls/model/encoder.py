@@ -18,6 +18,7 @@ from cdcls.data.cache import map_in_threads
 from cdcls.data.images import CROPS, several
 from cdcls.errors import InputError
 from cdcls.model.export import Export
+from cdcls.model.familiarity import Familiarity
 from cdcls.model.features import Piece
 from cdcls.model.linear import packed_weights
 from cdcls.model.loading import load_model
@@ -53,11 +54,14 @@ class Encoder:
 
     def embed(self, images: Iterable[ImageLike]) -> np.ndarray:
         """Paths, PIL images or uint8 arrays → float32 features, one row per image."""
+        features = [self.features(batch).cpu().numpy() for batch in self.batches(images)]
+        return np.concatenate([np.zeros((0, self.width), np.float32), *features])
+
+    def batches(self, images: Iterable[ImageLike]) -> Iterator[Pixels]:
+        """The images as the model sees them, a few passes' worth at a time."""
         views = self.views(images)
-        features = [np.zeros((0, self.width), np.float32)]
         while batch := list(islice(views, 8 * self.batch_size)):
-            features.append(self.features(np.stack(batch)).cpu().numpy())
-        return np.concatenate(features)
+            yield np.stack(batch)
 
     def views(self, images: Iterable[ImageLike]) -> Iterator[np.ndarray]:
         crop = CROPS[self.module.features.crop]
@@ -113,8 +117,14 @@ class Encoder:
         shared = module, hardware.resolve_precision(precision, module.device), export.settings.adapt, export.scale
         if not export.classes:
             return Encoder(*shared)
-        last_layer, fitted_on = export.last_layer().to(module.device), (export.image_size, export.settings.features)
-        return Classifier(*shared, classes_=np.array(export.classes), last_layer=last_layer, fitted_on=fitted_on)
+        familiarity = export.familiarity()
+        return Classifier(
+            *shared,
+            classes_=np.array(export.classes),
+            last_layer=export.last_layer().to(module.device),
+            fitted_on=(export.image_size, export.settings.features),
+            familiarity=familiarity.to(module.device) if familiarity else None,
+        )
 
 
 @dataclass(eq=False, kw_only=True)
@@ -125,16 +135,37 @@ class Classifier(Encoder):
     last_layer: nn.Module = field(repr=False)
     """Features → probabilities."""
     fitted_on: tuple[int, FeatureSettings] = field(repr=False)
+    familiarity: Familiarity | None = field(default=None, repr=False)
+    """Features → whether each image is familiar. A classifier that cdcls 0.3 fitted has none."""
 
-    def predict_proba(self, images: Iterable[ImageLike]) -> np.ndarray:
-        """A column per class of `classes_`, calibrated for classes that are equally common."""
+    def classify(self, images: Iterable[ImageLike]) -> tuple[np.ndarray, np.ndarray | None]:
+        """What `predict_proba` and `is_familiar` return, from one pass. The second is None without `familiarity`."""
         if (self.image_size, self.module.features) != self.fitted_on:
             size, features = self.fitted_on
             raise InputError(
                 f"This classifier was fitted at {size} px, with the features {features.dotted()}. "
                 "Leave the image size and the features as they are, or fit another."
             )
-        return self.last_layer(torch.from_numpy(self.embed(images)).to(self.module.device)).cpu().numpy()
+        probabilities, familiar = [np.zeros((0, len(self.classes_)), np.float32)], [np.zeros(0, bool)]
+        for batch in self.batches(images):
+            embedded = self.features(batch)
+            probabilities.append(self.last_layer(embedded).cpu().numpy())
+            if self.familiarity:
+                familiar.append(self.familiarity(embedded).cpu().numpy())
+        return np.concatenate(probabilities), np.concatenate(familiar) if self.familiarity else None
+
+    def predict_proba(self, images: Iterable[ImageLike]) -> np.ndarray:
+        """A column per class of `classes_`, calibrated for classes that are equally common."""
+        return self.classify(images)[0]
+
+    def is_familiar(self, images: Iterable[ImageLike]) -> np.ndarray:
+        """Whether each image is as near to a training image as 95% of new images of the same kind are."""
+        familiar = self.classify(images)[1]
+        if familiar is None:
+            raise InputError(
+                "This classifier is from an earlier cdcls, and cannot tell what is familiar. Fit it again."
+            )
+        return familiar
 
     def predict(self, images: Iterable[ImageLike]) -> np.ndarray:
         return self.classes_[self.predict_proba(images).argmax(1)]

@@ -18,6 +18,7 @@ from cdcls.errors import InputError
 from cdcls.model.architecture import Architecture
 from cdcls.model.backbone import Backbone
 from cdcls.model.card import model_card
+from cdcls.model.familiarity import Familiarity
 from cdcls.model.features import pieces_of
 from cdcls.model.tensors import read_tensors, write_tensors
 from cdcls.model.vit import ClsViT
@@ -73,6 +74,10 @@ class Export:
         linear.load_state_dict({"weight": weight, "bias": bias}, assign=True)
         return nn.Sequential(linear, nn.Softmax(-1)).requires_grad_(False).eval()
 
+    def familiarity(self) -> Familiarity | None:
+        """A classifier's test of features for being familiar. One that was fitted by cdcls 0.3 has none."""
+        return Familiarity.of_extras(self.extras)
+
     def description(self) -> dict[str, Any]:
         architecture, features = self.backbone.architecture, self.settings.features
         return {
@@ -82,6 +87,8 @@ class Export:
             "classes": self.classes,
             "features": [piece._asdict() for piece in pieces_of(features, architecture.depth, self.block)],
             "preprocessing": {
+                "orientation": "turned upright by the EXIF tag",
+                "transparency": "composited onto white",
                 "resize": int(RESIZE_RATIO * self.image_size) if features.crop == "center" else self.image_size,
                 "interpolation": "bilinear",
                 "image_size": self.image_size,
