@@ -1,5 +1,6 @@
 """`cdcls fit`"""
 
+import json
 import os
 import shlex
 from pathlib import Path
@@ -10,6 +11,7 @@ from typer import Argument, Context, Option
 from cdcls.cli import options as o
 from cdcls.cli.console import print_json, printable, text_table
 from cdcls.cli.evaluate import confusion_text
+from cdcls.errors import InputError
 from cdcls.storage import atomic_write, require_empty_folder
 
 
@@ -29,26 +31,46 @@ def fit(
     precision: o.PrecisionChoice = "fp32",
     device: o.Device = None,
     skip_small_classes: o.SkipSmall = False,
+    force: Annotated[bool, Option("--force", help="Replace the classifier in --out, once the new is whole.")] = False,
     as_json: o.Json = False,
 ) -> None:
     """Make a classifier from your images, and estimate its accuracy on new ones."""
-    require_empty_folder(out)
+    _check_out(out, force)
     dataset = o.read_dataset(context, data)
 
     from cdcls import hardware
-    from cdcls.fitting import fit_classifier
+    from cdcls.fitting import fit_classifier, named
     from cdcls.model import write_export
 
     hardware.keep_freed_memory()
     export, encoder = o.load_encoder(context, model)
-    with atomic_write(Path(os.path.abspath(out))) as draft:
-        draft.mkdir()  # fails now, and not after the work, where nothing can be written
-        classifier, result = fit_classifier(export, encoder, dataset, o.given(context, ("blocks", "parts")), seed)
+    classifier, result = fit_classifier(
+        named(export, model), encoder, dataset, o.given(context, ("blocks", "parts")), seed
+    )
+    with atomic_write(out.resolve(), replace_folder=force) as draft:
         write_export(classifier, draft)
     if as_json:
         print_json({"path": str(out)} | result)
     else:
         print(printable(_text(result, out)))
+
+
+def _check_out(out: Path, force: bool) -> None:
+    """Fail now, and not after the work, if the classifier cannot be written to `out`."""
+    if not _holds_classifier(out):
+        require_empty_folder(out)
+    elif not force:
+        raise InputError(f"{out} holds a classifier already. Replace it with --force, or choose another --out.")
+    nearest = next(folder for folder in out.resolve().parents if folder.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"{out} cannot be written: {nearest} is not a writable folder. Choose another --out.")
+
+
+def _holds_classifier(folder: Path) -> bool:
+    try:
+        return bool(json.loads((folder / "cdcls.json").read_bytes())["classes"])
+    except (OSError, ValueError, KeyError):
+        return False
 
 
 def _text(result: dict[str, Any], out: Path) -> str:

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Context, Option
 
@@ -20,6 +20,9 @@ def predict(
     model: o.Model,
     inputs: Annotated[list[str], Argument(metavar="IMAGE_OR_FOLDER...", help="The images to label.")],
     support: Annotated[str | None, Option(help="Labelled examples. A classifier needs none.")] = None,
+    unknown: Annotated[
+        str | None, Option(metavar="LABEL", help="The label for images that are unlike all training images.")
+    ] = None,
     method: o.MethodChoice = None,
     normalize: o.Normalize = None,
     penalty: o.Penalty = None,
@@ -40,6 +43,8 @@ def predict(
     as_json: o.Json = False,
 ) -> None:
     """Label images with a classifier, or from a few examples of each class. Prints CSV: path,label,score."""
+    if unknown is not None and support is not None:
+        raise InputError("--unknown needs a classifier. Make one with `cdcls fit`, and leave out --support.")
     context.params["group_column"] = "none"
     examples = None if support is None else o.read_dataset(context, support)
     paths = _readable_images(inputs, skip_unreadable)
@@ -47,18 +52,46 @@ def predict(
     from cdcls.fewshot.labelling import fit_support
 
     export, encoder = o.load_encoder(context, model)
-    classifier = o.as_classifier(context, encoder) if examples is None else fit_support(encoder, examples, method)
-    classes = export.classes if examples is None else examples.classes
+    if examples is None:
+        classifier, classes = o.as_classifier(context, encoder), export.classes
+        if unknown is not None and classifier.familiarity is None:
+            raise InputError(f"{model} is from an earlier cdcls, and cannot tell what is unfamiliar. Fit it again.")
+        probabilities, familiar = classifier.classify(paths)
+    else:
+        classes, familiar = examples.classes, None
+        probabilities = fit_support(encoder, examples, method).predict_proba(paths)
     found = [
-        {"path": path, "label": classes[row.argmax()], "score": float(row.max())}
-        | {"probabilities": dict(zip(classes, row.tolist(), strict=True))}
-        for path, row in zip(paths, classifier.predict_proba(paths), strict=True)
+        {
+            "path": path,
+            "label": classes[row.argmax()],
+            "score": float(row.max()),
+            "familiar": None if familiar is None else bool(familiar[number]),
+            "probabilities": dict(zip(classes, row.tolist(), strict=True)),
+        }
+        for number, (path, row) in enumerate(zip(paths, probabilities, strict=True))
     ]
+    _mark_unfamiliar(found, unknown)
     if as_json:
         print_json({"labels": classes, "calibrated": examples is None, "predictions": found})
     else:
         rows = [(each["path"], each["label"], f"{each['score']:.4f}") for each in found]
         _print_csv(csv_table(["path", "label", "score"], rows))
+
+
+def _mark_unfamiliar(found: list[dict[str, Any]], unknown: str | None) -> None:
+    """Give the unfamiliar images the label `unknown`. Without one, say how many there are."""
+    unfamiliar = [each for each in found if each["familiar"] is False]
+    if unknown is not None:
+        for each in unfamiliar:
+            each["label"] = unknown
+    elif unfamiliar:
+        log.warning(
+            "Unlike all training images: %s of %s (%s). Their labels may be wrong whatever the score. "
+            "About 5%% of ordinary images count as unfamiliar too. Mark them with --unknown LABEL.",
+            f"{len(unfamiliar):,}",
+            counted(len(found), "image"),
+            first_few((each["path"] for each in unfamiliar), 3),
+        )
 
 
 def _print_csv(table: str) -> None:

@@ -1,5 +1,5 @@
 """One classifier for all of a dataset's classes, from all its images: `cdcls fit`."""
 
-from cdcls.fitting.fit import fit_classifier
+from cdcls.fitting.fit import fit_classifier, named
 
-__all__ = ["fit_classifier"]
+__all__ = ["fit_classifier", "named"]

@@ -15,14 +15,16 @@ from cdcls.model.features import Piece
 
 @dataclass(eq=False)
 class Embedded:
-    pieces: Mapping[Piece, Tensor]  # (N, D) each
+    pieces: Mapping[Piece, Tensor]  # (N, D) each, on the CPU
     labels: np.ndarray
     units: np.ndarray
 
-    def features(self, pieces: Sequence[Piece], mask: np.ndarray) -> Tensor:
-        """(1, images, P · D), as a head takes them."""
-        rows = torch.from_numpy(np.flatnonzero(mask)).to(self.pieces[pieces[0]].device)
-        return torch.cat([self.pieces[piece].index_select(0, rows) for piece in pieces], dim=1)[None]
+    def width(self, pieces: Sequence[Piece]) -> int:
+        return sum(self.pieces[piece].shape[1] for piece in pieces)
+
+    def features(self, pieces: Sequence[Piece], rows: np.ndarray) -> Tensor:
+        """(1, images, P · D), as a head takes them. `rows` are numbers or a mask."""
+        return torch.cat([self.pieces[piece][rows] for piece in pieces], dim=1)[None]
 
     def targets(self, mask: np.ndarray) -> Tensor:
         return torch.eye(self.labels.max() + 1)[self.labels[mask]]

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from cdcls.fewshot.confusion import class_balance, scored
 from cdcls.fewshot.labelling import group_digests
 from cdcls.fitting.candidates import features_for
 from cdcls.fitting.embedded import Embedded
+from cdcls.fitting.unfamiliar import fit_familiarity
 from cdcls.fitting.validation import cross_validate
 from cdcls.model import Encoder, Export
 
@@ -39,11 +41,14 @@ def fit_classifier(
 
     log.info("Embedding %s at %d px", counted(len(rows), "image"), encoder.image_size)
     pieces = Evaluator(encoder).embed(Pool(dataset, rows), list(features.values()))
-    images = Embedded(pieces, labels, dataset.units[rows])
+    images = Embedded({piece: values.cpu() for piece, values in pieces.items()}, labels, dataset.units[rows])
     log.info("Cross-validating")
     fitted = cross_validate(images, list(features), seed)
 
-    settings = export.settings.replace({"train.precision": encoder.precision}).model_copy(
+    familiarity = fit_familiarity(images, fitted.candidate.pieces, seed)
+
+    as_run = {"train.precision": encoder.precision, "backbone.image_size": encoder.image_size}
+    settings = export.settings.replace(as_run).model_copy(
         update={"features": features[fitted.candidate.pieces], "adapt": fitted.candidate.adapt}
     )
     chosen = {f"features.{name}": value for name, value in settings.features.dotted().items()}
@@ -58,13 +63,22 @@ def fit_classifier(
         settings=settings,
         scale=dataset.scale,
         classes=classes,
-        extras=export.extras | {"fit.weight": fitted.weight, "fit.bias": fitted.bias},
+        extras=export.extras | {"fit.weight": fitted.weight, "fit.bias": fitted.bias} | familiarity.extras(),
         scores=estimate,
         origin=export.origin | {"fit": {"cdcls": __version__, "images": len(rows), "seed": seed}},
         splits=splits | {_FITTED_ON: {"fingerprint": None, "select": seen, "groups": groups}},
     )
     doubted = suspects(fitted.probabilities, labels, classes, [dataset.paths[row] for row in rows])
     return classifier, estimate | {"settings": chosen, "image_size": encoder.image_size, "mislabelled": doubted}
+
+
+def named(export: Export, model: str) -> Export:
+    """A plain backbone or checkpoint with the name that it was loaded by. A study's export has its name already."""
+    if export.origin:
+        return export
+    path = Path(model).expanduser()
+    name = path.resolve().name if path.exists() else model
+    return replace(export, settings=export.settings.replace({"backbone.name": name}), origin={"backbone": name})
 
 
 def usable_rows(dataset: Dataset) -> np.ndarray:

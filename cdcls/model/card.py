@@ -25,19 +25,22 @@ _CLASSIFIER_USAGE = {
 
 classifier = cdcls.load("PATH/TO/THIS/FOLDER")
 labels = classifier.predict(["a.jpg", "b.jpg"])
-probabilities = classifier.predict_proba(["a.jpg", "b.jpg"])""",
+probabilities = classifier.predict_proba(["a.jpg", "b.jpg"])
+familiar = classifier.is_familiar(["a.jpg", "b.jpg"])  # False for an image that is unlike all training images""",
     "onnx": _USAGE["onnx"].replace("(features,)", "labels, probabilities"),
 }
 
 
 def model_card(described: dict[str, Any], format_name: str) -> str:
-    steps, classes = described["preprocessing"], described["classes"]
+    architecture, classes = described["architecture"], described["classes"]
     origin = {key: value for key, value in flatten(described["origin"]).items() if key != "source_classes"}
-    width = len(described["features"]) * described["architecture"]["width"]
+    width = len(described["features"]) * architecture["width"]
     job = f"sorts an image into {len(classes)} classes" if classes else f"turns an image into {width} features"
-    return f"""# CD-CLS {"classifier" if classes else "feature extractor"}
+    return f"""# Image {"classifier" if classes else "feature extractor"}
 
-A Vision Transformer that {job}. Its CLS token joins at block {described["block"]}.
+A Vision Transformer that {job}. {_backbone(described)}
+It has {architecture["depth"]} blocks of width {architecture["width"]}, and patches of {architecture["patch_size"]} px.
+Its CLS token joins at block {described["block"]}.
 The terms of the backbone and of the images that it learned from apply to these weights.
 
 ## Use
@@ -46,9 +49,9 @@ The terms of the backbone and of the images that it learned from apply to these 
 {(_CLASSIFIER_USAGE if classes else _USAGE)[format_name]}
 ```
 
-Convert an image to RGB, resize it to {steps["resize"]} × {steps["resize"]} (Pillow's bilinear filter), crop
-the central {steps["image_size"]} × {steps["image_size"]}, divide by 255, subtract {list(steps["mean"])} and
-divide by {list(steps["std"])}. Of images with more than 8 bits, {steps["sixteen_bit_grey"]}.
+## Preprocessing
+
+{_preprocessing(described["preprocessing"])}
 
 ## Accuracy
 
@@ -56,10 +59,47 @@ divide by {list(steps["std"])}. Of images with more than 8 bits, {steps["sixteen
 
 ## Settings
 
-{markdown_table(["setting", "value"], flatten(described["settings"]).items())}
+{markdown_table(["setting", "value"], _settings(described).items())}
 ## Origin
 
 {markdown_table(["", "value"], origin.items())}"""
+
+
+def _backbone(described: dict[str, Any]) -> str:
+    origin, settings = described["origin"], described["settings"]
+    if "backbone" in origin:
+        return f"Its backbone is {markdown_text(origin['backbone'])}, with its weights unchanged."
+    if "study" not in origin:
+        return "The name of its backbone was not recorded."
+    # Where a study gave only weights, the name is the default and says nothing.
+    name = settings["backbone"]["weights"] or settings["backbone"]["name"]
+    trained = "trained further" if settings["train"]["epochs"] else "not trained further"
+    return f"Its backbone is {markdown_text(name)}, {trained} in the study {markdown_text(origin['study'])}."
+
+
+def _settings(described: dict[str, Any]) -> dict[str, Any]:
+    """The settings that made the model. Without a study there was no training, and its defaults would mislead."""
+    settings = flatten(described["settings"])
+    if "study" in described["origin"]:
+        return settings
+    used = ("features.", "adapt.method", "adapt.penalty", "adapt.standardize", "train.precision")
+    return {key: value for key, value in settings.items() if key.startswith(used)}
+
+
+def _preprocessing(steps: dict[str, Any]) -> str:
+    resized, size = steps["resize"], steps["image_size"]
+    margin = round((resized - size) / 2)
+    crop = f" Crop {size} × {size}, from {margin} px below and right of its top left corner." if margin else ""
+    return f"""`cdcls` does all of this itself. Another program has to do the same, in this order:
+
+1. Turn the image upright by its EXIF orientation, as Pillow's `ImageOps.exif_transpose` does.
+2. Bring it to 8 bits. Of images with more than 8 bits, {steps["sixteen_bit_grey"]}.
+   That range becomes 0..255, rounded, and values outside it are clipped. For DICOM, take the modality's units without
+   a window, and invert MONOCHROME1.
+3. Composite transparency onto white, and convert to RGB in that channel order. Grey gives three equal channels.
+4. Resize it to {resized} × {resized} whatever its proportions, with Pillow's bilinear filter, which
+   antialiases.{crop}
+5. Divide by 255, subtract {list(steps["mean"])} and divide by {list(steps["std"])}."""
 
 
 def _episodes(scores: dict[str, Any], evaluation: dict[str, Any]) -> str:
@@ -81,8 +121,9 @@ def _estimate(scores: dict[str, Any]) -> str:
         [name, sum(counts), f"{scores['recall'][name]:.1f}"]
         for name, counts in zip(scores["labels"], scores["confusion"], strict=True)
     ]
+    cautions = "".join(f"{markdown_text(caution)}\n\n" for caution in scores.get("cautions", ()))
     return f"""Balanced accuracy {scores["balanced_accuracy"]:.1f}%, by nested cross-validation.
 Its 95% interval, {scores["low"]:.1f} to {scores["high"]:.1f}, holds for new images of the same kind. The probabilities
 are in the order below, and are calibrated for classes that are equally common.
 
-{markdown_table(["class", "images", "recall"], rows)}"""
+{cautions}{markdown_table(["class", "images", "recall"], rows)}"""

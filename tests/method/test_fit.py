@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -8,14 +9,16 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import ExifTags, Image, ImageOps
 from scipy import stats
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import confusion_matrix
+from sklearn.neighbors import NearestNeighbors
 
 import cdcls
 from cdcls.fewshot.confusion import balanced_interval, class_balance
-from cdcls.fitting import validation
+from cdcls.fitting import unfamiliar, validation
 from cdcls.fitting.calibration import calibration_factor
 from cdcls.fitting.candidates import HEADS
 from cdcls.fitting.embedded import Embedded
@@ -111,6 +114,69 @@ def test_onnx_and_mlflow_give_the_same_labels_and_probabilities(fitted, tmp_path
     assert json.loads((tmp_path / "onnx" / "classes.json").read_text()) == NAMES
 
 
+def test_an_image_unlike_all_training_images_is_unfamiliar(fitted, tmp_path):
+    stripes = np.tile(np.array([[0, 255, 0], [0, 0, 255]], np.uint8).repeat(2, 0), (20, 5, 1))
+    Image.fromarray(stripes).save(stranger := tmp_path / "stripes.png")
+    predict = ["predict", fitted.model, stranger, *fitted.paths]
+    familiar = [each["familiar"] for each in cli(*predict, "--json").json()["predictions"]]
+    assert familiar[0] is False and np.mean(familiar[1:]) > 0.8
+    assert cdcls.load(fitted.model).is_familiar([stranger, *fitted.paths]).tolist() == familiar
+
+    plain, marked = cli(*predict), cli(*predict, "--unknown", "other")
+    assert f"{familiar.count(False)} of {len(familiar)} images" in plain.err and "other" not in plain.out
+    assert [row["label"] != "other" for row in csv.DictReader(marked.out.splitlines())] == familiar
+
+
+def test_a_classifier_of_an_earlier_release_labels_but_cannot_tell_what_is_familiar(fitted, tmp_path):
+    export = load_model(fitted.model)
+    export.extras = {name: export.extras[name] for name in ("fit.weight", "fit.bias")}
+    export.origin = {"fit": export.origin["fit"]}
+    export.save(tmp_path)
+    (found,) = cli("predict", tmp_path, fitted.paths[0], "--json").json()["predictions"]
+    assert (found["label"], found["familiar"]) == ("+ve", None)
+    assert "Fit it again" in cli("predict", tmp_path, fitted.paths[0], "--unknown", "?", status=2).err
+    assert "backbone was not recorded" in (tmp_path / "README.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("width", "most"), [(8, 10_000), (1500, 10_000), (8, 300)])
+def test_one_new_image_in_twenty_is_unfamiliar_even_if_the_training_images_are_copies(width, most, monkeypatch):
+    monkeypatch.setattr(unfamiliar, "MOST_REFERENCES", most)
+    torch.manual_seed(0)
+    axes, units, piece = torch.randn(8, width), np.arange(1600) // 2, Piece(1, "cls")
+    x, new = 50 + torch.randn(800, 8)[units] @ axes, 50 + torch.randn(2000, 8) @ axes
+    familiarity = unfamiliar.fit_familiarity(Embedded({piece: x}, units % 2, units), (piece,), 0)
+    assert familiarity(new).float().mean() == pytest.approx(0.95, abs=0.025)
+    if most > len(x):
+        nearest = NearestNeighbors(n_neighbors=1).fit(x.double()).kneighbors(new.double())[0][:, 0]
+        np.testing.assert_allclose(familiarity.distances(new).amin(1), nearest, rtol=1e-3 if width == 8 else 0.06)
+
+
+def test_the_card_names_the_backbone_and_its_steps_give_the_models_input(fitted, tmp_path):
+    card = (fitted.model / "README.md").read_text("utf-8")
+    assert "Its backbone is backbone, with its weights unchanged" in card
+    assert "dino" not in card and "epochs" not in card and str(fitted.root.parent) not in card
+    assert all(words in card for words in ("EXIF orientation", "transparency onto white", "more than 8 bits"))
+    side, size, margin = map(int, re.search(r"to (\d+) ×.*Crop (\d+) .*from (\d+) px", card, re.DOTALL).groups())
+
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    pixels = np.random.default_rng(0).integers(0, 256, (30, 40, 4), np.uint8)
+    Image.fromarray(pixels).save(path := tmp_path / "turned.png", exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(path))
+    flat = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    cropped = flat.resize((side, side), Image.Resampling.BILINEAR).crop((margin, margin, margin + size, margin + size))
+    np.testing.assert_array_equal(cropped, next(cdcls.load(fitted.model).views([path])))
+
+
+def test_force_replaces_a_classifier_but_a_failed_fit_keeps_it(toys, fitted, tmp_path):
+    out = shutil.copytree(fitted.model, tmp_path / "model")
+    cli("fit", toys.far, "--out", out, "--model", out, "--force", "--blocks", 9, status=2)
+    assert cdcls.load(out).classes_.tolist() == NAMES
+    cli("fit", toys.far, "--out", out, "--model", out, "--force", "--blocks", 1)
+    assert cdcls.load(out).classes_[0] == "class0" and list(tmp_path.iterdir()) == [out]
+    assert "Its backbone is backbone," in (out / "README.md").read_text("utf-8")
+
+
 def test_misuse_is_named(toys, fitted, tmp_path):
     for arguments, message in [
         (["predict", toys.backbone, fitted.paths[0]], "Give examples with --support"),
@@ -120,7 +186,10 @@ def test_misuse_is_named(toys, fitted, tmp_path):
         (["evaluate", fitted.model, "--data", toys.near], "no example of: 'class0'"),
         (["evaluate", fitted.model, "--data", toys.near, "--shot", 1], "draws no episodes"),
         (["export", fitted.model, "--out", tmp_path / "timm", "--format", "timm"], "cannot hold a fitted classifier"),
-        (["fit", toys.near, "--out", fitted.model], "not an empty folder"),
+        (["fit", toys.near, "--out", fitted.model], "Replace it with --force"),
+        (["fit", toys.near, "--out", toys.far, "--force"], "not an empty folder"),
+        (["fit", toys.near, "--out", fitted.model / "README.md" / "model"], "not a writable folder"),
+        (["predict", fitted.model, fitted.paths[0], "--support", toys.near, "--unknown", "?"], "needs a classifier"),
     ]:
         assert message in cli(*arguments, status=2).err
 
