@@ -5,6 +5,7 @@ from abc import abstractmethod
 from torch import Tensor
 
 from cdcls.adapt.base import Head
+from cdcls.adapt.large_support import MOST_FOR_GRAM, LargeSupport
 
 
 class CentredSupport:
@@ -30,12 +31,21 @@ class LinearHead(Head):
         self.penalty, self.standardize, self.geometric = penalty, standardize, not standardize
 
     def fit(self, support: Tensor, targets: Tensor) -> None:
-        self.fit_centred(CentredSupport(support, targets, self.standardize))
+        if len(support) == 1 and len(targets) > MOST_FOR_GRAM:
+            labels, everything = targets.argmax(1), targets.new_ones(len(targets)).bool()
+            self.fit_large(LargeSupport([support[0]], labels, targets.shape[1], everything, self.standardize))
+        else:
+            self.fit_centred(CentredSupport(support, targets, self.standardize))
 
     def fit_centred(self, support: CentredSupport) -> None:
         penalty = self.penalty * support.variance[:, None, None]
         self.weights = self.coefficients(support.gram, support.targets, support.weights, penalty).mT @ support.scaled
         self.bias = -self.weights @ support.centre.mT  # (E, W, 1)
+
+    def fit_large(self, support: LargeSupport) -> None:
+        """The classifier of `fit_centred` for one episode, in time and memory that grow linearly with its support."""
+        self.weights = support.minimise(self.loss, self.curvature(support.way), self.penalty)[None]
+        self.bias = -self.weights @ support.centre[:, None]
 
     def logits(self, query: Tensor) -> Tensor:
         return (self.weights @ query.mT + self.bias).mT
@@ -43,3 +53,11 @@ class LinearHead(Head):
     @abstractmethod
     def coefficients(self, gram: Tensor, targets: Tensor, weights: Tensor, penalty: Tensor) -> Tensor:
         """(E, S, W): the classifier as a combination of the centred support. `penalty` is (E, 1, 1)."""
+
+    @abstractmethod
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """(S,) for the logits (S, W): what `coefficients` minimises, before the weights and the penalty."""
+
+    @abstractmethod
+    def curvature(self, way: int) -> float:
+        """About the second derivative of the loss. It bears only on how many steps a large support takes."""

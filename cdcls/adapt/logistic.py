@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cdcls.adapt.linear import LinearHead
 
@@ -28,3 +29,9 @@ class Logistic(LinearHead):
             mix, before = ahead - gradient / curvature, mix
             ahead = mix + momentum * (mix - before)
         return mix.mT
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        return F.cross_entropy(logits, labels, reduction="none")
+
+    def curvature(self, way: int) -> float:
+        return 0.1 / way  # 1 / way at the start, and less once most images are labelled surely

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from cdcls.adapt.linear import LinearHead
 
@@ -11,3 +12,10 @@ class Ridge(LinearHead):
         system = gram + torch.diag_embed(penalty[:, 0] / weights)
         centred = targets - 1 / targets.shape[1]
         return torch.linalg.solve_ex(system, centred.expand(len(gram), -1, -1)).result
+
+    def loss(self, logits: Tensor, labels: Tensor) -> Tensor:
+        way = logits.shape[1]
+        return (logits - F.one_hot(labels, way) + 1 / way).square().sum(1) / 2
+
+    def curvature(self, way: int) -> float:
+        return 1

@@ -1,6 +1,7 @@
 """`cdcls fit`"""
 
 import json
+import logging
 import os
 import shlex
 from pathlib import Path
@@ -13,6 +14,10 @@ from cdcls.cli.console import print_json, printable, text_table
 from cdcls.cli.evaluate import confusion_text
 from cdcls.errors import InputError
 from cdcls.storage import atomic_write, require_empty_folder
+
+log = logging.getLogger(__name__)
+
+_MOST_IN_A_MATRIX = 40  # classes
 
 
 @o.reads_data
@@ -31,6 +36,9 @@ def fit(
     precision: o.PrecisionChoice = "fp32",
     device: o.Device = None,
     skip_small_classes: o.SkipSmall = False,
+    ignore_near_copies: Annotated[
+        bool, Option("--ignore-near-copies", help="Let images that pass for near copies fall into different folds.")
+    ] = False,
     force: Annotated[bool, Option("--force", help="Replace the classifier in --out, once the new is whole.")] = False,
     as_json: o.Json = False,
 ) -> None:
@@ -44,12 +52,13 @@ def fit(
 
     hardware.keep_freed_memory()
     export, encoder = o.load_encoder(context, model)
-    classifier, result = fit_classifier(
-        named(export, model), encoder, dataset, o.given(context, ("blocks", "parts")), seed
-    )
+    fixed = o.given(context, ("blocks", "parts"))
+    classifier, result = fit_classifier(named(export, model), encoder, dataset, fixed, seed, not ignore_near_copies)
     with atomic_write(out.resolve(), replace_folder=force) as draft:
         write_export(classifier, draft)
     if as_json:
+        for caution in result["cautions"]:
+            log.warning("%s", caution)
         print_json({"path": str(out)} | result)
     else:
         print(printable(_text(result, out)))
@@ -75,12 +84,13 @@ def _holds_classifier(folder: Path) -> bool:
 
 def _text(result: dict[str, Any], out: Path) -> str:
     """What `cdcls fit` prints. The answer comes last, so that it stays in view."""
-    blocks = [confusion_text(result)]
+    blocks = [confusion_text(result) if result["classes"] <= _MOST_IN_A_MATRIX else _weakest_classes(result)]
     if rows := [[row["least_score"], f"{row['kept']:.0f}%", f"{row['accuracy']:.1f}%"] for row in result["confidence"]]:
         blocks.append(text_table(["score at least", "images kept", "right"], rows))
     if rows := [[row["label"], row["predicted"], f"{row['score']:.2f}", row["path"]] for row in result["mislabelled"]]:
         table = text_table(["label", "looks like", "score", "image"], rows[:10])
         blocks.append(f"Most likely to be mislabelled:\n{table}")
+    blocks += [f"Caution: {caution}" for caution in result["cautions"]]
     settings = result["settings"]
     read = {name: settings[f"features.{name}"] for name in ("blocks", "parts")}
     shown = {name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in read.items()}
@@ -92,3 +102,9 @@ def _text(result: dict[str, Any], out: Path) -> str:
         f"Use it with: cdcls predict {shlex.quote(str(out))} IMAGE_OR_FOLDER"
     )
     return "\n\n".join(blocks)
+
+
+def _weakest_classes(result: dict[str, Any]) -> str:
+    weakest = sorted(result["recall"].items(), key=lambda item: item[1])[:10]
+    table = text_table(["class", "recall"], [[name, f"{recall:.1f}"] for name, recall in weakest])
+    return f"The classes with the lowest recall (--json has all, and the confusion matrix):\n{table}"

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from cdcls.data.copies import survey_near_copies
 from cdcls.data.dataset import Dataset
 from cdcls.data.partition import fitting_episodes, halve, usable_classes
 from cdcls.data.published import compare_with_published
@@ -23,6 +24,13 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
     if mixed := [rows for rows in duplicates if len(set(dataset.labels[rows])) > 1]:
         examples = first_few((dataset.paths[row] for row in mixed[0]), 3)
         notes.append(f"Identical files have different labels in {counted(len(mixed), 'set')}, such as {examples}.")
+
+    near = survey_near_copies(dataset)
+    if ungrouped := near.ungrouped():
+        notes.append(
+            f"{near.described(ungrouped)}. `cdcls fit` keeps them in one fold, but they flatter a study's scores. "
+            "Give each object a group, with --group-column or --group-pattern."
+        )
 
     episodes = dict.fromkeys(["all", "split"], "No episode fits.")
     if len(counts) < 2:
@@ -47,6 +55,8 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
         "groups": dataset.group_count,
         "groups_per_class": {name: groups[label] for label, name in enumerate(counts)} if groups else {},
         "duplicates": [[dataset.paths[row] for row in rows] for rows in duplicates],
+        "near_copies": sum(map(len, near.sets())),
+        "near_copy_sets": near.paths(),
         "benchmark": published and published.sentence,
         "published": published.per_class if published else {},
         "scale": dict(dataset.spans),

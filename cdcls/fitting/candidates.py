@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from cdcls.adapt import make_head
+from cdcls.adapt.large_support import LargeSupport
 from cdcls.adapt.linear import CentredSupport, LinearHead
 from cdcls.model import ClsViT
 from cdcls.model.features import Piece
@@ -28,10 +29,13 @@ class Candidate(NamedTuple):
     def adapt(self) -> AdaptSettings:
         return AdaptSettings(method=self.method, penalty=self.penalty, standardize=True)
 
-    def fit(self, support: CentredSupport) -> LinearHead:
+    def fit(self, support: CentredSupport | LargeSupport) -> LinearHead:
         head = make_head(self.adapt)
         assert isinstance(head, LinearHead)
-        head.fit_centred(support)
+        if isinstance(support, LargeSupport):
+            head.fit_large(support)
+        else:
+            head.fit_centred(support)
         return head
 
 

@@ -10,16 +10,18 @@ import numpy as np
 
 from cdcls import __version__
 from cdcls.data import Dataset
+from cdcls.data.copies import NearCopies, find_near_copies
 from cdcls.errors import InputError, counted, first_few
-from cdcls.fewshot import Evaluator, Pool
-from cdcls.fewshot.benchmark import choose_rows
+from cdcls.fewshot.benchmark import on_used_rows
 from cdcls.fewshot.confusion import class_balance, scored
 from cdcls.fewshot.labelling import group_digests
 from cdcls.fitting.candidates import features_for
-from cdcls.fitting.embedded import Embedded
+from cdcls.fitting.embedded import Embedded, embed
+from cdcls.fitting.limits import affordable, check_size
 from cdcls.fitting.unfamiliar import fit_familiarity
 from cdcls.fitting.validation import cross_validate
 from cdcls.model import Encoder, Export
+from cdcls.model.features import PATCH_PARTS
 
 log = logging.getLogger(__name__)
 
@@ -29,22 +31,29 @@ _FITTED_ON = "(fit)"  # among an export's splits. It has no fingerprint, since i
 
 
 def fit_classifier(
-    export: Export, encoder: Encoder, dataset: Dataset, fixed: Mapping[str, Any], seed: int
+    export: Export, encoder: Encoder, dataset: Dataset, fixed: Mapping[str, Any], seed: int, join_copies: bool = True
 ) -> tuple[Export, dict[str, Any]]:
     """The classifier, and what `cdcls fit --json` prints. `fixed` are the `features.*` that are not to be chosen."""
     rows = usable_rows(dataset)
-    splits = {name: split for name, split in export.splits.items() if name != _FITTED_ON}
-    choose_rows(dataset, splits, "all")  # warns of images that helped to choose the model
-    features = features_for(encoder.module, fixed)
+    paths = [dataset.paths[row] for row in rows]
     present, labels = np.unique(dataset.labels[rows], return_inverse=True)
     classes = [dataset.classes[label] for label in present]
+    check_size(dataset.spec.path, len(rows), len(classes))
+    features = affordable(features_for(encoder.module, fixed), len(rows), encoder.module.architecture.width)
+    splits = {name: split for name, split in export.splits.items() if name != _FITTED_ON}
 
     log.info("Embedding %s at %d px", counted(len(rows), "image"), encoder.image_size)
-    pieces = Evaluator(encoder).embed(Pool(dataset, rows), list(features.values()))
-    images = Embedded({piece: values.cpu() for piece, values in pieces.items()}, labels, dataset.units[rows])
+    pieces = embed(replace(encoder, scale=dataset.scale), paths, features)
+    deepest = max(pieces, key=lambda piece: (piece.block, piece.part not in PATCH_PARTS))
+    copies = find_near_copies(dataset, rows, pieces[deepest].numpy())
+    images = Embedded(pieces, labels, copies.units() if join_copies else dataset.units[rows])
+    if len(np.unique(images.units)) < _LEAST_UNITS:
+        raise InputError(
+            f"{dataset.spec.path} shows fewer than {_LEAST_UNITS} objects, where near copies or a group count as one. "
+            "Add images of other objects, or use --ignore-near-copies, which flatters the estimate."
+        )
     log.info("Cross-validating")
     fitted = cross_validate(images, list(features), seed)
-
     familiarity = fit_familiarity(images, fitted.candidate.pieces, seed)
 
     as_run = {"train.precision": encoder.precision, "backbone.image_size": encoder.image_size}
@@ -55,6 +64,8 @@ def fit_classifier(
     chosen |= {f"adapt.{name}": getattr(settings.adapt, name) for name in ("method", "penalty", "standardize")}
     estimate = scored(labels, fitted.predicted, images.units, classes)
     estimate["confidence"] = confidence_table(fitted.probabilities, labels)
+    estimate["near_copies"] = sum(map(len, copies.sets()))
+    cautions = on_used_rows(dataset, splits, rows, "all") + copy_cautions(copies, join_copies)
     seen = {"digests": [dataset.digests[row] for row in rows]}
     groups = sorted(group_digests(dataset, rows))
     classifier = replace(
@@ -68,8 +79,39 @@ def fit_classifier(
         origin=export.origin | {"fit": {"cdcls": __version__, "images": len(rows), "seed": seed}},
         splits=splits | {_FITTED_ON: {"fingerprint": None, "select": seen, "groups": groups}},
     )
-    doubted = suspects(fitted.probabilities, labels, classes, [dataset.paths[row] for row in rows])
-    return classifier, estimate | {"settings": chosen, "image_size": encoder.image_size, "mislabelled": doubted}
+    return classifier, estimate | {
+        "settings": chosen,
+        "image_size": encoder.image_size,
+        "mislabelled": suspects(fitted.probabilities, labels, classes, paths),
+        "near_copy_sets": copies.paths(),
+        "cautions": cautions,
+    }
+
+
+def copy_cautions(copies: NearCopies, joined: bool) -> list[str]:
+    """What to know of the near copies that no group covers."""
+    dataset, sets = copies.dataset, copies.ungrouped()
+    if not sets:
+        return []
+    if not joined:
+        return [f"{copies.described(sets)}. They flatter the estimate. Leave out --ignore-near-copies."]
+    cautions = [
+        f"{copies.described(sets)}. Each set of them stayed in one fold, so the estimate is for new objects. "
+        "Views from another side are not found: give those a group with --group-column or --group-pattern."
+    ]
+    objects = _units_per_class(dataset.labels[copies.rows], copies.units())
+    if few := [
+        f"{dataset.classes[label]} ({count})" for label, count in enumerate(objects) if 0 < count < _LEAST_UNITS
+    ]:
+        cautions.append(
+            f"These classes show fewer than {_LEAST_UNITS} objects, so their recall says little: {first_few(few)}. "
+            "Add images of other objects."
+        )
+    return cautions
+
+
+def _units_per_class(labels: np.ndarray, units: np.ndarray) -> np.ndarray:
+    return np.bincount(np.unique([labels, units], axis=1)[0])
 
 
 def named(export: Export, model: str) -> Export:
@@ -83,7 +125,7 @@ def named(export: Export, model: str) -> Export:
 
 def usable_rows(dataset: Dataset) -> np.ndarray:
     """The images of the classes that are large enough. Others are an error, unless the spec skips them."""
-    units = np.bincount(np.unique([dataset.labels, dataset.units], axis=1)[0])
+    units = _units_per_class(dataset.labels, dataset.units)
     usable, counts = units >= _LEAST_UNITS, np.bincount(dataset.labels)
     sizes = [f"{unit} of {count} images" if count > unit else unit for unit, count in zip(units, counts, strict=True)]
     small = first_few(f"{dataset.classes[label]} ({sizes[label]})" for label in np.flatnonzero(~usable))
@@ -119,7 +161,7 @@ def suspects(
     """The images that a classifier fitted without them most surely gives another label, the surest first."""
     own, top, given = probabilities[np.arange(len(labels)), labels], probabilities.max(1), probabilities.argmax(1)
     return [
-        {"path": paths[row], "label": classes[labels[row]], "predicted": classes[given[row]], "score": top[row]}
+        {"path": paths[row], "label": classes[labels[row]], "predicted": classes[given[row]], "score": float(top[row])}
         for row in np.argsort(own - top, kind="stable")[:_MOST_SUSPECTS]
         if own[row] < top[row]
     ]

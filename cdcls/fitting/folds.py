@@ -21,6 +21,16 @@ def assign_folds(labels: np.ndarray, units: np.ndarray, rng: np.random.Generator
     return fold_of[units]
 
 
+def to_choose_on(labels: np.ndarray, folds: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    """A mask of about `most` images. Where thinning leaves more, because classes are many, it has only some classes."""
+    kept = thinned(labels, folds, most, rng)
+    if kept.sum() <= most:
+        return kept
+    classes = rng.permutation(labels.max() + 1)
+    fitting = np.cumsum(np.bincount(labels[kept])[classes]) <= most
+    return kept & np.isin(labels, classes[fitting])
+
+
 def thinned(labels: np.ndarray, folds: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
     """A mask of about `most` images. The largest classes give way, and each keeps two images in every fold."""
     if len(labels) <= most:

@@ -6,16 +6,17 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy.special import softmax
 from torch import Tensor
 
 from cdcls.adapt.linear import CentredSupport
 from cdcls.fitting.calibration import calibrated_brier, calibration_factor
 from cdcls.fitting.candidates import HEADS, Candidate, Pieces
 from cdcls.fitting.embedded import Embedded
-from cdcls.fitting.folds import assign_folds, thinned
+from cdcls.fitting.folds import assign_folds, thinned, to_choose_on
+from cdcls.progress import progress
 
 MOST_TO_CHOOSE_ON = 600  # images: the cost of comparing candidates stops growing there
+_MOST_TO_CALIBRATE_ON = 10_000
 
 
 class Fitted(NamedTuple):
@@ -30,7 +31,8 @@ class Chooser:
     """Cross-validation among some images. A fit without folds i and j serves the choices without either."""
 
     def __init__(self, images: Embedded, features: Sequence[Pieces], folds: np.ndarray, among: np.ndarray) -> None:
-        self.labels, self.targets, self.folds = images.labels[among], images.targets(among), folds[among]
+        classes, self.labels = np.unique(images.labels[among], return_inverse=True)
+        self.targets, self.folds = torch.eye(len(classes))[self.labels], folds[among]
         self.coordinates = {pieces: images.coordinates(pieces, among) for pieces in features}
         self.held_out = cache(self._held_out)
 
@@ -54,19 +56,26 @@ class Chooser:
 def cross_validate(images: Embedded, features: Sequence[Pieces], seed: int = 0) -> Fitted:
     labels, rng = images.labels, np.random.default_rng(seed)
     folds = assign_folds(labels, images.units, rng)
-    chooser = Chooser(images, features, folds, thinned(labels, folds, MOST_TO_CHOOSE_ON, rng))
-    chosen = chooser.choice()
+    numbers = np.unique(folds).tolist()
+    with progress("Choosing the features and the head", len(numbers) + 1) as advance:
+        chooser = Chooser(images, features, folds, to_choose_on(labels, folds, MOST_TO_CHOOSE_ON, rng))
+        chosen, nested = chooser.choice(), {}
+        advance(1)
+        for fold in numbers:
+            nested[fold] = chooser.choice(fold)
+            advance(1)
 
-    def held_out(candidates: list[Candidate], test: np.ndarray) -> list[np.ndarray]:
-        pairs = zip(candidates, images.heads(candidates, ~test), strict=True)
-        return [head.logits(images.features(each.pieces, test))[0].cpu().numpy() for each, head in pairs]
+    predicted, logits = np.empty_like(labels), np.empty((len(labels), labels.max() + 1), np.float32)
+    with progress("Fitting", len(numbers) + 1) as advance:
+        for fold in numbers:
+            test, candidates = folds == fold, [chosen] if nested[fold] == chosen else [nested[fold], chosen]
+            fits = zip(images.heads(candidates, ~test), candidates, strict=True)
+            found = [images.logits(head, candidate.pieces, test) for head, candidate in fits]
+            predicted[test], logits[test] = found[0].argmax(1), found[-1]
+            advance(1)
+        (head,) = images.heads([chosen], np.ones(len(labels), bool))
 
-    predicted, logits = np.empty_like(labels), np.empty((len(labels), labels.max() + 1))
-    for fold in np.unique(folds).tolist():
-        nested, test = chooser.choice(fold), folds == fold
-        found = held_out([chosen] if nested == chosen else [nested, chosen], test)
-        predicted[test], logits[test] = found[0].argmax(1), found[-1]
-
-    (head,) = images.heads([chosen], np.ones(len(labels), bool))
-    factor = calibration_factor(logits, labels)
-    return Fitted(chosen, factor * head.weights[0], factor * head.bias[0, :, 0], predicted, softmax(factor * logits, 1))
+    some = thinned(labels, folds, _MOST_TO_CALIBRATE_ON, rng)
+    factor = calibration_factor(logits[some].astype(float), labels[some])
+    probabilities = torch.from_numpy(logits).mul_(factor).softmax(1).numpy()
+    return Fitted(chosen, factor * head.weights[0], factor * head.bias[0, :, 0], predicted, probabilities)

@@ -121,9 +121,8 @@ def _estimate(scores: dict[str, Any]) -> str:
         [name, sum(counts), f"{scores['recall'][name]:.1f}"]
         for name, counts in zip(scores["labels"], scores["confusion"], strict=True)
     ]
-    cautions = "".join(f"{markdown_text(caution)}\n\n" for caution in scores.get("cautions", ()))
     return f"""Balanced accuracy {scores["balanced_accuracy"]:.1f}%, by nested cross-validation.
 Its 95% interval, {scores["low"]:.1f} to {scores["high"]:.1f}, holds for new images of the same kind. The probabilities
 are in the order below, and are calibrated for classes that are equally common.
 
-{cautions}{markdown_table(["class", "images", "recall"], rows)}"""
+{markdown_table(["class", "images", "recall"], rows)}"""

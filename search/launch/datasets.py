@@ -8,6 +8,7 @@ import numpy as np
 
 from cdcls.data import BUILTIN_PREFIX, Dataset, DataSpec, open_dataset
 from cdcls.data.benchmark_sets import benchmark_set
+from cdcls.data.copies import survey_near_copies
 from cdcls.data.published import seen_in_pretraining
 from cdcls.digests import digest
 from cdcls.errors import InputError, counted, first_few
@@ -81,6 +82,7 @@ def describe_dataset(name: str, dataset: Dataset, study: Study, target: Target |
     )
     if target:
         info.notes += seen_in_pretraining(dataset.classes)
+        info.notes += _on_near_copies(target)
         info.skipped_classes = target.skipped_classes
         info.parts = {part: len(pool.rows) for part, pool in target.pools.items()}
         if target.moved:
@@ -94,3 +96,16 @@ def describe_dataset(name: str, dataset: Dataset, study: Study, target: Target |
     for note in info.notes:
         log.warning("%s: %s", name, note)
     return info
+
+
+def _on_near_copies(target: Target) -> list[str]:
+    """A note on the near copies that no group covers. The split does not follow them, so that it stays the seed's."""
+    copies = survey_near_copies(target.dataset)
+    if not (sets := copies.ungrouped()):
+        return []
+    note = f"{copies.described(sets)}. A near copy in an episode's support flatters the score."
+    if target.role == "split":
+        selects, tests = (set(target.pools[part].rows.tolist()) for part in ("select", "test"))
+        crossing = sum(len(tests.intersection(rows)) for rows in sets if not selects.isdisjoint(rows))
+        note += f" Test images with a near copy among the selection images: {crossing:,}."
+    return [f"{note} Give each object a group, with `group_column` or `group_pattern`, and set `disjoint_groups`."]
