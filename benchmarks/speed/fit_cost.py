@@ -1,58 +1,89 @@
-"""The CPU time of `cdcls fit` against that of embedding, and how what follows the embedding grows.
+"""The CPU time and peak memory of the whole of `cdcls fit`, as the images and the classes grow.
 
-OMP_NUM_THREADS=1 python -m benchmarks.speed.fit_cost EUROSAT   its folder of classes
+OMP_NUM_THREADS=1 python -m benchmarks.speed.fit_cost 10000x10 100000x10 3000x300   as IMAGESxCLASSES
 
-The larger dataset is simulated, by adding noise to copies of the 500 images' features.
+The images are simulated, at 32 px. The backbone has random weights and sees four patches, so embedding costs little.
+It has a ViT-S's 12 blocks of width 384, so its features take a real backbone's memory, and each pass over them its time.
 """
 
+import json
 import os
 import resource
+import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
+from functools import wraps
 from pathlib import Path
 
 import numpy as np
-import torch
+from PIL import Image
 
-import cdcls
-from benchmarks.samples import thinned
-from cdcls.cli import main
-from cdcls.fitting import dataset
-from cdcls.fitting.embedded import Embedded
-from cdcls.fitting.validation import cross_validate
-
-calls = []
+STEPS = ("embed", "find_near_copies", "cross_validate")
 
 
-def timed(name, function, *arguments):
-    start, result = time.process_time(), None
-    with suppress(SystemExit):
-        result = function(*arguments)
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    print(f"{name}: {time.process_time() - start:.1f} s, and at most {peak:.1f} GB so far", flush=True)
-    return result
+def write_images(folder, count, classes):
+    """A class is a faint pattern under noise, so that the classes overlap and the fits are not trivial."""
+    rng = np.random.default_rng(0)
+    for label in range(classes):
+        pattern = np.kron(rng.normal(128, 10, (4, 4, 3)), np.ones((8, 8, 1)))
+        (folder / str(label)).mkdir(parents=True)
+        for index in range(count // classes):
+            noise = np.kron(rng.normal(0, 25, (8, 8, 3)), np.ones((4, 4, 1))) + rng.normal(0, 10, pattern.shape)
+            Image.fromarray((pattern + noise).clip(0, 255).astype(np.uint8)).save(folder / f"{label}/{index}.jpg")
 
 
-def recorded(images, features, seed):
-    calls.append((images, features))
-    return timed("Cross-validating 500", cross_validate, images, features, seed)
+def measure(folder):
+    """Run the command in this process, and keep its figures."""
+    from cdcls.cli import main
+    from cdcls.fitting import fit
+
+    seconds = {}
+
+    def timed(function):
+        @wraps(function)
+        def run(*arguments):
+            start, result = time.process_time(), function(*arguments)
+            seconds[function.__name__] = time.process_time() - start
+            return result
+
+        return run
+
+    for step in STEPS:
+        setattr(fit, step, timed(getattr(fit, step)))
+    sys.argv[1:] = ["fit", f"{folder}/data", "--model", f"{folder}/backbone", "--out", f"{folder}/out", "--json"]
+    try:
+        main()
+    finally:
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+        Path(folder, "cost.json").write_text(json.dumps(seconds | {"all": time.process_time(), "peak": peak}))
 
 
-with tempfile.TemporaryDirectory() as folder:
-    os.environ["CDCLS_CACHE"] = f"{folder}/cache"
-    data, encoder = (
-        thinned(Path(sys.argv[1]), 50, Path(folder, "data")),
-        cdcls.load("facebook/dinov2-small", image_size=112),
-    )
-    timed("Embedding 500", encoder.embed, sorted(data.glob("*/*")))
-    dataset.cross_validate = recorded
-    sys.argv[1:] = ["fit", str(data), "--out", f"{folder}/classifier", "--image-size", "112"]
-    timed("The whole command", main)
+def compare(sizes):
+    from tests.toys import write_backbone
 
-((images, features),) = calls
-torch.manual_seed(0)
-pieces = {key: x.repeat(10, 1) + x.std(0) * torch.randn(5000, x.shape[1]) for key, x in images.pieces.items()}
-larger = Embedded(pieces, np.tile(images.labels, 10), np.tile(images.units, 10))
-print(timed("Cross-validating 5,000", cross_validate, larger, features).candidate[1:])
+    print("| Images | Classes | Embedding | Near copies | Choosing and fitting | In all | Peak memory | Chosen |")
+    for size in sizes:
+        count, classes = map(int, size.split("x"))
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            write_images(folder / "data", count, classes)
+            shape = {"embed_dim": 384, "depth": 12, "num_heads": 6, "mlp_ratio": 0.25}
+            write_backbone(folder / "backbone", img_size=32, patch_size=16, **shape)
+            command = [sys.executable, "-m", "benchmarks.speed.fit_cost", "--measure", name]
+            result = json.loads(subprocess.check_output(command, env=os.environ | {"CDCLS_CACHE": f"{name}/cache"}))
+            cost = json.loads((folder / "cost.json").read_text())
+        chosen = ", ".join(str(result["settings"][key]) for key in ("features.blocks", "adapt.method", "adapt.penalty"))
+        times = " | ".join(f"{cost[step]:.0f} s" for step in (*STEPS, "all"))
+        print(
+            f"| {count:,} | {classes} | {times} | {cost['peak']:.1f} GB | {chosen}: "
+            f"{result['balanced_accuracy']:.1f}%, {result['near_copies']} near copies |",
+            flush=True,
+        )
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "--measure":
+        measure(sys.argv[2])
+    else:
+        compare(sys.argv[1:])

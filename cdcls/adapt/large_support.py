@@ -7,7 +7,6 @@ from torch import Tensor
 
 MOST_FOR_GRAM = 2048  # images
 _BATCH = 2048
-_SAMPLE, _AXES = 1024, 256  # images that the main axes are found on, and how many of those are kept
 _MOST_STEPS = 100
 
 
@@ -71,10 +70,11 @@ class LargeSupport:
 
     def _main_axes(self) -> tuple[Tensor, Tensor]:
         """Unit vectors (D, K), and the variances (K,) along them in rising order, from a sample of the images."""
+        size = min(max(self.shots // 16, 1024), 3072)  # more axes save steps, which pays where a step is costly
         draws = torch.Generator().manual_seed(0)
-        rows = torch.multinomial(self.shares.cpu(), _SAMPLE, replacement=True, generator=draws)
+        rows = torch.multinomial(self.shares.cpu(), size, replacement=True, generator=draws)
         sample = (self._centred(rows.to(self.shares.device)) * self.scale).cpu()
-        mixes = torch.linalg.eigh(sample @ sample.T).eigenvectors[:, -min(_AXES, sample.shape[1]) :]
+        mixes = torch.linalg.eigh(sample @ sample.T).eigenvectors[:, -min(3 * size // 4, sample.shape[1]) :]
         axes = torch.linalg.qr(sample.T @ mixes.flip(1)).Q.flip(1)
         return axes.to(self.scale), (sample @ axes).square().mean(0).to(self.scale)
 
