@@ -31,7 +31,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("samples", type=Path)
 parser.add_argument("folder", type=Path)
 parser.add_argument("--model", default="vit_small_patch16_224.dino")
-parser.add_argument("--draws", type=int, default=10)
+parser.add_argument("--draws", type=int, default=5)
 arguments = parser.parse_args()
 
 hardware.keep_freed_memory()
@@ -76,10 +76,6 @@ def copies_among(dataset, images, rows):
     return find_near_copies(dataset, rows, images.pieces[Piece(encoder.module.architecture.depth, "raw")][rows].numpy())
 
 
-def covers(estimate, accuracy):
-    return estimate["low"] <= accuracy <= estimate["high"]
-
-
 def row_with_copies(name):
     """Half of the objects are fitted on, and the other half are the new ones."""
     dataset, images = embedded(with_shots(name))
@@ -93,10 +89,10 @@ def row_with_copies(name):
         given = (images.features(fitted.candidate.pieces, ~half)[0] @ fitted.weight.T + fitted.bias).argmax(1).numpy()
         true = 100 * class_balance(images.labels[~half]) @ (given == images.labels[~half])
         same, joined = (np.triu(each[:, None] == each, 1) for each in (objects[rows], units))
-        results.append(
-            [true, blind["balanced_accuracy"], covers(blind, true), estimate["balanced_accuracy"]]
-            + [covers(estimate, true), joined[same].mean(), np.sum(joined & ~same)]
-        )
+        figures = [true]
+        for each in (blind, estimate):
+            figures += [each["balanced_accuracy"], each["low"] <= true <= each["high"]]
+        results.append([*figures, joined[same].mean(), np.sum(joined & ~same)])
     true, blind, blind_covers, estimate, covered, found, wrong = np.mean(results, 0)
     return (
         f"| {name} | {true:.1f} | {blind:.1f} | {blind_covers:.0%} | {estimate:.1f} | {covered:.0%} "
@@ -129,12 +125,10 @@ def row_of_sample(name, photographs):
 
 
 print("| Shots of | New objects | Estimate, copies ignored | Covers | Estimate | Covers | Pairs found | Wrong pairs |")
-for name in ("parts", *SAMPLES) * bool(arguments.draws):
+for name in ("parts", "CropDiseases", "skin28") * bool(arguments.draws):
     print(row_with_copies(name), flush=True)
 
-print(
-    "| Sample | Near copies | Estimate, copies ignored | Estimate | Unfamiliar: new images | Photographs | Unseen class |"
-)
+print("| Sample | Near copies | Estimate, copies ignored | Estimate | False alarms | Photographs | Unseen class |")
 photographs = embedded(arguments.samples / "caltech/val")[1]
 for name in SAMPLES:
     print(row_of_sample(name, photographs), flush=True)

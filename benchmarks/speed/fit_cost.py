@@ -3,7 +3,7 @@
 OMP_NUM_THREADS=1 python -m benchmarks.speed.fit_cost 10000x10 100000x10 3000x300   as IMAGESxCLASSES
 
 The images are simulated, at 32 px. The backbone has random weights and sees four patches, so embedding costs little.
-It has a ViT-S's 12 blocks of width 384, so its features take a real backbone's memory, and each pass over them its time.
+It has a ViT-S's 12 blocks of width 384, so its features cost as much memory and time as a real one's.
 """
 
 import json

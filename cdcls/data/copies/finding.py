@@ -66,7 +66,7 @@ def find_near_copies(dataset: Dataset, rows: np.ndarray, features: np.ndarray | 
     textures = _textures(dataset, rows[first])
     found = [nearest_neighbours(np.array([blurred(fine) for fine in textures[GRAINS[0]]]), _CANDIDATES)]
     if features is not None:
-        found.append(nearest_neighbours(features[first], _CANDIDATES))
+        found.append(nearest_neighbours(features[first], _CANDIDATES // 2))
     candidates = [np.unique(row[row >= 0]) for row in np.hstack(found)]
 
     # The rank at which an image's other neighbours start. It lies within its class, which must not pass for an object.

@@ -1,11 +1,12 @@
 """An image's texture, which stays the same in another light, and how well two textures match."""
 
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from PIL import Image
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter1d
 
 
 class Grain(NamedTuple):
@@ -32,8 +33,8 @@ _LEAST_CONTRAST = 0.1  # grey levels: what is fainter comes from rounding
 def texture(image: Image.Image, grain: Grain) -> np.ndarray:
     """(side, side) int8: a float image's details, each divided by the contrast around it."""
     grey = np.asarray(image.resize((grain.side, grain.side), Image.Resampling.BILINEAR))
-    details = gaussian_filter(grey, grain.finest) - gaussian_filter(grey, grain.coarsest)
-    contrast = np.sqrt(gaussian_filter(np.square(details), grain.coarsest))
+    details = _blur(grey, grain.finest) - _blur(grey, grain.coarsest)
+    contrast = np.sqrt(_blur(np.square(details), grain.coarsest))
     usual = np.median(contrast) + _LEAST_CONTRAST
     weighted = details / (contrast + usual / 2 + np.square(contrast / grain.strongest) / usual)
     return np.rint(64 * weighted).clip(-127, 127).astype(np.int8)
@@ -41,7 +42,7 @@ def texture(image: Image.Image, grain: Grain) -> np.ndarray:
 
 def blurred(fine: np.ndarray) -> np.ndarray:
     """A fine texture as a short vector that a small shift hardly changes, to look up candidates by."""
-    return gaussian_filter(fine.astype(np.float32), 2)[1::3, 1::3].ravel()
+    return _blur(fine.astype(np.float32), 2)[1::3, 1::3].ravel()
 
 
 def matches(one: np.ndarray, others: np.ndarray, grain: Grain) -> np.ndarray:
@@ -57,3 +58,14 @@ def matches(one: np.ndarray, others: np.ndarray, grain: Grain) -> np.ndarray:
     best = (shifted @ flat.T).max(0).reshape(-1, len(others)).max(0)
     lengths = np.linalg.norm(shifted[len(shifted) // 2]) * np.linalg.norm(flat[: len(others)], axis=1)
     return best / np.maximum(lengths, 1)
+
+
+def _blur(square: np.ndarray, sigma: float) -> np.ndarray:
+    """A Gaussian blur. At this size, two matrix products are several times as fast as a filter."""
+    kernel = _kernel(len(square), sigma)
+    return kernel @ square @ kernel.T
+
+
+@cache
+def _kernel(side: int, sigma: float) -> np.ndarray:
+    return gaussian_filter1d(np.eye(side, dtype=np.float32), sigma, axis=0)
