@@ -17,12 +17,13 @@ from sklearn.metrics import confusion_matrix
 from sklearn.neighbors import NearestNeighbors
 
 import cdcls
+from cdcls import progress
 from cdcls.fewshot.confusion import balanced_interval, class_balance
-from cdcls.fitting import unfamiliar, validation
+from cdcls.fitting import embedded, limits, unfamiliar, validation
 from cdcls.fitting.calibration import calibration_factor
 from cdcls.fitting.candidates import HEADS
 from cdcls.fitting.embedded import Embedded
-from cdcls.fitting.folds import FOLDS, assign_folds, thinned
+from cdcls.fitting.folds import FOLDS, assign_folds, thinned, to_choose_on
 from cdcls.fitting.validation import cross_validate
 from cdcls.model import load_model
 from cdcls.model.features import Piece
@@ -269,6 +270,59 @@ def test_nested_cross_validation_equals_a_plain_loop_over_scikit_learn(most, mon
         assert found.predicted[folds == fold].tolist() == expected[folds == fold].tolist()
     ours, theirs = pieces[chosen[0]] @ found.weight.numpy().T + found.bias.numpy(), refitted(everything, *chosen)
     np.testing.assert_allclose(ours / ours.std(), theirs / theirs.std(), atol=5e-3)
+
+
+@pytest.mark.slow
+def test_large_fits_hold_out_what_small_ones_do(monkeypatch):
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [150, 60, 20])
+    pieces = [4 + rng.normal(size=(230, 30)) + rng.normal(0, 0.3, (3, 30))[labels] for _ in range(2)]
+    small = validated(pieces, labels, np.arange(230))
+    monkeypatch.setattr(embedded, "MOST_FOR_GRAM", 100)
+    large = validated(pieces, labels, np.arange(230))
+    assert np.mean(large.predicted == small.predicted) > 0.99
+    np.testing.assert_allclose(large.probabilities, small.probabilities, atol=0.01)
+    np.testing.assert_allclose(large.bias, small.bias, rtol=0.02, atol=0.05)
+
+
+def test_with_many_classes_the_choice_is_made_on_some():
+    rng, labels = np.random.default_rng(0), np.arange(3600) // 12
+    kept = to_choose_on(labels, assign_folds(labels, np.arange(3600), rng), 600, rng)
+    assert np.unique(labels[kept], return_counts=True)[1].tolist() == [10] * 60
+
+
+@pytest.mark.slow
+def test_many_classes_get_a_short_report(toys, tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "MOST_TO_CHOOSE_ON", 40)
+    data = write_dataset(tmp_path / "data", classes=45, per_class=4)
+    text = cli("fit", data, "--out", tmp_path / "model", "--model", toys.backbone).out
+    assert "lowest recall" in text and "180 images of 45 classes" in text and len(text.splitlines()) < 40
+    assert float(re.search(r"same kind: ([\d.]+)%", text)[1]) > 50
+
+
+def test_past_its_limits_fit_refuses_before_it_embeds(toys, tmp_path, monkeypatch):
+    fit, piece_bytes = ["fit", toys.far, "--out", tmp_path / "model", "--model", toys.backbone], 48 * 16 * 4
+    for limit, value, message in [
+        ("MOST_IMAGES", 47, "has 48 images, and fit takes at most 47"),
+        ("MOST_CLASSES", 3, "has 4 classes, and fit takes at most 3"),
+        ("MOST_FEATURE_BYTES", piece_bytes - 1, "Read fewer with --blocks"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, limit, value)
+            said = cli(*fit, status=2).err
+        assert message in said and "Embedding" not in said
+    monkeypatch.setattr(limits, "MOST_FEATURE_BYTES", 4 * piece_bytes)
+    ended = cli(*fit)
+    assert "Not trying the blocks" in ended.err and "on blocks last " in ended.out
+
+
+def test_a_long_step_shows_its_progress(toys, tmp_path, monkeypatch):
+    fit = ["fit", toys.far, "--out", tmp_path / "model", "--model", toys.backbone, "--force", "--json"]
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", -1)
+    assert "Choosing the features and the head: 50%" in cli(*fit).err
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    ended = cli(*fit)
+    assert re.search("Choosing the features and the head.*━", ended.err) and ended.json()["images"] == 48
 
 
 def test_groups_that_look_alike_do_not_pass_for_skill():

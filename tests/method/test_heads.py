@@ -6,7 +6,7 @@ from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.class_weight import compute_sample_weight
 
-from cdcls.adapt import make_head
+from cdcls.adapt import linear, make_head
 from cdcls.data.episodes import sample_episodes, unbalanced
 from cdcls.fewshot import pool_features
 from cdcls.settings import HEADS, AdaptSettings
@@ -37,6 +37,21 @@ def test_linear_heads_are_scikit_learns(method, penalty, standardize, shots):
             theirs = LogisticRegression(C=1 / alpha, class_weight="balanced", fit_intercept=False, tol=1e-10)
             theirs.fit(support - centre, labels)
             np.testing.assert_allclose(ours.softmax(-1), theirs.predict_proba(query - centre), atol=1e-3)
+
+
+@pytest.mark.parametrize(("penalty", "standardize"), [(0.1, True), (3, False)])
+@pytest.mark.parametrize("method", ["ridge", "logistic"])
+def test_a_large_support_gets_the_same_classifier_without_a_gram_matrix(method, penalty, standardize, monkeypatch):
+    torch.manual_seed(0)
+    labels = torch.repeat_interleave(torch.tensor([500, 150, 50]))
+    x = 5 + (torch.randn(700, 900) + torch.randn(3, 900)[labels]) / torch.arange(1, 901)
+    support, targets, query = x[None, ::2], torch.eye(3)[labels[::2]], x[None, 1::2]
+    exact, large = (make_head(AdaptSettings(method=method, penalty=penalty, standardize=standardize)) for _ in range(2))
+    exact.fit(support, targets)
+    monkeypatch.setattr(linear, "MOST_FOR_GRAM", 100)
+    monkeypatch.setattr(linear, "CentredSupport", None)
+    large.fit(support, targets)
+    assert (large.logits(query) - exact.logits(query)).std() < 0.01 * exact.logits(query).std()
 
 
 @pytest.mark.parametrize("small_pool", [0, 4096])
