@@ -1,5 +1,6 @@
 import csv
 import json
+import re
 import shutil
 from types import SimpleNamespace
 
@@ -8,18 +9,21 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import ExifTags, Image, ImageOps
 from scipy import stats
 from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.metrics import confusion_matrix
+from sklearn.neighbors import NearestNeighbors
 
 import cdcls
+from cdcls import progress
 from cdcls.fewshot.confusion import balanced_interval, class_balance
-from cdcls.fitting import validation
+from cdcls.fitting import embedded, limits, unfamiliar, validation
 from cdcls.fitting.calibration import calibration_factor
 from cdcls.fitting.candidates import HEADS
 from cdcls.fitting.embedded import Embedded
-from cdcls.fitting.folds import FOLDS, assign_folds, thinned
+from cdcls.fitting.folds import FOLDS, assign_folds, thinned, to_choose_on
 from cdcls.fitting.validation import cross_validate
 from cdcls.model import load_model
 from cdcls.model.features import Piece
@@ -111,6 +115,69 @@ def test_onnx_and_mlflow_give_the_same_labels_and_probabilities(fitted, tmp_path
     assert json.loads((tmp_path / "onnx" / "classes.json").read_text()) == NAMES
 
 
+def test_an_image_unlike_all_training_images_is_unfamiliar(fitted, tmp_path):
+    stripes = np.tile(np.array([[0, 255, 0], [0, 0, 255]], np.uint8).repeat(2, 0), (20, 5, 1))
+    Image.fromarray(stripes).save(stranger := tmp_path / "stripes.png")
+    predict = ["predict", fitted.model, stranger, *fitted.paths]
+    familiar = [each["familiar"] for each in cli(*predict, "--json").json()["predictions"]]
+    assert familiar[0] is False and np.mean(familiar[1:]) > 0.8
+    assert cdcls.load(fitted.model).is_familiar([stranger, *fitted.paths]).tolist() == familiar
+
+    plain, marked = cli(*predict), cli(*predict, "--unknown", "other")
+    assert f"{familiar.count(False)} of {len(familiar)} images" in plain.err and "other" not in plain.out
+    assert [row["label"] != "other" for row in csv.DictReader(marked.out.splitlines())] == familiar
+
+
+def test_a_classifier_of_an_earlier_release_labels_but_cannot_tell_what_is_familiar(fitted, tmp_path):
+    export = load_model(fitted.model)
+    export.extras = {name: export.extras[name] for name in ("fit.weight", "fit.bias")}
+    export.origin = {"fit": export.origin["fit"]}
+    export.save(tmp_path)
+    (found,) = cli("predict", tmp_path, fitted.paths[0], "--json").json()["predictions"]
+    assert (found["label"], found["familiar"]) == ("+ve", None)
+    assert "Fit it again" in cli("predict", tmp_path, fitted.paths[0], "--unknown", "?", status=2).err
+    assert "backbone was not recorded" in (tmp_path / "README.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("width", "most"), [(8, 10_000), (1500, 10_000), (8, 300)])
+def test_one_new_image_in_twenty_is_unfamiliar_even_if_the_training_images_are_copies(width, most, monkeypatch):
+    monkeypatch.setattr(unfamiliar, "MOST_REFERENCES", most)
+    torch.manual_seed(0)
+    axes, units, piece = torch.randn(8, width), np.arange(1600) // 2, Piece(1, "cls")
+    x, new = 50 + torch.randn(800, 8)[units] @ axes, 50 + torch.randn(2000, 8) @ axes
+    familiarity = unfamiliar.fit_familiarity(Embedded({piece: x}, units % 2, units), (piece,), 0)
+    assert familiarity(new).float().mean() == pytest.approx(0.95, abs=0.025)
+    if most > len(x):
+        nearest = NearestNeighbors(n_neighbors=1).fit(x.double()).kneighbors(new.double())[0][:, 0]
+        np.testing.assert_allclose(familiarity.distances(new).amin(1), nearest, rtol=1e-3 if width == 8 else 0.06)
+
+
+def test_the_card_names_the_backbone_and_its_steps_give_the_models_input(fitted, tmp_path):
+    card = (fitted.model / "README.md").read_text("utf-8")
+    assert "Its backbone is backbone, with its weights unchanged" in card
+    assert "dino" not in card and "epochs" not in card and str(fitted.root.parent) not in card
+    assert all(words in card for words in ("EXIF orientation", "transparency onto white", "more than 8 bits"))
+    side, size, margin = map(int, re.search(r"to (\d+) ×.*Crop (\d+) .*from (\d+) px", card, re.DOTALL).groups())
+
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    pixels = np.random.default_rng(0).integers(0, 256, (30, 40, 4), np.uint8)
+    Image.fromarray(pixels).save(path := tmp_path / "turned.png", exif=exif)
+    upright = ImageOps.exif_transpose(Image.open(path))
+    flat = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    cropped = flat.resize((side, side), Image.Resampling.BILINEAR).crop((margin, margin, margin + size, margin + size))
+    np.testing.assert_array_equal(cropped, next(cdcls.load(fitted.model).views([path])))
+
+
+def test_force_replaces_a_classifier_but_a_failed_fit_keeps_it(toys, fitted, tmp_path):
+    out = shutil.copytree(fitted.model, tmp_path / "model")
+    cli("fit", toys.far, "--out", out, "--model", out, "--force", "--blocks", 9, status=2)
+    assert cdcls.load(out).classes_.tolist() == NAMES
+    cli("fit", toys.far, "--out", out, "--model", out, "--force", "--blocks", 1)
+    assert cdcls.load(out).classes_[0] == "class0" and list(tmp_path.iterdir()) == [out]
+    assert "Its backbone is backbone," in (out / "README.md").read_text("utf-8")
+
+
 def test_misuse_is_named(toys, fitted, tmp_path):
     for arguments, message in [
         (["predict", toys.backbone, fitted.paths[0]], "Give examples with --support"),
@@ -120,7 +187,10 @@ def test_misuse_is_named(toys, fitted, tmp_path):
         (["evaluate", fitted.model, "--data", toys.near], "no example of: 'class0'"),
         (["evaluate", fitted.model, "--data", toys.near, "--shot", 1], "draws no episodes"),
         (["export", fitted.model, "--out", tmp_path / "timm", "--format", "timm"], "cannot hold a fitted classifier"),
-        (["fit", toys.near, "--out", fitted.model], "not an empty folder"),
+        (["fit", toys.near, "--out", fitted.model], "Replace it with --force"),
+        (["fit", toys.near, "--out", toys.far, "--force"], "not an empty folder"),
+        (["fit", toys.near, "--out", fitted.model / "README.md" / "model"], "not a writable folder"),
+        (["predict", fitted.model, fitted.paths[0], "--support", toys.near, "--unknown", "?"], "needs a classifier"),
     ]:
         assert message in cli(*arguments, status=2).err
 
@@ -200,6 +270,59 @@ def test_nested_cross_validation_equals_a_plain_loop_over_scikit_learn(most, mon
         assert found.predicted[folds == fold].tolist() == expected[folds == fold].tolist()
     ours, theirs = pieces[chosen[0]] @ found.weight.numpy().T + found.bias.numpy(), refitted(everything, *chosen)
     np.testing.assert_allclose(ours / ours.std(), theirs / theirs.std(), atol=5e-3)
+
+
+@pytest.mark.slow
+def test_large_fits_hold_out_what_small_ones_do(monkeypatch):
+    rng, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [150, 60, 20])
+    pieces = [4 + rng.normal(size=(230, 30)) + rng.normal(0, 0.3, (3, 30))[labels] for _ in range(2)]
+    small = validated(pieces, labels, np.arange(230))
+    monkeypatch.setattr(embedded, "MOST_FOR_GRAM", 100)
+    large = validated(pieces, labels, np.arange(230))
+    assert np.mean(large.predicted == small.predicted) > 0.99
+    np.testing.assert_allclose(large.probabilities, small.probabilities, atol=0.01)
+    np.testing.assert_allclose(large.bias, small.bias, rtol=0.02, atol=0.05)
+
+
+def test_with_many_classes_the_choice_is_made_on_some():
+    rng, labels = np.random.default_rng(0), np.arange(3600) // 12
+    kept = to_choose_on(labels, assign_folds(labels, np.arange(3600), rng), 600, rng)
+    assert np.unique(labels[kept], return_counts=True)[1].tolist() == [10] * 60
+
+
+@pytest.mark.slow
+def test_many_classes_get_a_short_report(toys, tmp_path, monkeypatch):
+    monkeypatch.setattr(validation, "MOST_TO_CHOOSE_ON", 40)
+    data = write_dataset(tmp_path / "data", classes=45, per_class=4)
+    text = cli("fit", data, "--out", tmp_path / "model", "--model", toys.backbone).out
+    assert "lowest recall" in text and "180 images of 45 classes" in text and len(text.splitlines()) < 40
+    assert float(re.search(r"same kind: ([\d.]+)%", text)[1]) > 50
+
+
+def test_past_its_limits_fit_refuses_before_it_embeds(toys, tmp_path, monkeypatch):
+    fit, piece_bytes = ["fit", toys.far, "--out", tmp_path / "model", "--model", toys.backbone], 48 * 16 * 4
+    for limit, value, message in [
+        ("MOST_IMAGES", 47, "has 48 images, and fit takes at most 47"),
+        ("MOST_CLASSES", 3, "has 4 classes, and fit takes at most 3"),
+        ("MOST_FEATURE_BYTES", piece_bytes - 1, "Read fewer with --blocks"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setattr(limits, limit, value)
+            said = cli(*fit, status=2).err
+        assert message in said and "Embedding" not in said
+    monkeypatch.setattr(limits, "MOST_FEATURE_BYTES", 4 * piece_bytes)
+    ended = cli(*fit)
+    assert "Not trying the blocks" in ended.err and "on blocks last " in ended.out
+
+
+def test_a_long_step_shows_its_progress(toys, tmp_path, monkeypatch):
+    fit = ["fit", toys.far, "--out", tmp_path / "model", "--model", toys.backbone, "--force", "--json"]
+    monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", -1)
+    assert "Choosing the features and the head: 50%" in cli(*fit).err
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    ended = cli(*fit)
+    assert re.search("Choosing the features and the head.*━", ended.err) and ended.json()["images"] == 48
 
 
 def test_groups_that_look_alike_do_not_pass_for_skill():
