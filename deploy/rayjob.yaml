@@ -1,6 +1,8 @@
 # A search on Kubernetes with KubeRay:  kubectl apply -f deploy/rayjob.yaml
 # It needs KubeRay 1.5.1 or later, the image from deploy/Dockerfile in your registry, and a ReadWriteMany claim
-# `cdcls-shared`.
+# `cdcls-shared` in which the image's user (uid 1000, gid 100) may write to runs/.
+# If a group of yours owns that folder, give both pods `securityContext: {supplementalGroups: [GID]}`. Do not use
+# `fsGroup`: Kubernetes would give every file on the volume to that group, other people's too.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
@@ -20,13 +22,12 @@ spec:
       rayStartParams: {num-cpus: "0"}
       template:
         spec:
-          securityContext: &security
-            fsGroup: 100  # that of the image's user, who could not write to a volume of root's
-            fsGroupChangePolicy: OnRootMismatch  # or each new pod would first visit every image
           containers:
             - name: head
               image: &image REPLACE_WITH_YOUR_REGISTRY/cdcls:REPLACE_WITH_YOUR_TAG
-              resources: {limits: {cpu: "2", memory: 8Gi}}
+              resources:
+                requests: {ephemeral-storage: 8Gi}  # the downloaded backbone, and Ray's logs
+                limits: {cpu: "2", memory: 8Gi}
               volumeMounts: &mounts
                 - {name: shared, mountPath: /mnt/shared}
           volumes: &volumes
@@ -39,10 +40,11 @@ spec:
         rayStartParams: {}
         template:
           spec:
-            securityContext: *security
             containers:
               - name: worker
                 image: *image
-                resources: {limits: {cpu: "4", memory: 24Gi, nvidia.com/gpu: "1"}}
+                resources:
+                  requests: {ephemeral-storage: 24Gi}  # each pod caches the pixels, 16 GB for this study
+                  limits: {cpu: "4", memory: 24Gi, nvidia.com/gpu: "1"}
                 volumeMounts: *mounts
             volumes: *volumes

@@ -49,15 +49,16 @@ def test_the_ray_job_passes_kuberays_schema():
     versions = {f"{definition['group']}/{each['name']}": each["schema"] for each in definition["versions"]}
     validator = jsonschema.Draft4Validator(closed(versions[RAY_JOB["apiVersion"]]["openAPIV3Schema"]))
     validator.validate(RAY_JOB)
-    misspelt = json.loads(json.dumps(RAY_JOB).replace("fsGroup", "fsgroup"))
+    misspelt = json.loads(json.dumps(RAY_JOB).replace("volumeMounts", "volumemounts"))
     assert not validator.is_valid(misspelt)
 
 
-def test_the_ray_job_has_a_token_and_may_write_to_its_volume():
+def test_the_ray_job_has_a_token_and_room_for_its_cache_and_re_owns_no_files():
     cluster = RAY_JOB["spec"]["rayClusterSpec"]
     assert cluster["authOptions"] == {"mode": "token"}
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
-        assert group["template"]["spec"]["securityContext"]["fsGroup"]
+        assert group["template"]["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"]
+    assert "fsGroup" not in json.dumps(RAY_JOB)
 
 
 @pytest.mark.parametrize(
