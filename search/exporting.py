@@ -39,6 +39,16 @@ def export_folder(folder: Path, out: Path, number: int | None, format_name: str)
     return export
 
 
+def describe(export: Export) -> str:
+    """What was exported, in a few words."""
+    origin = export.origin
+    if export.classes:
+        return f"a classifier of {len(export.classes)} classes"
+    if "trial" not in origin:
+        return "the model"
+    return f"trial {origin['trial']} ({origin.get('name')}, kind {origin.get('kind')})"
+
+
 def chosen_trial(record: Record, number: int | None) -> Trial:
     trial = kind_of(record).best_trial() if number is None else record.trial(number)
     if trial is None:

@@ -1,5 +1,6 @@
-"""MLflow as a view of the record. It may lag, fail or be deleted without any loss."""
+"""MLflow as a view of the record. It may lag or fail, and the study loses nothing."""
 
+from search.tracking.experiment import check_tracking
 from search.tracking.tracker import Tracker
 
-__all__ = ["Tracker"]
+__all__ = ["Tracker", "check_tracking"]

@@ -5,14 +5,21 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
+from cdcls.digests import digest
+from cdcls.errors import counted
 from cdcls.markup import markdown_table, markdown_text
 from search.kinds import kind_of
 from search.record import Manifest, Record, Trial, ranking
 from search.results import tables
+from search.results.cautions import cautions
 from search.wording.labels import params_text
 
 STUDY_TAG, TRIAL_TAG, ORDER_TAG, PARENT_TAG = "cdcls.study", "trial", "standing", "mlflow.parentRunId"
 NOTE_TAG = "mlflow.note.content"
+STAR_TAGS = ("best", "result", "cautions")
+
+# Characters that every database behind MLflow holds. SQLite takes more, but PostgreSQL refuses the whole request.
+_NAME_LENGTH, _VALUE_LENGTH = 250, 5000
 
 # MLflow has no word for pruned, dropped or interrupted; the `state` tag tells them apart.
 STATUS = {
@@ -37,9 +44,78 @@ class RunContent(NamedTuple):
     started: float
     seconds: float  # in workers
 
+    def within_limits(self) -> "RunContent":
+        """The same, with every text cut to what MLflow's databases hold."""
+        tags, params = (
+            {shortened(key): shortened(value, _VALUE_LENGTH) for key, value in texts.items()}
+            for texts in (self.tags, self.params)
+        )
+        metrics = [(shortened(key), value, time, step) for key, value, time, step in self.metrics]
+        return self._replace(name=shortened(self.name), tags=tags, params=params, metrics=metrics)
 
-def trial_content(trial: Trial, manifest: Manifest, verdict: str | None) -> RunContent:
-    """What a trial's run shows. Only the best trial comes with the study's `verdict`, in Markdown."""
+
+class Star(NamedTuple):
+    """The best trial's number, and the tags that give its run the study's result."""
+
+    trial: int
+    tags: dict[str, str]
+
+
+def shortened(text: str, length: int = _NAME_LENGTH) -> str:
+    """Text that a database can store. One that is cut ends in a digest, so that two names stay different."""
+    text = text.replace("\0", " ").encode(errors="backslashreplace").decode()
+    return text if len(text) <= length else f"{text[: length - 10]}... {digest(text)[:6]}"
+
+
+def star_of(record: Record) -> Star | None:
+    """The star. Its run's metrics are one seed's, so its tags have the mean over all seeds, and the cautions."""
+    kind = kind_of(record)
+    seeds = kind.best_seeds()
+    if not seeds:
+        return None
+    best, tested = seeds[0], ranking.test_score(record, [seed.number for seed in seeds])
+    title, meaning = _meaning_of_star(record, best)
+    selected = ranking.mean_score(seeds)
+    result = f"{title}: {selected or 0:.2f} on selection" if tested is None else f"{title}: {tested:.2f} on test"
+    if len(seeds) > 1:
+        result += f", mean of {len(seeds)} seeds"
+        meaning += f" This run is the first of its {len(seeds)} seeds, and the run's metrics are that seed's alone."
+    note = f"{markdown_text(meaning)}\n\n{_description(record)}"
+    tags = {"best": "true", "result": result, NOTE_TAG: note}
+    if limits := cautions(record):
+        tags["cautions"] = f"{counted(len(limits), 'caution')}: {' '.join(limits)}"
+    return Star(best.number, tags)
+
+
+def _meaning_of_star(record: Record, best: Trial) -> tuple[str, str]:
+    """What the best trial is, in a few words and in a sentence."""
+    kind = kind_of(record)
+    if best.proxy:
+        return "best proxy trial", "★ marks the best trial so far. It ran under the proxy, so it has no model here."
+    if kind.current_verdict() is None and record.manifest.state != "finished":
+        return "best so far", "★ marks the best trial so far, by its score on the selection images."
+    if best.kind == "arm" and len(kind.candidates()) > 1:
+        return "top arm", (
+            f"★ marks {best.name}, the arm with the highest mean score on the selection images. "
+            "Only the comparisons can show that it is better than another arm."
+        )
+    if best.kind == "arm":
+        return "trained", "★ marks the trial whose model the study gives."
+    return "winner", "★ marks the winner, which was chosen on the selection images."
+
+
+def _description(record: Record) -> str:
+    """The study's answer, cautions and comparisons, in Markdown."""
+    parts = [markdown_text(sentence) for sentence in kind_of(record).answer()]
+    parts += [f"**Caution:** {markdown_text(caution)}" for caution in cautions(record)]
+    parts.append(markdown_text(record.manifest.study.description or ""))
+    if (comparisons := tables.comparisons(record)).rows:
+        parts.append(markdown_table(comparisons.header, comparisons.rows))
+    return "\n\n".join(part for part in parts if part)
+
+
+def trial_content(trial: Trial, manifest: Manifest, star: Star | None) -> RunContent:
+    """What a trial's run shows. Only the best trial comes with a `star`."""
     # Every point has the time that the record gives it, so sending it again adds nothing.
     metrics = []
     for epoch, point in enumerate(trial.curve, start=1):
@@ -55,14 +131,14 @@ def trial_content(trial: Trial, manifest: Manifest, verdict: str | None) -> RunC
 
     rates = {f"lr.{group}": float(f"{rate:.6g}") for group, rate in trial.settings.learning_rates().items()}
     tags = {"kind": trial.kind, "state": trial.state, "epochs": str(len(trial.curve))}
-    tags[ORDER_TAG] = _standing(trial, best=verdict is not None)
+    tags[ORDER_TAG] = _standing(trial, best=star is not None)
     tags |= {"proxy": "true"} if trial.proxy else {}
     tags |= {"error": trial.error} if trial.error else {}
     tags |= {} if trial.of is None else {"of": str(trial.of)}
     name = f"{trial.number} {params_text(trial.params) or trial.name if trial.kind == 'search' else trial.name}"
     name += f" seed {trial.settings.train.seed}" if trial.kind in ("confirm", "arm") else ""
-    if verdict is not None:
-        name, tags = f"★ {name}", tags | {"best": "true", NOTE_TAG: verdict}
+    if star:
+        name, tags = f"★ {name}", tags | star.tags
     # What varies is shown where it has an effect. A parameter cannot be changed, so a tuned one waits for its choice.
     hidden = (manifest.study.space | trial.tune).keys() - trial.params.keys()
     settled = {key: value for key, value in trial.settings.dotted().items() if key not in hidden}
@@ -84,12 +160,7 @@ def study_content(record: Record, name: str) -> RunContent:
     What may change when a study is extended is in tags, because parameters cannot.
     """
     manifest, best = record.manifest, kind_of(record).best_trial()
-    parts = [*kind_of(record).answer(), manifest.study.description]
-    description = [markdown_text(text) for text in parts if text]
-    if (comparisons := tables.comparisons(record)).rows:
-        description.append(markdown_table(comparisons.header, comparisons.rows))
-    tags = {"kind": "study", "state": manifest.state, ORDER_TAG: "3"}
-    tags[NOTE_TAG] = "\n\n".join(description)[:4900]
+    tags = {"kind": "study", "state": manifest.state, ORDER_TAG: "3", NOTE_TAG: _description(record)}
     metrics = []
     if best:
         tags |= {"best.trial": str(best.number), "best.name": best.name}

@@ -1,40 +1,42 @@
-"""Making MLflow's runs match the record. Any call may be cut short and made again: no run is doubled."""
+"""Making MLflow's runs match the record. Any call may be cut short and made again: no run is doubled.
+
+A run that someone has deleted stays deleted, and catches up if it is restored.
+"""
 
 import json
 import logging
 import math
-import os
-import tempfile
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from cdcls.digests import digest
 from cdcls.errors import InputError
 from search.kinds import kind_of
-from search.record import Manifest, Record, Trial
+from search.record import Record, Trial
+from search.tracking import models
 from search.tracking.content import (
     NOTE_TAG,
     PARENT_TAG,
+    STAR_TAGS,
     STATUS,
     STUDY_TAG,
     TRIAL_TAG,
     RunContent,
+    Star,
+    shortened,
+    star_of,
     study_content,
     trial_content,
 )
+from search.tracking.experiment import ASKED_TAG, experiment_name, open_experiment, own_experiment, study_runs
+from search.tracking.models import WriteBest
 from search.tracking.store import Store
 
 log = logging.getLogger(__name__)
 
-_REVISION, _EXPORTED = "cdcls.revision", "cdcls.exported"
-_PASSING_TAGS = ("error", "best")  # that a run can lose again
-
-WriteBest = Callable[[Record, Trial, Path], None]  # fills a folder with the files of the best trial
-
-
-def experiment_name(manifest: Manifest) -> str:
-    return os.environ.get("MLFLOW_EXPERIMENT_NAME") or f"cdcls {manifest.name}"
+_REVISION = "cdcls.revision"
+_PASSING_TAGS = ("error", *STAR_TAGS)  # that a run can lose again
+_REFUSALS = ("INVALID_PARAMETER_VALUE", "BAD_REQUEST")  # MLflow's errors for which trying again is no use
 
 
 class Mirror:
@@ -43,10 +45,12 @@ class Mirror:
         store.prepare()
         self.store, self.manifest, self.client = store, record.manifest, store.client()
         self.name = name or self.manifest.name
-        self.experiment = self._experiment(f"cdcls {name}" if name else experiment_name(self.manifest))
+        self.experiment = own_experiment(store, name) if name else open_experiment(store, self.manifest)
+        self.deleted: set[str] = set()  # keys of `_runs`
         self._runs: dict[str, tuple[str, dict[str, str]]] = {}  # trial number or "study" → run id, tags
         self._sent: dict[str, set[Any]] = {}
-        self._verdicts: dict[int, str] = {}  # on the best trial alone
+        self._stars: dict[int, Star] = {}  # the best trial alone has one
+        self._told_of_refusal = False
         self._find_runs()
         self.write_study(record)
 
@@ -56,39 +60,40 @@ class Mirror:
 
     def write_study(self, record: Record) -> None:
         """Write the parent run, and mark the best trial."""
-        self.manifest, content, best = record.manifest, study_content(record, self.name), kind_of(record).best_trial()
-        self._write("study", self._retracting_scores(content), {})
-        if self._runs["study"][1].get("cdcls.inputs") is None:
+        self.manifest, star = record.manifest, star_of(record)
+        content = self._retracting_scores(study_content(record, self.name))
+        content.tags[ASKED_TAG] = experiment_name(self.manifest)
+        self._write("study", content, {"kind": "study"})
+        if "study" not in self.deleted and "cdcls.inputs" not in self._runs["study"][1]:
             self._log_datasets(self.parent)
             self._tag("study", "cdcls.inputs", "logged")
-        before, self._verdicts = self._verdicts, {best.number: content.tags[NOTE_TAG]} if best else {}
-        for number in before | self._verdicts:
+        before, self._stars = self._stars, {star.trial: star} if star else {}
+        for number in before | self._stars:
             self.write_trial(record.trials[number])
 
     def write_trial(self, trial: Trial) -> None:
-        content = trial_content(trial, self.manifest, self._verdicts.get(trial.number))
-        content.tags[PARENT_TAG] = self.parent  # which is made anew if someone deletes it
-        self._write(str(trial.number), content, {TRIAL_TAG: str(trial.number)})
+        """Write a trial's run. One that MLflow refuses does not hold up the others."""
+        from mlflow.exceptions import MlflowException
+
+        content = trial_content(trial, self.manifest, self._stars.get(trial.number))
+        content.tags[PARENT_TAG] = self.parent
+        try:
+            self._write(str(trial.number), content, {TRIAL_TAG: str(trial.number)})
+        except MlflowException as error:
+            if error.error_code not in _REFUSALS:
+                raise
+            if not self._told_of_refusal:
+                reason = self.store.describe(error)
+                log.warning("MLflow refuses trial %d's run (%s). See `cdcls status` for it.", trial.number, reason)
+            self._told_of_refusal = True
 
     def write_artifacts(self, record: Record, write_best: WriteBest) -> None:
-        """Upload the report, and the best trial's settings and export. The weights are sent once per winner."""
-        if (report := record.folder / "report.html").exists():
+        """Upload the report, and the best trial's settings and export. A proxy trial is no winner, and has neither."""
+        if (report := record.folder / "report.html").exists() and "study" not in self.deleted:
             self.client.log_artifact(self.parent, str(report))
-        if (best := kind_of(record).best_trial()) is None:
-            return
-        revision, owners = (
-            digest([best.number, sorted(best.results), len(record.manifest.verdicts)]),
-            ("study", str(best.number)),
-        )
-        if all(self._runs[key][1].get(_EXPORTED) == revision for key in owners):
-            return
-        with tempfile.TemporaryDirectory(prefix=".export-", suffix=".partial", dir=self.store.home.parent) as scratch:
-            write_best(record, best, Path(scratch))
-            self.client.log_artifact(self._runs[str(best.number)][0], str(archive := Path(scratch, "model.zip")))
-            archive.unlink()
-            self.client.log_artifacts(self.parent, scratch)
-        for key in owners:
-            self._tag(key, _EXPORTED, revision)
+        best = kind_of(record).best_trial()
+        if best and not best.proxy:
+            models.upload_best(self.store, record, best, (self.parent, self._run_of(best.number)), write_best)
 
     def catch_up(self, record: Record, write_best: WriteBest) -> None:
         self.write_study(record)
@@ -101,50 +106,50 @@ class Mirror:
                 log.warning("MLflow goes without the best trial's model: %s", error)
 
     def register(self, name: str, export: Path, number: int) -> str:
-        """Add an export to the model registry, from a copy of its own that no later winner overwrites."""
-        from mlflow.exceptions import MlflowException
+        """Add a trial's export to the model registry, and return its version."""
+        return models.register(self.store, name, export, number, self._run_of(number))
 
-        run = self._runs[str(number)][0]
-        try:
-            if name not in (model.name for model in self.client.search_registered_models(max_results=1000)):
-                self.client.create_registered_model(name)
-            self.client.log_artifacts(run, str(export), "export")
-            return self.client.create_model_version(
-                name, f"{self.client.get_run(run).info.artifact_uri}/export", run
-            ).version
-        except MlflowException as error:
-            raise InputError(f"The model cannot be registered as {name!r}: {self.store.redacted(error)}") from None
-
-    def _experiment(self, name: str) -> str:
-        found = self.client.get_experiment_by_name(name)
-        if found and found.lifecycle_stage != "active":
-            self.client.restore_experiment(found.experiment_id)
-        kind = {"mlflow.experimentKind": "custom_model_development"}  # else the UI opens on its GenAI view
-        return found.experiment_id if found else self.client.create_experiment(name, self.store.artifact_location, kind)
+    def _run_of(self, number: int) -> str:
+        if str(number) not in self._runs:
+            raise InputError(f"MLflow has no run for trial {number}. Use `cdcls export` for its model.")
+        return self._runs[str(number)][0]
 
     def _find_runs(self) -> None:
-        if not self.manifest.id.isalnum():
-            raise InputError(f"The study's id {self.manifest.id!r} was not written by cdcls. Restore study.json.")
-        token = None
-        while True:
-            query = f"tags.`{STUDY_TAG}` = '{self.manifest.id}'"
-            page = self.client.search_runs([self.experiment], query, max_results=200, page_token=token)
-            for run in page:
-                key = run.data.tags.get(TRIAL_TAG, "study")
-                if self._runs.setdefault(key, (run.info.run_id, run.data.tags))[0] != run.info.run_id:
-                    self.client.delete_run(run.info.run_id)  # a slow server made it after we had given up
-            if not (token := page.token):
-                return
+        runs = study_runs(self.store, self.manifest, [self.experiment])
+        for run in sorted(runs, key=lambda run: (run.info.lifecycle_stage != "active", -len(run.data.tags))):
+            key, active = run.data.tags.get(TRIAL_TAG, "study"), run.info.lifecycle_stage == "active"
+            if key not in self._runs:
+                self._runs[key] = run.info.run_id, run.data.tags
+                if not active:
+                    self.deleted.add(key)
+            elif active:
+                self.client.delete_run(run.info.run_id)  # a slow server made it after we had given up
 
     def _write(self, key: str, content: RunContent, identity: dict[str, str]) -> None:
-        from mlflow.entities import Metric, Param, RunTag
+        from mlflow.exceptions import MlflowException
 
+        if key in self.deleted:
+            return
         content.tags["study"] = self.name
-        revision = digest(content)
+        content = content.within_limits()
         if key not in self._runs:
             tags = identity | {STUDY_TAG: self.manifest.id}
             run = self.client.create_run(self.experiment, int(1000 * content.started), tags, content.name)
             self._runs[key] = run.info.run_id, tags
+        try:
+            self._send(key, content)
+        except MlflowException as error:
+            if error.error_code not in _REFUSALS or self._is_active(key):
+                raise
+            self.deleted.add(key)
+
+    def _is_active(self, key: str) -> bool:
+        return self.client.get_run(self._runs[key][0]).info.lifecycle_stage == "active"
+
+    def _send(self, key: str, content: RunContent) -> None:
+        from mlflow.entities import Metric, Param, RunTag
+
+        revision = digest(content)
         run_id, tags = self._runs[key]
         if tags.get(_REVISION) == revision:
             return
@@ -200,7 +205,7 @@ class Mirror:
         inputs = [
             DatasetInput(
                 Dataset(
-                    name,
+                    shortened(name),
                     info.fingerprint,
                     "local",
                     json.dumps({"uri": path}),

@@ -10,6 +10,7 @@ from pathlib import Path
 import jinja2
 
 from cdcls.errors import InputError
+from search.tracking.addresses import REGISTRY, is_database
 from search.tracking.ui import View
 
 log = logging.getLogger(__name__)
@@ -49,11 +50,15 @@ def serve(view: View, listener: socket.socket) -> None:
     import uvicorn
 
     with warnings.catch_warnings(action="ignore"):  # of its own use of its libraries
-        from mlflow.server import ARTIFACT_ROOT_ENV_VAR, BACKEND_STORE_URI_ENV_VAR, app
+        from mlflow.server import ARTIFACT_ROOT_ENV_VAR, BACKEND_STORE_URI_ENV_VAR, REGISTRY_STORE_URI_ENV_VAR, app
         from mlflow.server.fastapi_app import app as application
 
     os.environ[BACKEND_STORE_URI_ENV_VAR] = view.store.uri
-    os.environ[ARTIFACT_ROOT_ENV_VAR] = str(view.store.artifact_location)
+    os.environ[ARTIFACT_ROOT_ENV_VAR] = view.store.artifact_location or view.store.uri
+    if is_database(view.store.registry):
+        os.environ[REGISTRY_STORE_URI_ENV_VAR] = view.store.registry
+    elif view.store.registry != view.store.uri:
+        log.warning("This UI cannot register models at %s. Use `cdcls export --register` for that.", REGISTRY)
     front = Path(str(app.static_folder), "index.html").read_text()
     app.view_functions["serve"] = lambda: front.replace("</head>", f"{_OPENING.render(view=view)}</head>")
     config = uvicorn.Config(application, lifespan="off", log_level="critical", timeout_graceful_shutdown=1)

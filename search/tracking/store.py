@@ -2,7 +2,6 @@
 
 import logging
 import os
-import re
 import sqlite3
 import time
 from contextlib import closing
@@ -10,7 +9,18 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
 
+from cdcls.errors import InputError
 from cdcls.storage import atomic_write
+from search.tracking.addresses import (
+    REGISTRY,
+    TRACKING,
+    address_in,
+    has_locks,
+    is_database,
+    redacted,
+    scheme_of,
+    sqlite_file,
+)
 
 if TYPE_CHECKING:
     from mlflow import MlflowClient
@@ -36,7 +46,7 @@ _DAMAGED = (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
 
 class Store:
     def __init__(self, folder: Path, *, local: bool = False) -> None:
-        """A `local` one ignores MLFLOW_TRACKING_URI."""
+        """A `local` one ignores MLFLOW_TRACKING_URI and MLFLOW_REGISTRY_URI."""
         os.environ.update(_CLIENT_DEFAULTS | dict(os.environ) | _QUIET_MLFLOW)
         import mlflow  # noqa: F401  here, so that no thread has to import it beside another's imports
 
@@ -44,26 +54,48 @@ class Store:
             logging.getLogger(noisy).setLevel(logging.CRITICAL)
         self.home = folder.resolve() / "mlflow"
         self.database = self.home / "mlflow.db"
-        self.external = None if local else os.environ.get("MLFLOW_TRACKING_URI")
+        self.external = None if local else address_in(TRACKING)
         self.uri = self.external or _address(self.database)
+        self.registry = (None if local else address_in(REGISTRY)) or self.uri
 
     @property
     def is_server(self) -> bool:
-        return self.uri.startswith(("http", "databricks"))
+        """Whether someone else serves the UI: `mlflow server`, or a managed service."""
+        return not is_database(self.uri) and scheme_of(self.uri) != "file"
 
     @property
     def artifact_location(self) -> str | None:
-        return None if self.is_server else (self.home / "artifacts").as_uri()
+        """Where a new experiment keeps its artifacts. A server decides that itself.
 
-    def client(self) -> "MlflowClient":
+        All runs of an experiment share the place, so for a database that studies share it is in no study's folder.
+        """
+        if not self.external:
+            return (self.home / "artifacts").as_uri()
+        if not is_database(self.uri):
+            return None
+        neighbour = sqlite_file(self.uri) or self.home.parent
+        return neighbour.resolve().with_name("mlflow-artifacts").as_uri()
+
+    @property
+    def lacks_locks(self) -> bool:
+        """Whether the study's own database is needed, and cannot work where the study is."""
+        return not self.external and not has_locks(self.home.parent)
+
+    def client(self, registry: str | None = None) -> "MlflowClient":
         from mlflow import MlflowClient
 
-        return MlflowClient(self.uri, self.uri)
+        return MlflowClient(self.uri, registry or self.registry)
 
     def prepare(self) -> None:
         """Create the database, replace a damaged one, or follow its folder's move. For the study's one writer."""
         if self.external:
             return
+        if self.lacks_locks:
+            raise InputError(
+                f"{self.home.parent} is on a file system without locks, which MLflow's SQLite database needs. "
+                f"Set {TRACKING} to a server, or to sqlite:////PATH/mlflow.db on a local disk. "
+                "`cdcls ui` shows the study without either."
+            )
         if self.database.exists() and (damage := self._damage()):
             aside = self.home / f"mlflow.db.damaged-{time.strftime('%Y%m%d-%H%M%S')}"
             for suffix in ("-journal", "-wal", "-shm", ""):
@@ -120,12 +152,12 @@ class Store:
                         )
 
     def redacted(self, text: object) -> str:
-        """The text without the password of the tracking address."""
-        shown = str(text)
-        if secret := re.match(r"[\w+]+://([^/]*?:)?(.+)@", self.uri):
-            for form in (secret[2], unquote(secret[2])):
-                shown = shown.replace(form, "***")
-        return shown
+        """The text without the passwords of the tracking and registry addresses."""
+        return redacted(redacted(text, self.uri), self.registry)
+
+    def describe(self, error: Exception) -> str:
+        """The first line of one of the client's errors, fit to be shown."""
+        return self.redacted(error).partition("\n")[0][:300]
 
 
 def _address(database: Path) -> str:

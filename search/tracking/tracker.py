@@ -5,18 +5,21 @@ import threading
 import time
 from pathlib import Path
 
+from cdcls.errors import InputError
 from search.polling import Poller
 from search.record import Record
 from search.record.folder import read_trial
 from search.record.lock import lost_lease, mlflow_lock
-from search.tracking.mirror import Mirror, WriteBest
+from search.tracking.mirror import Mirror
+from search.tracking.models import WriteBest
 from search.tracking.store import Store
 
 log = logging.getLogger(__name__)
 
-_ROUND, _RETRY, _DESCRIBE = 1.0, 5.0, 20.0  # seconds
+_ROUND, _RETRY, _DESCRIBE, _AWAIT_REMEDY = 1.0, 5.0, 20.0, 60.0  # seconds
 _PATIENCE, _HURRIED_PATIENCE = 60.0, 8.0  # with a server, once the study has ended
 _UPLOAD_PATIENCE = 600.0
+_BEHIND = "MLflow is behind: {}. The same command, or `cdcls ui`, brings it up to date."
 
 
 class Tracker:
@@ -28,7 +31,7 @@ class Tracker:
         self._mirror: Mirror | None = None
         self._next_description = time.monotonic() + _DESCRIBE
         self._with_artifacts = self._uploading = self._caught_up = self._warned = False
-        self._problem = "it is slow to answer"
+        self._problem = _BEHIND.format("it is slow to answer")
 
     def trial_changed(self, number: int) -> None:
         with self._lock:
@@ -48,7 +51,7 @@ class Tracker:
         if self._uploading:
             self._poller.join(_UPLOAD_PATIENCE)
         if not self._caught_up and not lost_lease(self.folder):
-            log.warning("MLflow is behind: %s. The same command, or `cdcls ui`, brings it up to date.", self._problem)
+            log.warning("%s", self._problem)
 
     def _update(self, *, last: bool = False) -> None:
         """Send what has changed. It is read from disk, so that no object is shared with the driver's thread."""
@@ -64,12 +67,20 @@ class Tracker:
                 self._uploading = True
                 mirror.write_artifacts(record, self.write_best)
             self._caught_up, self._poller.interval = last, _ROUND
+        except InputError as error:
+            self._mirror, self._poller.interval = None, _AWAIT_REMEDY
+            self._problem = f"MLflow does not get all of this study. {error}"
+            self._warn_once(self._problem, last=last)
         except Exception as error:  # the client passes on its HTTP and database libraries' errors
             self._mirror, self._poller.interval = None, _RETRY
-            self._problem = self.store.redacted(error).partition("\n")[0][:300]
-            if not self._warned and not last:
-                log.warning("MLflow cannot be written to, and will catch up later: %s", self._problem)
-            self._warned = True
+            reason = self.store.describe(error)
+            self._problem = _BEHIND.format(reason)
+            self._warn_once(f"MLflow cannot be written to, and will catch up later: {reason}", last=last)
+
+    def _warn_once(self, text: str, *, last: bool) -> None:
+        if not self._warned and not last:  # after the last round, `finish` says it
+            log.warning("%s", text)
+        self._warned = True
 
     def _connect(self) -> Mirror:
         """Connect to MLflow, and queue every trial: its run, its parent or the whole database may be gone."""

@@ -14,13 +14,16 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from cdcls.digests import digest
-from cdcls.errors import InputError
+from cdcls.errors import InputError, counted
 from search.kinds import kind_of
 from search.polling import Poller
 from search.record import Manifest, Record, has_driver, is_writable, read_manifest
 from search.record.lock import StudyInUseError, mlflow_lock
+from search.tracking.addresses import scheme_of
 from search.tracking.content import ORDER_TAG, STUDY_TAG
-from search.tracking.mirror import Mirror, WriteBest, experiment_name
+from search.tracking.experiment import find_experiment
+from search.tracking.mirror import Mirror
+from search.tracking.models import WriteBest
 from search.tracking.store import Store
 
 log = logging.getLogger(__name__)
@@ -40,8 +43,15 @@ class View(NamedTuple):
             return f"/#/experiments/{self.experiments[0]}/runs?workflowType=machine_learning"
         return f"/#/compare-experiments/s?experiments={quote(json.dumps(self.experiments))}"
 
-    def shared_link(self) -> str:
-        """A link to our view of the table on someone else's server. The view is stored there."""
+    def on_server(self) -> str:
+        """Where the runs are on someone else's server: a link to our view of the table, which is stored there."""
+        if scheme_of(self.store.uri) not in ("http", "https"):
+            name = self.store.client().get_experiment(self.experiments[0]).name
+            return f"Open the experiment {name!r} in the MLflow UI of {self.store.redacted(self.store.uri)}."
+        log.info(
+            'To keep the columns after Back or a reload, click "Override saved view". '
+            'Without this link, the runs are under "Model training", at the top left.'
+        )
         key = f"cdcls-{digest(self.table['searchFilter'])[:8]}"
         tag = f"mlflow.sharedViewState.{key}"
         self.store.client().set_experiment_tag(self.experiments[0], tag, json.dumps(self.table))
@@ -70,17 +80,20 @@ def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
 
 @contextmanager
 def viewing(folders: list[Path], write_best: WriteBest) -> Iterator[View]:
-    """Yield what the UI is to show. Several studies, or a read-only one, are copied to a temporary store."""
+    """Yield what the UI is to show. Several studies, or one that cannot hold a database, go to a temporary store."""
     folders = list({folder.resolve(): folder for folder in folders}.values())
     records = [Record.open(folder) for folder in folders]
-    if len(folders) == 1 and is_writable(folders[0], "mlflow.lock", "mlflow", "mlflow/mlflow.db"):
-        with suppress(StudyInUseError), caught_up(folders[0], write_best):
-            pass
+    writable = is_writable(folders[0], "mlflow.lock", "mlflow", "mlflow/mlflow.db")
+    if len(folders) == 1 and writable and not Store(folders[0]).lacks_locks:
+        with suppress(StudyInUseError), caught_up(folders[0], write_best) as mirror:
+            if mirror.deleted:
+                runs = counted(len(mirror.deleted), "deleted run")
+                log.info('The table leaves out %s of this study. Restore runs under "State: Deleted".', runs)
         store, manifest = Store(folders[0]), records[0].manifest
         only_ours = f"tags.`{STUDY_TAG}` = '{manifest.id}'" if store.external else ""
         yield View(store, [_experiment_of(store, manifest)], _table(records) | {"searchFilter": only_ours})
         return
-    log.info("Copying the runs to a temporary store. What you change in the UI is not kept.")
+    log.info("Copying the runs to a temporary store. What you change or register in the UI is not kept.")
     with tempfile.TemporaryDirectory(prefix="cdcls-ui-", ignore_cleanup_errors=True) as scratch:
         store, mirrors = Store(Path(scratch), local=True), {}
         for folder, record, name in zip(folders, records, _names(folders), strict=True):
@@ -110,9 +123,13 @@ def _follow(folder: Path, mirror: Mirror, running: set[Path], write_best: WriteB
 def _experiment_of(store: Store, manifest: Manifest) -> str:
     for _ in range(120):  # a driver that has just started is still creating it
         ready = store.external or store.database.exists()
-        with suppress(Exception):
-            if ready and (experiment := store.client().get_experiment_by_name(experiment_name(manifest))):
+        try:
+            if ready and (experiment := find_experiment(store, manifest)):
                 return experiment.experiment_id
+        except InputError:
+            raise
+        except Exception as error:  # the client passes on its HTTP and database libraries' errors
+            log.debug("MLflow does not answer yet: %s", store.describe(error))
         time.sleep(0.5)
     raise OSError(store.redacted(f"MLflow at {store.uri} does not have this study yet. Try again later."))
 
@@ -127,6 +144,7 @@ def _table(records: list[Record]) -> dict[str, Any]:
             varied[name] = varied.get(name, False) or won.get(name) != fixed.get(name)
     settings = {f"params.`{name}`": 20 + 7 * len(name) for name in sorted(varied, key=lambda name: not varied[name])}
     widths = {"tags.`study`": 90} if len(records) > 1 else {}
+    widths |= {"tags.`result`": 280, "tags.`cautions`": 86}
     widths |= {"metrics.`score`": 66, "metrics.`test_score`": 90, **settings, "tags.`state`": 90, "tags.`epochs`": 70}
     fixed_columns = {"runDateAndNestInfo": 40, "attributes.`Run Name`": 230}
     return {

@@ -1,20 +1,30 @@
-"""What MLflow's store holds. Its pages, and a tracking server, are in test_pages.py."""
+"""What MLflow's store holds. Its pages are in test_pages.py, and a server in test_tracking_server.py."""
 
+import errno
+import logging
 import math
+import os
 import shutil
 import sqlite3
+import sys
 from contextlib import closing
+from importlib.metadata import EntryPoints
 
 import numpy as np
 import pytest
 
 import cdcls
+from cdcls.model import Export
 from search.exporting import write_best
 from search.kinds import kind_of
 from search.record import Record
+from search.tracking import Tracker
+from search.tracking.content import star_of
+from search.tracking.mirror import Mirror
 from search.tracking.store import Store
-from search.tracking.ui import caught_up
-from tests.toys import cli, mlflow_runs, run_here
+from search.tracking.ui import caught_up, viewing
+from tests.stand_in import scoring
+from tests.toys import cli, mlflow_runs, run_here, write_study
 
 
 def catch_up(folder):
@@ -31,6 +41,9 @@ def mirrored(won, tmp_path_factory):
 
 @pytest.fixture
 def out(mirrored, tmp_path):
+    from mlflow.tracking._tracking_service.utils import _artifact_repos_cache
+
+    _artifact_repos_cache.clear()  # it would go on writing a run's artifacts to an earlier copy
     return shutil.copytree(mirrored, tmp_path / "a laptop")
 
 
@@ -75,12 +88,38 @@ def test_the_parent_has_the_scores_of_the_answer_and_durations_are_working_time(
     assert durations == pytest.approx([sum(seconds), *seconds], abs=0.001)
 
 
-def test_children_follow_a_parent_that_was_made_anew(out):
-    client, parent, _ = mlflow_runs(out)
-    client.delete_run(parent.info.run_id)
-    _, anew, runs = catch_up(out)
-    assert {run.data.tags["mlflow.parentRunId"] for run in runs} == {anew.info.run_id} != {parent.info.run_id}
-    assert client.list_artifacts(anew.info.run_id, "export")
+def test_the_starred_run_has_the_mean_of_all_seeds_the_cautions_and_a_model_to_register(won, mirrored):
+    client, parent, runs = mlflow_runs(mirrored)
+    starred, status = runs[kind_of(won).best_trial().number], cli("status", mirrored, "--json").json()
+    tags = starred.data.tags
+    assert tags["result"] == f"winner: {parent.data.metrics['best_test_score']:.2f} on test, mean of 2 seeds"
+    assert status["cautions"] and all(caution in tags["cautions"] for caution in status["cautions"])
+    assert tags["mlflow.note.content"].count("**Caution:**") == len(status["cautions"])
+    assert '"artifact_path": "export"' in tags["mlflow.log-model.history"]
+    assert "export/MLmodel" in [file.path for file in client.list_artifacts(starred.info.run_id, "export")]
+
+
+def test_the_star_of_an_ablation_is_explained(toys, tmp_path):
+    arms = {"early": {"cls.block": 1}, "late": {"cls.block": 2}}
+    with scoring(lambda job: 50 + job.settings.cls.block):
+        record = run_here(write_study(tmp_path / "s.yaml", toys, arms=arms, seeds=2), tmp_path / "out")
+    tags = star_of(record).tags
+    assert tags["result"] == "top arm: 52.00 on test, mean of 2 seeds"
+    assert tags["mlflow.note.content"].startswith("★ marks late, the arm with the highest mean score")
+
+
+def test_a_proxy_trial_is_never_uploaded_or_registered_as_the_winner(toys, mirrored, tmp_path):
+    changes = {"search.trials": 1, "confirm.finalists": 1, "trial.train.epochs": 2}
+    study = write_study(tmp_path / "s.yaml", toys, changes, space={"domains.count": [2]})
+    with scoring(lambda job: 90 if job.settings.train.epochs == 1 else 50):
+        record = run_here(study, out := tmp_path / "out", "search.proxy={train.epochs: 1}")
+    record.manifest.verdicts, record.manifest.state = [], "interrupted"
+    record.save_manifest()
+    assert kind_of(record).best_trial().proxy and "no model" in star_of(record).tags["mlflow.note.content"]
+    assert "ran under the proxy" in cli("export", out, "--out", tmp_path / "m", "--register", "mine", status=2).err
+    shutil.copytree(mirrored / "mlflow", out / "mlflow", ignore=shutil.ignore_patterns("artifacts"))  # saves time
+    Mirror(Store(out), record).write_artifacts(record, lambda *_: pytest.fail("it was exported"))
+    assert not (out / "mlflow/artifacts").exists()
 
 
 def test_a_winner_that_is_no_longer_one_loses_its_mark_and_its_test_score(won, out):
@@ -88,9 +127,12 @@ def test_a_winner_that_is_no_longer_one_loses_its_mark_and_its_test_score(won, o
     _, parent, runs = catch_up(out)
     best = kind_of(Record.open(out)).best_trial()
     assert best.number != kind_of(won).best_trial().number and math.isnan(parent.data.metrics["best_test_score"])
-    for marked in (lambda run: "best" in run.data.tags, lambda run: "★" in run.info.run_name):
-        assert [run for run in runs if marked(run)] == [runs[best.number]]
+    for tag in ("best", "result", "mlflow.note.content"):
+        assert [run for run in runs if tag in run.data.tags] == [runs[best.number]]
+    assert [run for run in runs if "★" in run.info.run_name] == [runs[best.number]]
     assert parent.data.metrics["best_score"] == round(best.score, 2)
+    export = Export.open(out / "mlflow/artifacts" / parent.info.run_id / "artifacts/export")
+    assert export.origin["trial"] == int(parent.data.tags["export.trial"]) == best.number  # nothing points at it
 
 
 def test_a_damaged_database_is_set_aside_and_rebuilt(won, out):
@@ -121,3 +163,69 @@ def test_a_search_goes_on_while_the_ui_is_starting(won, out):
         extended = run_here(out, out, f"search.trials={won.manifest.study.search.trials + 1}")
     assert len(extended.trials) > len(won.trials) and extended.manifest.state == "finished"
     assert len(catch_up(out)[2]) == len(extended.trials)
+
+
+def test_studies_that_share_a_database_keep_out_of_each_others_folders(won, out, tmp_path, monkeypatch):
+    """The database is the first study's own, where the experiment `cdcls won` keeps its artifacts."""
+    catch_up(out)
+    shared, registry = (shutil.copy(out / "mlflow/mlflow.db", tmp_path / name) for name in ("all.db", "registry.db"))
+    other, before = Record.open(shutil.copytree(won.folder, tmp_path / "other/won")), set(out.rglob("*"))
+    other.manifest.id = "another"
+    other.save_manifest()
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{shared}")
+    monkeypatch.setenv("MLFLOW_REGISTRY_URI", f"sqlite:///{registry}")
+    register = ["export", other.folder, "--register", "theirs", "--out"]
+
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "cdcls won")
+    assert "in another study's folder" in cli(*register, tmp_path / "refused", status=2).err
+    monkeypatch.delenv("MLFLOW_EXPERIMENT_NAME")
+    assert str(registry) in cli(*register, tmp_path / "model").err
+    store = Store(other.folder)
+    assert store.client().get_model_version("theirs", "1").source.startswith((tmp_path / "mlflow-artifacts").as_uri())
+    assert [model.name for model in store.client(store.uri).search_registered_models()] == ["mine"]
+    assert set(out.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("address", "remedy"),
+    [
+        ("./mlruns", "sqlite:////PATH/mlflow.db"),
+        ("file:///data/mlruns", "no longer keeps runs in folders"),
+        ("127.0.0.1:5000", "http://HOST:5000"),
+        ("user:s3cret@localhost:5000", "http://HOST:5000"),
+        ("http://user:s3cret@127.0.0.1:port", "host or port"),
+        ("s3://bucket/mlflow", "no kind of address"),
+        ("postgres://user:s3cret@127.0.0.1/mlflow", "postgresql://"),
+        ("postgresql+psycopg2://user:s3cret@127.0.0.1/mlflow", "pip install psycopg2-binary"),
+        ("postgresql+nothing://127.0.0.1/mlflow", "not a database's address"),
+        ("sqlite:///:memory:", "names no file"),
+        ("sqlite:////dev/null/mlflow.db", "nothing can be written in /dev/null"),
+        ("azureml://workspace.invalid/v1", "pip install azureml-mlflow"),
+        ("arn:aws:sagemaker:nowhere:0:server/mine", "pip install sagemaker-mlflow"),
+    ],
+)
+@pytest.mark.parametrize("variable", ["MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"])
+def test_an_address_that_cannot_work_is_refused_at_the_start(toys, tmp_path, monkeypatch, variable, address, remedy):
+    monkeypatch.setitem(sys.modules, "psycopg2", None)
+    monkeypatch.setattr("search.tracking.addresses.entry_points", lambda group: EntryPoints())
+    monkeypatch.setenv(variable, address)
+    refused = cli("search", write_study(tmp_path / "s.yaml", toys), "--out", tmp_path / "out", status=2).err
+    assert variable in refused and remedy in refused and "s3cret" not in refused
+    assert not (tmp_path / "out").exists()
+
+
+def test_without_locks_the_study_goes_on_and_the_ui_shows_a_copy(won, out, tmp_path, monkeypatch, caplog):
+    def lock_only_elsewhere(file, mode):
+        if os.readlink(f"/dev/fd/{file.fileno()}").startswith(str(tmp_path)):
+            raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr("fcntl.lockf", lock_only_elsewhere)
+    monkeypatch.setattr(logging.getLogger("search"), "propagate", True)
+    (tracker := Tracker(out, write_best)).start()
+    tracker.finish(hurried=False)
+    assert "without locks" in caplog.text and "Set MLFLOW_TRACKING_URI to a server" in caplog.text
+    with viewing([out], write_best) as view:
+        assert not view.store.home.is_relative_to(tmp_path)
+        assert len(mlflow_runs(uri=view.store.uri)[2]) == len(won.trials)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/new/mlflow.db")
+    assert "a file on a local disk" in cli("ui", out, status=2).err
