@@ -48,11 +48,7 @@ def ui(
 
     with Stop(None).on_signals(at_once=True), viewing(folders, _write_best) as view:
         if view.store.is_server:
-            print(view.shared_link())
-            log.info(
-                'To keep its columns after Back or a reload, click "Override saved view". '
-                'Without this link, the runs are under "Model training", at the top left.'
-            )
+            print(view.on_server())
             return
         listener = listening(port)
         port = listener.getsockname()[1]
@@ -103,20 +99,23 @@ def export(
     as_json: Json = False,
 ) -> None:
     """Write a trial's model as a folder that stands alone."""
-    from search.exporting import export_folder, write_best
+    from search.exporting import describe, export_folder, write_best
     from search.record import is_study
+    from search.tracking import check_tracking
 
     if register and (format_name in ("timm", "onnx") or not is_study(folder)):
         raise InputError("--register takes a study's trial in the default format. Give a study, and no --format.")
+    if register:
+        check_tracking(folder)
     exported = export_folder(folder, out, trial, format_name)
     origin, version = exported.origin, None
-    log.info("Exported trial %s (%s, kind %s).", origin.get("trial"), origin.get("name"), origin.get("kind"))
+    log.info("Exported %s.", describe(exported))
     if register:
         from search.tracking.ui import caught_up
 
         with caught_up(folder, write_best) as mirror:
             version = mirror.register(register, out, origin["trial"])
-        log.info("Registered as models:/%s/%s in %s", register, version, mirror.store.redacted(mirror.store.uri))
+        log.info("Registered as models:/%s/%s in %s", register, version, mirror.store.redacted(mirror.store.registry))
     if as_json:
         print_json({"path": str(out), "trial": origin.get("trial"), "format": format_name, "version": version})
     else:
