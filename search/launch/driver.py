@@ -30,7 +30,7 @@ from search.runner.stopping import Stop
 from search.schedule.coordinator import Coordinator
 from search.schedule.retention import delete_unneeded_checkpoints
 from search.study import Study
-from search.tracking import Tracker
+from search.tracking import Tracker, check_tracking
 
 log = logging.getLogger(__name__)
 
@@ -55,6 +55,8 @@ def drive(
     stop = stop or Stop(study.search.time)
     kind = kind or default_kind(study)
     check_out_folder(folder)
+    if views:
+        check_tracking(folder)
     reusable = [Record.open(path, lenient=True) for path in reuse]
     # Standard output is for the result. Ray would print its own news there.
     with stop.on_signals(at_once=True), redirect_stdout(sys.stderr), ExitStack() as stack:
@@ -104,6 +106,7 @@ def dry_run(
     """Make every check of `drive`, and describe the work and its cost. Nothing is left in `folder`."""
     kind = kind or default_kind(study)
     check_out_folder(folder)
+    check_tracking(folder)
     previous = Record.open(folder, lenient=True) if is_study(folder) else None
     with ExitStack() as stack:
         plan, cluster, share = _prepare(stack, study, folder, previous, address, Stop(study.search.time), kind)
