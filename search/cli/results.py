@@ -92,8 +92,11 @@ def export(
     out: Annotated[Path, Option(help="A new folder.")],
     trial: Annotated[int | None, Option(help="Default: the best.")] = None,
     format_name: Annotated[
-        Literal["cdcls", "mlflow", "timm", "onnx"],
-        Option("--format", help="cdcls and mlflow are the same folder. timm and onnx load without cdcls."),
+        Literal["cdcls", "mlflow", "timm", "onnx", "onnx-numeric"],
+        Option(
+            "--format",
+            help="cdcls and mlflow are the same folder. The others load without cdcls, and onnx-numeric in OpenCV too.",
+        ),
     ] = "cdcls",
     register: Annotated[str | None, Option(metavar="NAME", help="Also add it to MLflow's model registry.")] = None,
     as_json: Json = False,
@@ -103,7 +106,7 @@ def export(
     from search.record import is_study
     from search.tracking import check_tracking
 
-    if register and (format_name in ("timm", "onnx") or not is_study(folder)):
+    if register and (format_name not in ("cdcls", "mlflow") or not is_study(folder)):
         raise InputError("--register takes a study's trial in the default format. Give a study, and no --format.")
     if register:
         check_tracking(folder)
