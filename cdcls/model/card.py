@@ -19,6 +19,11 @@ features = model(images)  # images: float32 (batch, 3, size, size), preprocessed
 
 session = onnxruntime.InferenceSession("PATH/TO/THIS/FOLDER/model.onnx")
 (features,) = session.run(None, {"images": images})  # float32 (batch, 3, size, size), preprocessed as below""",
+    "onnx-numeric": """import cv2
+
+net = cv2.dnn.readNetFromONNX("PATH/TO/THIS/FOLDER/model.onnx")
+net.setInput(images)  # float32 (batch, 3, size, size), preprocessed as below
+features = net.forward()""",
 }
 _CLASSIFIER_USAGE = {
     "cdcls": """import cdcls
@@ -28,6 +33,7 @@ labels = classifier.predict(["a.jpg", "b.jpg"])
 probabilities = classifier.predict_proba(["a.jpg", "b.jpg"])
 familiar = classifier.is_familiar(["a.jpg", "b.jpg"])  # False for an image that is unlike all training images""",
     "onnx": _USAGE["onnx"].replace("(features,)", "labels, probabilities"),
+    "onnx-numeric": _USAGE["onnx-numeric"].replace("features", "probabilities") + "  # columns as in classes.json",
 }
 
 
