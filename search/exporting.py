@@ -3,6 +3,8 @@
 import os
 import shlex
 import zipfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,12 +24,18 @@ from search.study import Study
 
 # Among an export's splits: the images that trained it, and those that trained or chose what its study started from.
 _EARLIER = "(training)"
+_WRITERS: dict[str, Callable[[Export, Path], None]] = {
+    "cdcls": write_export,
+    "mlflow": write_export,
+    "timm": write_timm,
+    "onnx": write_onnx,
+    "onnx-numeric": partial(write_onnx, strings=False),
+}
 
 
 def export_folder(folder: Path, out: Path, number: int | None, format_name: str) -> Export:
-    writers = {"cdcls": write_export, "mlflow": write_export, "timm": write_timm, "onnx": write_onnx}
-    if format_name not in writers:
-        raise InputError(f"{format_name!r} is no export format. {suggest(format_name, writers)}")
+    if format_name not in _WRITERS:
+        raise InputError(f"{format_name!r} is no export format. {suggest(format_name, _WRITERS)}")
     require_empty_folder(out)
     if is_export(folder) and number is None:
         export = Export.open(folder)
@@ -35,7 +43,7 @@ def export_folder(folder: Path, out: Path, number: int | None, format_name: str)
         record = Record.open(folder)
         export = export_of(record, chosen_trial(record, number))
     with atomic_write(Path(os.path.abspath(out))) as draft:
-        writers[format_name](export, draft)
+        _WRITERS[format_name](export, draft)
     return export
 
 

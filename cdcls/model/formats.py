@@ -5,23 +5,24 @@ import json
 import logging
 import math
 import re
-import sys
 import warnings
 from dataclasses import replace
-from importlib.metadata import version
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
-import yaml
 
-from cdcls import __version__
 from cdcls.errors import InputError
 from cdcls.model.card import model_card
 from cdcls.model.export import Export
+from cdcls.model.mlflow_format import write_mlflow_files
 from cdcls.model.tensors import write_tensors
 from cdcls.settings import FeatureSettings
 from cdcls.storage import write_text
+
+if TYPE_CHECKING:
+    from onnx import GraphProto
 
 log = logging.getLogger(__name__)
 
@@ -29,15 +30,9 @@ _TIMM_EPS = 1e-6
 
 
 def write_export(export: Export, folder: Path) -> None:
-    """Write an export, with the files that make it an MLflow model too. None is a pickle."""
+    """Write an export, with the files that make it an MLflow model too."""
     export.save(folder)
-    flavor = {"loader_module": "cdcls.model.pyfunc", "python_version": sys.version.split()[0]}
-    write_text(folder / "MLmodel", yaml.safe_dump({"flavors": {"python_function": flavor}}))
-    note = f"# Also install cdcls {__version__} from its repository: it is not on a package index.\n"
-    write_text(
-        folder / "requirements.txt",
-        note + "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in ("torch", "timm")),
-    )
+    write_mlflow_files(export, folder)
 
 
 def write_timm(export: Export, folder: Path) -> None:
@@ -92,38 +87,47 @@ def _with_last_cls_only(export: Export) -> Export:
     return replace(export, settings=settings, scores={"summary": note})
 
 
-def write_onnx(export: Export, folder: Path) -> None:
+def write_onnx(export: Export, folder: Path, *, strings: bool = True) -> None:
+    """Write an ONNX model. Without `strings`, which OpenCV cannot load, a classifier gives only its probabilities."""
     if importlib.util.find_spec("onnxscript") is None:
         raise InputError("ONNX export needs the `onnx` extra. Run: pip install onnx onnxscript")
+    import onnx
+
     folder.mkdir(parents=True, exist_ok=True)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(
+        program = torch.onnx.export(
             torch.nn.Sequential(export.model(), export.last_layer()).eval() if export.classes else export.model(),
             (torch.zeros(2, 3, export.image_size, export.image_size),),
-            folder / "model.onnx",
             input_names=["images"],
             output_names=["probabilities" if export.classes else "features"],
             dynamic_shapes=({0: "batch"},),
-            external_data=False,
             verbose=False,
         )
+    assert program is not None
+    model = program.model_proto
+    _remove_notes(model.graph)
+    if export.classes and strings:
+        _add_labels(model.graph, export.classes)
+    onnx.save(model, folder / "model.onnx")
     if export.classes:
-        _add_labels(folder / "model.onnx", export.classes)
         write_text(folder / "classes.json", json.dumps(export.classes, indent=2) + "\n")
     write_text(folder / "preprocessing.json", json.dumps(export.description()["preprocessing"], indent=2) + "\n")
-    write_text(folder / "README.md", model_card(export.description(), "onnx"))
+    write_text(folder / "README.md", model_card(export.description(), "onnx" if strings else "onnx-numeric"))
 
 
-def _add_labels(path: Path, classes: list[str]) -> None:
+def _remove_notes(graph: "GraphProto") -> None:
+    """Remove the exporter's notes. They hold stack traces, with the paths of this machine."""
+    for part in (graph, *graph.node, *graph.input, *graph.output, *graph.value_info, *graph.initializer):
+        part.ClearField("metadata_props")
+        part.ClearField("doc_string")
+
+
+def _add_labels(graph: "GraphProto", classes: list[str]) -> None:
     """Add the class names to a finished ONNX graph. PyTorch has no strings to trace."""
-    import onnx
     from onnx import TensorProto, helper, numpy_helper
 
-    model = onnx.load(path)
-    graph = model.graph
     graph.initializer.append(numpy_helper.from_array(np.array(classes, object), "classes"))
     graph.node.append(helper.make_node("ArgMax", ["probabilities"], ["likeliest"], axis=1, keepdims=0))
     graph.node.append(helper.make_node("Gather", ["classes", "likeliest"], ["labels"]))
     graph.output.insert(0, helper.make_tensor_value_info("labels", TensorProto.STRING, ["batch"]))
-    onnx.save(model, path)

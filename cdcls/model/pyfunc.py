@@ -1,11 +1,20 @@
 """The loader module that an export's MLmodel file names. MLflow calls it; it does not import MLflow."""
 
+import base64
+import os
+import re
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from cdcls.data.images import ImageLike, is_one_image
+from cdcls.errors import InputError
 from cdcls.model.encoder import Classifier, Encoder, load
+
+_COLUMNS = ("path", "image")
 
 
 class FeatureModel:
@@ -13,26 +22,87 @@ class FeatureModel:
         self.encoder = encoder
 
     def predict(self, images: Any, params: dict[str, Any] | None = None) -> np.ndarray:
-        """Features of paths, images, a data frame's `path` column, or preprocessed floats (N, 3, size, size)."""
-        if hasattr(images, "columns"):
-            images = images["path" if "path" in images.columns else images.columns[0]]
-        if isinstance(images, np.ndarray) and images.dtype.kind == "f":
-            module = self.encoder.module
-            return module(torch.tensor(images, dtype=torch.float32, device=module.device)).cpu().numpy()
-        return self.encoder.embed(images)
+        """A row of features per image.
+
+        An image is a file's bytes, the same in base64, a path, a PIL image or an array. They come alone, in a list, or
+        in a table's column `image` or `path`. Floats of shape (N, 3, size, size) are taken to be preprocessed.
+        """
+        images, size = _as_batch(images), self.encoder.image_size
+        if isinstance(images, np.ndarray) and images.dtype.kind == "f" and images.shape[1:] == (3, size, size):
+            batch = torch.tensor(images, dtype=torch.float32, device=self.encoder.module.device)
+            self._require_normalised(batch)
+            return self.encoder.module(batch).cpu().numpy()
+        return self.encoder.embed([_as_image(image) for image in images])
+
+    def _require_normalised(self, batch: Tensor) -> None:
+        """Raise for floats that still lie in 0..255 or 0..1. The model would give wrong results without a sign."""
+        module = self.encoder.module
+        for image in batch:
+            low, high = image.min().item(), image.max().item()
+            levels = 255 * (image * module.std + module.mean)  # the 8-bit pixels, if it was normalised
+            far_outside = levels.min() < -2 * 255 or levels.max() > 3 * 255
+            only_divided = 0 <= low < high <= 1 and (levels - levels.round()).abs().max() > 0.01
+            if far_outside or only_divided:
+                mean, std = module.architecture.mean, module.architecture.std
+                raise InputError(
+                    f"An image of shape {tuple(image.shape)} has values from {low:.3g} to {high:.3g}, so it is not "
+                    f"normalised. Give it as (height, width, 3), or scale it to 0..1, subtract {list(mean)} and divide "
+                    f"by {list(std)}."
+                )
 
 
 class ClassifierModel(FeatureModel):
     encoder: Classifier
 
     def predict(self, images: Any, params: dict[str, Any] | None = None) -> Any:
-        """A data frame with each image's `label`, its `score`, and a `probability_CLASS` for every class."""
+        """A data frame of each image's `label`, `score`, `probability_CLASS` for every class, and `familiar`."""
         import pandas as pd  # comes with MLflow
 
-        classes, features = self.encoder.classes_, torch.from_numpy(super().predict(images))
-        found = self.encoder.last_layer(features.to(self.encoder.module.device)).cpu().numpy()
-        each = {f"probability_{name}": column for name, column in zip(classes, found.T, strict=True)}
-        return pd.DataFrame({"label": classes[found.argmax(1)], "score": found.max(1)} | each)
+        classifier = self.encoder
+        features = torch.from_numpy(super().predict(images)).to(classifier.module.device)
+        found = classifier.last_layer(features).cpu().numpy()
+        columns = {"label": classifier.classes_[found.argmax(1)], "score": found.max(1)}
+        columns |= {f"probability_{name}": column for name, column in zip(classifier.classes_, found.T, strict=True)}
+        if classifier.familiarity:
+            columns["familiar"] = classifier.familiarity(features).cpu().numpy()
+        return pd.DataFrame(columns)
+
+
+def _as_batch(given: Any) -> Any:
+    """What was passed or posted, as something that has an entry per image."""
+    if hasattr(given, "columns") or isinstance(given, Mapping):
+        given = _image_column(given)
+    if isinstance(given, list) and given and isinstance(given[0], list) and len(set(map(np.shape, given))) == 1:
+        given = np.array(given)  # from JSON
+    if is_one_image(given):
+        return [given]
+    return given
+
+
+def _image_column(table: Any) -> Any:
+    names = [name for name in _COLUMNS if name in table] or list(table)
+    if not names:
+        raise InputError("The input has no column. Give the images in one that is named `image`.")
+    return table[names[0]]
+
+
+def _as_image(given: Any) -> ImageLike:
+    if isinstance(given, Mapping):
+        given = _image_column(given)
+    if isinstance(given, list):
+        return np.array(given)
+    if not isinstance(given, str):
+        return given
+    # A request must not make the server open its own files.
+    takes_paths = "_MLFLOW_IS_IN_SERVING_ENVIRONMENT" not in os.environ
+    if takes_paths and os.path.isfile(given):
+        return given
+    try:
+        return base64.b64decode(re.sub(r"^data:[^,]*,|\s", "", given), validate=True)
+    except ValueError:
+        if takes_paths:
+            return given
+        raise InputError(f"{given[:60]!r} is not base64. Post each image file's content in base64.") from None
 
 
 def _load_pyfunc(path: str) -> FeatureModel:

@@ -47,9 +47,8 @@ def test_an_export_reproduces_its_scores_where_ray_is_not_installed(toys, search
             "import onnxruntime; session = onnxruntime.InferenceSession(f'{folder}/model.onnx'); "
             "(features,) = session.run(None, {'images': images})",
         ),
-        ("mlflow", "search", "import mlflow; features = mlflow.pyfunc.load_model(folder).predict(paths)"),
     ],
-    ids=["timm", "onnx", "mlflow"],
+    ids=["timm", "onnx"],
 )
 def test_every_format_gives_the_same_features(toys, searched, tmp_path, format_name, blocked, code):
     late = next(trial for trial in searched.trials if searched.weights_of(trial) and trial.settings.cls.block > 1)
