@@ -29,7 +29,7 @@ _WRITERS: dict[str, Callable[[Export, Path], None]] = {
     "mlflow": write_export,
     "timm": write_timm,
     "onnx": write_onnx,
-    "onnx-numeric": partial(write_onnx, strings=False),
+    "onnx-numeric": partial(write_onnx, numeric=True),
 }
 
 

@@ -22,7 +22,7 @@ session = onnxruntime.InferenceSession("PATH/TO/THIS/FOLDER/model.onnx")
     "onnx-numeric": """import cv2
 
 net = cv2.dnn.readNetFromONNX("PATH/TO/THIS/FOLDER/model.onnx")
-net.setInput(images)  # float32 (batch, 3, size, size), preprocessed as below
+net.setInput(image)  # float32 (1, 3, size, size), preprocessed as below
 features = net.forward()""",
 }
 _CLASSIFIER_USAGE = {

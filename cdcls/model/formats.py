@@ -6,9 +6,10 @@ import logging
 import math
 import re
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -87,8 +88,8 @@ def _with_last_cls_only(export: Export) -> Export:
     return replace(export, settings=settings, scores={"summary": note})
 
 
-def write_onnx(export: Export, folder: Path, *, strings: bool = True) -> None:
-    """Write an ONNX model. Without `strings`, which OpenCV cannot load, a classifier gives only its probabilities."""
+def write_onnx(export: Export, folder: Path, *, numeric: bool = False) -> None:
+    """Write an ONNX model. A `numeric` one suits simpler runtimes, such as OpenCV: no strings, one image at a time."""
     if importlib.util.find_spec("onnxscript") is None:
         raise InputError("ONNX export needs the `onnx` extra. Run: pip install onnx onnxscript")
     import onnx
@@ -98,22 +99,33 @@ def write_onnx(export: Export, folder: Path, *, strings: bool = True) -> None:
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             torch.nn.Sequential(export.model(), export.last_layer()).eval() if export.classes else export.model(),
-            (torch.zeros(2, 3, export.image_size, export.image_size),),
+            (torch.zeros(1 if numeric else 2, 3, export.image_size, export.image_size),),
             input_names=["images"],
             output_names=["probabilities" if export.classes else "features"],
-            dynamic_shapes=({0: "batch"},),
+            dynamic_shapes=None if numeric else ({0: "batch"},),
+            custom_translation_table={torch.ops.aten.flip.default: _flip} if numeric else None,
             verbose=False,
         )
     assert program is not None
     model = program.model_proto
     _remove_notes(model.graph)
-    if export.classes and strings:
+    if export.classes and not numeric:
         _add_labels(model.graph, export.classes)
     onnx.save(model, folder / "model.onnx")
     if export.classes:
         write_text(folder / "classes.json", json.dumps(export.classes, indent=2) + "\n")
     write_text(folder / "preprocessing.json", json.dumps(export.description()["preprocessing"], indent=2) + "\n")
-    write_text(folder / "README.md", model_card(export.description(), "onnx" if strings else "onnx-numeric"))
+    write_text(folder / "README.md", model_card(export.description(), "onnx-numeric" if numeric else "onnx"))
+
+
+def _flip(tensor: Any, dims: Sequence[int]) -> Any:
+    """`torch.flip` in ONNX, by indices. The exporter slices backwards, which OpenCV 4 cannot."""
+    from onnxscript import opset18 as op
+
+    for dim in dims:
+        backwards = op.Constant(value_ints=list(reversed(range(tensor.shape[dim]))))
+        tensor = op.Gather(tensor, backwards, axis=dim % len(tensor.shape))
+    return tensor
 
 
 def _remove_notes(graph: "GraphProto") -> None:

@@ -30,7 +30,7 @@ def fitted(toys, tmp_path_factory):
     paths = [path.rename(root / "new" / path.name) for path in sorted(root.glob("train/*/*_00[012].jpg"))]
     Image.fromarray(255 * (np.indices((20, 20)).sum(0) // 3 % 2).astype(np.uint8)).convert("RGB").save(root / "odd.jpg")
     paths.append(root / "odd.jpg")
-    cli("fit", root / "train", "--out", model := root / "model", "--model", toys.backbone)
+    cli("fit", root / "train", "--out", model := root / "model", "--model", toys.backbone, "--views", "dihedral")
     expected = pd.DataFrame(cli("predict", model, *paths, "--json").json()["predictions"])
     assert expected.label.nunique() == 4 and expected.familiar.any() and not expected.familiar.iloc[-1]
     return SimpleNamespace(model=model, paths=paths, expected=expected)
@@ -164,9 +164,14 @@ def test_opencv_labels_images_as_predict_does(fitted, tmp_path):
     images = [cv2.resize(cv2.imread(path), (side, side), interpolation=cv2.INTER_AREA) for path in fitted.paths[:-1]]
     images = (np.stack(images)[:, crop, crop, ::-1] / 255 - steps["mean"]) / steps["std"]
     net = cv2.dnn.readNetFromONNX(tmp_path / "model.onnx")
-    net.setInput(images.transpose(0, 3, 1, 2).astype(np.float32))
-    assert [classes[index] for index in net.forward().argmax(1)] == list(fitted.expected.label[:-1])
 
+    def probabilities(images):
+        for image in images:
+            net.setInput(np.ascontiguousarray(image[None], np.float32))
+            yield net.forward()[0]
+
+    labels = [classes[row.argmax()] for row in probabilities(images.transpose(0, 3, 1, 2))]
+    assert labels == list(fitted.expected.label[:-1])
     classifier = cdcls.load(fitted.model, device="cpu")  # with the same pixels, the same probabilities
-    net.setInput(classifier.module.prepare(np.stack(list(classifier.views(fitted.paths[:1])))).contiguous().numpy())
-    np.testing.assert_allclose(net.forward(), classifier.predict_proba(fitted.paths[:1]), atol=1e-3)
+    same = classifier.module.prepare(np.stack(list(classifier.views(fitted.paths)))).numpy()
+    np.testing.assert_allclose(list(probabilities(same)), classifier.predict_proba(fitted.paths), atol=1e-3)
