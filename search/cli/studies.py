@@ -224,10 +224,19 @@ def _run(
             status(out, as_json=True)
         fail(f"{error}\nFix the cause and run the same command again, or choose a new --out.", FAILED)
     status(out, as_json=as_json)
-    folder, model = shlex.quote(str(out)), shlex.quote(f"{out.resolve().name}-model")
-    data = " ".join(f"--data {shlex.quote(target.path)}" for target in study.targets.values())
-    print(
-        f"\nThe report is {out / 'report.html'}. Next:\n  cdcls ui {folder}\n  cdcls export {folder} --out {model}\n"
-        f"  cdcls evaluate {model} {data}",
-        file=sys.stderr if as_json else sys.stdout,
-    )
+    _print_next_steps(out, as_json=as_json)
+
+
+def _print_next_steps(out: Path, *, as_json: bool) -> None:
+    """What to do after a launch, beyond the steps that the text of `status` ends with."""
+    from search.record import Record
+    from search.results.summary import next_steps
+    from search.wording.next_steps import Step, folder_text, new_folder_text, steps_text
+
+    record = Record.open(out)
+    steps = next_steps(record) if as_json else []
+    if record.manifest.state == "finished":
+        data = " ".join(f"--data {shlex.quote(target.path)}" for target in record.manifest.study.targets.values())
+        steps.append(Step("To score the saved model:", f"cdcls evaluate {new_folder_text(record, 'model')} {data}"))
+    steps.append(Step("To see the trials in MLflow:", f"cdcls ui {folder_text(record)}"))
+    print(f"{steps_text(steps)}\n\nThe report is {out / 'report.html'}.", file=sys.stderr if as_json else sys.stdout)

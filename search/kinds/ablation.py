@@ -5,15 +5,18 @@ from collections.abc import Set
 from dataclasses import replace
 from typing import Any
 
-from cdcls.errors import InputError, counted, first_few
+from cdcls.errors import InputError, counted
 from cdcls.settings import Part, TrialSettings
 from search.design.requests import TrialRequest, reseeded, tuning_grid
 from search.design.work import Work, work_of
 from search.kinds.base import Groups, Pair, StudyKind
 from search.record import Record, Trial, ranking
 from search.study import Study
+from search.wording.ablation_answer import ablation_answer
 from search.wording.labels import seeds_text
-from search.wording.sentences import ONE_SEED, uneven_sentences, verdict_text
+from search.wording.next_steps import Step, resume_command
+from search.wording.outlook import seeds_to_settle
+from search.wording.sentences import uneven_sentences
 
 log = logging.getLogger(__name__)
 
@@ -102,21 +105,22 @@ class Ablation(StudyKind):
         if verdict is None or not verdict.overall:
             ended = sum(not trial.unfinished for trial in trials)
             return [f"{ended} of {counted(len(trials), 'trial')} have ended, and no arms have been compared."]
-        overall = verdict.overall
         seeds = seeds_text(self.least_seeds, max(map(len, self.candidates().values())))
-        corrected = ", corrected for their number" if len(overall) > 1 else ""
-        sentences = [f"{counted(len(overall), 'comparison')} on test images, {seeds} an arm{corrected}."]
-        for outcome in ("better", "worse"):
-            decided = [each for each in overall if each.verdict == outcome]
-            texts = [f"{each.name} against {each.against} ({each.difference:+.2f})" for each in decided]
-            if texts:
-                sentences.append(f"{outcome.capitalize()}: {first_few(texts, 8, '; ')}.")
-        for each in overall:
-            if each.is_open:
-                sentences.append(f"{each.name} against {each.against}: {verdict_text(each, verdict)}")
-        if self.manifest.source and not verdict.varies_seeds:
-            sentences.append(ONE_SEED)
-        return sentences + uneven_sentences(ranking.of_kind(self.record, "arm"))
+        return ablation_answer(self.record, verdict, seeds) + uneven_sentences(ranking.of_kind(self.record, "arm"))
+
+    def next_steps(self) -> list[Step]:
+        verdict, command = self.current_verdict(), resume_command(self.record, self.command)
+        if verdict is None or not self.manifest.source:
+            return []
+        if self.most_seeds == 1:
+            return [Step("To see whether the result holds for other seeds:", f"{command} --set seeds=3")]
+        seeds = max(map(len, verdict.groups.values()))
+        needed = [seeds_to_settle(each, seeds) for each in verdict.overall if each.is_open]
+        if fewest := min(filter(None, needed), default=None):
+            return [
+                Step("To add the seeds that may settle an undecided comparison:", f"{command} --set seeds={fewest}")
+            ]
+        return []
 
     def design_lines(self) -> list[str]:
         return [f"Arms:       {', '.join(self.study.arms)}; {seeds_text(self.least_seeds, self.most_seeds)} each"]

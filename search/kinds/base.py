@@ -13,6 +13,7 @@ from search.design.work import Work, work_of
 from search.record import Comparison, Record, Trial, Verdict, ranking
 from search.record.entries import TrialKind
 from search.study import Study
+from search.wording.next_steps import Step
 
 Groups = dict[str, list[Trial]]  # an arm's or a finalist's name → its trials, one per seed
 Pair = tuple[str, str]  # the name of a group, and of the group that it is compared against
@@ -220,7 +221,11 @@ class StudyKind(ABC):
 
     @abstractmethod
     def answer(self) -> list[str]:
-        """The study's result in a few sentences."""
+        """The study's result in short paragraphs. The first says what won, the second by how much and how surely."""
+
+    def next_steps(self) -> list[Step]:
+        """The commands that would tell more once the study has finished."""
+        return []
 
     def cautions(self) -> list[str]:
         """What limits the answer, beyond what applies to every kind."""

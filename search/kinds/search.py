@@ -19,6 +19,7 @@ from search.study import Study
 from search.study.space import extremes, size
 from search.wording.early_scores import early_score_cautions
 from search.wording.labels import axis_text, params_text, seeds_text, value_text
+from search.wording.next_steps import Step, folder_text, new_folder_text, resume_command
 from search.wording.search_answer import search_answer
 
 log = logging.getLogger(__name__)
@@ -207,6 +208,17 @@ class Search(StudyKind):
     def answer(self) -> list[str]:
         best = self.best_trial()
         return search_answer(self.record, best, self.current_verdict()) if best else ["No trial has completed."]
+
+    def next_steps(self) -> list[Step]:
+        record, best, steps = self.record, self.best_trial(), []
+        if best and ranking.original(record, best).kind == "search":
+            command = f"cdcls ablate --from {folder_text(record)} --out {new_folder_text(record, 'ablation')}"
+            steps.append(Step("To measure what each of the winner's settings is worth:", command))
+        trials = self.study.search.trials
+        if trials <= len(self._searched()) and trials < size(self.study.space):
+            command = f"{resume_command(record, self.command)} --set search.trials={2 * trials}"
+            steps.append(Step("To search on, with twice the trials:", command))
+        return steps
 
     def cautions(self) -> list[str]:
         cautions = early_score_cautions(self.record)

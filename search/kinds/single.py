@@ -4,7 +4,8 @@ from search.design.requests import TrialRequest, tuning_grid
 from search.kinds.base import Groups, StudyKind
 from search.record import Record, ranking
 from search.study import Study
-from search.wording.labels import params_text
+from search.wording.labels import settings_text
+from search.wording.next_steps import Step, resume_command
 from search.wording.sentences import tuned_values, uneven_sentences
 
 
@@ -38,9 +39,15 @@ class SingleTraining(StudyKind):
         trial = self.best_trial()
         if trial is None:
             return ["No trial has completed."]
-        text = f"The trial scores {trial.score:.2f} on the selection images"
+        text = f"The model's accuracy is {trial.score:.2f}% on the selection images"
         if "test" in trial.results:
-            text += f" and {trial.results['test'].score:.2f} on the test images"
+            text += f" and {trial.results['test'].score:.2f}% on the test images"
+        limit = "This is one training with one seed, and it is compared with no other."
         if tuned := tuned_values(trial):
-            text += f", with {params_text(tuned)}"
-        return [f"{text}.", *uneven_sentences([trial])]
+            limit += f" Tuning chose its features and head on the selection images: {settings_text(tuned)}."
+        return [f"{text}.", limit, *uneven_sentences([trial])]
+
+    def next_steps(self) -> list[Step]:
+        if self.study.test or not self.manifest.has("test"):
+            return []
+        return [Step("To score it on the test images too:", f"{resume_command(self.record, self.command)} --test")]
