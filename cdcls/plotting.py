@@ -9,9 +9,10 @@ import matplotlib
 from matplotlib.rcsetup import cycler
 
 BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#8a8f98"
+COLOURS = [BLUE, ORANGE, GREEN, RED, "#cc79a7", "#56b4e9"]  # that colour-blind readers can tell apart
 
 _STYLE: Any = {
-    "axes.prop_cycle": cycler(color=[BLUE, ORANGE, GREEN, RED, "#cc79a7", "#56b4e9"]),
+    "axes.prop_cycle": cycler(color=COLOURS),
     "axes.spines.right": False,
     "axes.spines.top": False,
     "axes.titlesize": 10,
@@ -19,7 +20,6 @@ _STYLE: Any = {
     "font.size": 9,
     "legend.frameon": False,
     "pdf.fonttype": 42,
-    "svg.fonttype": "none",  # the browser sets the text, so it has every script's glyphs
     "text.parse_math": False,  # a name with two dollar signs is no formula
 }
 

@@ -27,9 +27,9 @@ def true_score(params, count, block, orth_weight):
     return 50 + count * of_count * (0.8 + 0.4 * of_block) + block * of_block + orth_weight * of_weight
 
 
-def simulated_search(trials, seed, *, count=0, block=0, orth_weight=0, noise=1, sampler="tpe"):
+def simulated_search(trials, seed, *, count=0, block=0, orth_weight=0, noise=1, sampler="tpe", early_stopping="asha"):
     """Scores fall by six points over nine epochs, as a pretrained backbone's can, so epochs cannot be mixed."""
-    search = {"trials": trials, "seed": seed, "sampler": sampler}
+    search = {"trials": trials, "seed": seed, "sampler": sampler, "early_stopping": early_stopping}
     data = {"source": {"path": "none"}, "targets": {"target": {"path": "none"}}}
     study = Study.parse(data | {"trial": {"train": {"epochs": 9}}, "search": search, "space": SPACE})
     facts = {"fingerprint": "", "layout": "", "images": 0, "groups": None, "skipped_images": 0, "notes": []}

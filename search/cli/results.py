@@ -89,6 +89,8 @@ def report(
         log.warning("%s is read-only, so the report goes to a temporary folder. --out chooses another.", folder)
     print(page := write_report(record, page_path(out) if out else None))
     log.info("Its tables and figures are in %s.", page.with_suffix(""))
+    if out is None and record.manifest.state == "running":
+        log.info("The running study will replace them, and has no PDFs until it ends. To keep these, give --out.")
 
 
 def export(

@@ -1,54 +1,63 @@
-"""What the report's figures share."""
+"""Drawing a chart with Matplotlib, as a static figure for a paper."""
 
+import io
 import math
-from collections.abc import Sequence
-from itertools import pairwise
-from typing import NamedTuple
+from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import LineCollection
 from matplotlib.figure import Figure
 
-SCORE = "selection score (%)"
-
-_LETTERS_PER_INCH, _MOST_TICKS = 12, 12
-
-
-class Plot(NamedTuple):
-    title: str
-    note: str
-    panels: list[Figure]  # separate figures, so that they can wrap on a narrow page
+from cdcls.plotting import figure_style
+from search.report.charts import Chart, Series, clipped
 
 
-def panel(width: float = 3.2, height: float = 2.7) -> tuple[Figure, Axes]:
-    figure = Figure((width, height))
-    return figure, figure.subplots()
+def as_pdf(chart: Chart) -> bytes:
+    pdf = io.BytesIO()
+    with figure_style():
+        as_figure(chart).savefig(pdf, format="pdf")
+    return pdf.getvalue()
 
 
-def legend(figure: Figure) -> None:
+def as_figure(chart: Chart) -> Figure:
+    figure = Figure((chart.width, chart.height))
+    axes = figure.subplots()
+    handles = [_draw(axes, series, layer) for layer, series in enumerate(chart.series)]
+    axes.autoscale_view()
+    axes.set(xlabel=chart.x.title, ylabel=chart.y.title, title=clipped(chart.title, 44))
+    for axis, scale in ((axes.xaxis, chart.x), (axes.yaxis, chart.y)):
+        if scale.ticks is not None:
+            slant: Any = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"} if scale.slanted else {}
+            axis.set_ticks([place for place, _ in scale.ticks], [text for _, text in scale.ticks], **slant)
+    axes.spines["left"].set_visible(chart.y.ticks != [])
+    axes.set(xlim=chart.x.limits or axes.get_xlim(), ylim=chart.y.limits or axes.get_ylim())
+    _add_legend(figure, {each.label: handle for each, handle in zip(chart.series, handles, strict=True) if each.label})
+    return figure
+
+
+def _draw(axes: Axes, series: Series, layer: int) -> Any:
+    """Draw a series, and return what stands for it in a legend."""
+    style: Any = {"color": series.colour, "alpha": series.opacity, "zorder": 2 + layer}
+    if series.mark in ("line", "dashes"):
+        lines = [np.column_stack([each.x, each.y]) for each in series.points]
+        dashes = "dashed" if series.mark == "dashes" else "solid"
+        return axes.add_collection(LineCollection(lines, linewidths=1.1 * series.weight, linestyles=dashes, **style))
+    if series.mark == "text":
+        backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
+        for each in series.points:
+            axes.text(each.x[0], each.y[0], f" {each.text}", fontsize=8, va="center", bbox=backing, **style)
+        return None
+    x, y = np.hstack([[each.x, each.y] for each in series.points])
+    if series.mark == "band":
+        return axes.fill(x, y, linewidth=0, **style)[0]
+    shapes: Any = {"dots": {"linewidths": 0}, "rings": {"facecolor": "white"}, "crosses": {"marker": "x", "lw": 1}}
+    return axes.scatter(x, y, s=18 * series.weight**2, **style, **shapes[series.mark])
+
+
+def _add_legend(figure: Figure, handles: dict[str, Any]) -> None:
     """Put a legend under the axes, in as many columns as fit. The figure grows to hold it."""
-    axes = figure.axes[0]
-    drawn = {str(each.get_label()): each for each in (*axes.collections, *axes.lines)}
-    if named := {label: each for label, each in drawn.items() if not label.startswith(("_child", "_nolegend"))}:
-        labels = [clipped(label, 40) for label in named]
+    if labels := [clipped(label, 40) for label in handles]:
         columns = max(1, int(figure.get_figwidth() * 15 / (max(map(len, labels)) + 7)))
-        figure.set_figheight(figure.get_figheight() + 0.18 * math.ceil(len(named) / columns))
-        figure.legend(named.values(), labels, loc="outside lower center", ncols=columns, fontsize=8, columnspacing=1)
-
-
-def label_ticks(axes: Axes, places: Sequence[float], texts: Sequence[str], width: float) -> None:
-    """Label an axis of `width` inches. Crowded labels are left out, and long ones slant."""
-    span = (max(places) - min(places)) or 1
-    kept: dict[float, str] = {}
-    for place, text in sorted(zip(places, texts, strict=True)):
-        if not kept or (place - max(kept)) / span >= 0.99 / max(_MOST_TICKS, 4 * width):
-            kept[place] = clipped(text, 18)
-    letters = width * _LETTERS_PER_INCH * (1 - 1 / max(len(kept), 2)) / span  # per unit of the axis
-    if all((len(kept[a]) + len(kept[b])) / 2 + 1 <= (b - a) * letters for a, b in pairwise(kept)):
-        axes.set_xticks(list(kept), kept.values())
-    else:
-        axes.set_xticks(list(kept), kept.values(), rotation=60, ha="right", rotation_mode="anchor")
-
-
-def clipped(text: str, length: int) -> str:
-    """The text without its middle, if it is too long. Names mostly differ at either end."""
-    return text if len(text) <= length else f"{text[: length // 2 - 1]}…{text[-length // 2 :]}"
+        figure.set_figheight(figure.get_figheight() + 0.18 * math.ceil(len(labels) / columns))
+        figure.legend(handles.values(), labels, loc="outside lower center", ncols=columns, fontsize=8, columnspacing=1)

@@ -1,25 +1,23 @@
-"""What each axis does to the score: a sum of one curve per axis, fitted to scores that can be compared.
+"""What each axis does to the score: a sum of one curve per axis, fitted to final scores.
 
 Each curve has its own prior scale (a grouped horseshoe), so that an axis without effect flattens out. The noise is
 Student's t, so that one diverged trial bends nothing. Gibbs sampling gives the posterior; docs/statistics.md has more.
 """
 
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
-from search.record import Record, ranking
+from search.record import Record, Trial, ranking
 from search.study import Axis, Range
 
 FEWEST_TO_FIT, FEWEST_TO_RANK = 6, 12
-_FOLDS, _DRAWS, _BURN_IN = 5, 400, 100
+_FOLDS, _DRAWS, _BURN_IN = 5, 600, 100
 _KNOTS, _MOST_CHOICES, _NOISE_FREEDOM = 7, 12, 4
 
 
 class Scores(NamedTuple):
-    epoch: int | None  # None for the final scores
     scores: np.ndarray  # (trials,)
     values: dict[str, list[Any]]  # axis → each trial's value, or None where it had no effect
 
@@ -31,10 +29,10 @@ class Effect(NamedTuple):
     draws: np.ndarray  # (draws, values)
 
     def size(self) -> tuple[float, float, float]:
-        """From its worst value to its best, in points, with a 95% interval."""
+        """From its worst value to its best, in points, with a 99% interval: the two are picked among many."""
         mean = self.draws.mean(0)
         gains = self.draws[:, mean.argmax()] - self.draws[:, mean.argmin()]
-        low, high = np.percentile(gains, [2.5, 97.5])
+        low, high = np.percentile(gains, [0.5, 99.5])
         return gains.mean(), low, high
 
 
@@ -44,20 +42,17 @@ class Effects(NamedTuple):
     ranked: list[str]  # the largest effect first; empty unless the model predicts held-out trials
 
 
-def comparable_scores(record: Record) -> Scores:
-    """From the epoch that most searched trials were scored at. Those at later rungs were picked for being good."""
-    searched, by_epoch = ranking.of_kind(record, "search"), defaultdict[int | None, dict[int, float]](dict)
-    for trial in searched:
-        for epoch, point in enumerate(trial.curve, 1):
-            if point.score is not None and trial.score is not None:
-                by_epoch[epoch][trial.number] = point.score
-    by_epoch[None] = {trial.number: trial.results["select"].score for trial in ranking.ranked(searched)}
-    common = max(by_epoch, key=lambda epoch: (len(by_epoch[epoch]), epoch or np.inf))
-    trials, values = [record.trials[number] for number in by_epoch[common]], {}
-    for name in record.manifest.study.space:
-        since = _searched_since(record, name)
-        values[name] = [(each.params if each.created >= since else each.settings.dotted()).get(name) for each in trials]
-    return Scores(common, np.array([*by_epoch[common].values()]), values)
+def final_scores(record: Record) -> Scores:
+    """The searched trials that finished, best first. Scores at rungs are left out: a late winner is behind there."""
+    trials = ranking.ranked(ranking.of_kind(record, "search"))
+    values = {name: axis_values(record, name, trials) for name in record.manifest.study.space}
+    return Scores(np.array([trial.score for trial in trials]), values)
+
+
+def axis_values(record: Record, name: str, trials: list[Trial]) -> list[Any]:
+    """Each trial's value on an axis, or None where it had no effect."""
+    since = _searched_since(record, name)
+    return [(trial.params if trial.created >= since else trial.settings.dotted()).get(name) for trial in trials]
 
 
 def _searched_since(record: Record, name: str) -> float:

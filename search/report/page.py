@@ -1,32 +1,39 @@
-"""The report: one page that needs nothing from outside, and its tables and figures as files for a paper."""
+"""The report: one page that needs nothing from outside, and its tables and figures as files for a paper.
 
-import base64
-import io
+A page that is open asks the files in `report/live/` for news, so it follows a study without being reloaded.
+"""
+
+import copy
+import os
 import time
-from collections.abc import Generator
-from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any
 
 import jinja2
 import yaml
-from matplotlib.figure import Figure
+from plotly.offline import get_plotlyjs
 
-from cdcls.plotting import figure_style
 from cdcls.storage import atomic_write, remove, require_empty_folder, write_text
 from search.kinds import kind_of
 from search.record import Record
 from search.report import sheets
+from search.report.charts import Plot
+from search.report.drawing import as_pdf
 from search.report.figures import all_plots
+from search.report.margins import with_margins
+from search.report.trial_cards import trial_cards
 from search.results.cautions import cautions
-from search.results.tables import Table, all_tables, varied_settings
+from search.results.summary import summary_of
+from search.results.tables import Table, all_tables, datasets, every_trial, varied_settings
 from search.wording.labels import duration_text
 
-HEARTBEAT = 15.0  # seconds from one writing of the page to the next, while a study runs
+HEARTBEAT = 15.0  # seconds from one sign of life to the next, while a study runs
 
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent), autoescape=True, undefined=jinja2.StrictUndefined
-)
+_WEB = Path(__file__).parent / "web"
+_SCRIPTS = ("charts.js", "tables.js", "trial.js", "page.js")
+_TEMPLATES = jinja2.Environment(loader=jinja2.FileSystemLoader(_WEB), autoescape=True, undefined=jinja2.StrictUndefined)
+_as_script = partial(jinja2.utils.htmlsafe_json_dumps, default=vars, separators=(",", ":"))
 
 
 def page_path(out: Path) -> Path:
@@ -38,55 +45,61 @@ def page_path(out: Path) -> Path:
     return page
 
 
-class Pictures(NamedTuple):
-    """A plot as it is saved. Drawing is most of a report's cost, so a running study's pages share these."""
+def write_report(record: Record, path: Path | None = None, *, pdfs: bool = True, read_at: float | None = None) -> Path:
+    """Write the page, and replace the folder of its name.
 
-    title: str
-    note: str
-    addresses: list[str]
-    pdfs: list[bytes]
-
-
-def draw(record: Record) -> Generator[tuple[str, Pictures], None, None]:
-    with figure_style():
-        for name, plot in all_plots(record).items():
-            yield name, Pictures(plot.title, plot.note, [*map(_data_address, plot.panels)], [*map(_pdf, plot.panels)])
-
-
-def write_report(record: Record, path: Path | None = None, plots: dict[str, Pictures] | None = None) -> Path:
-    """Write the page, and replace the folder of its name."""
-    manifest, path = record.manifest, path or record.folder / "report.html"
-    undrawn, plots = plots == {}, dict(draw(record)) if plots is None else plots
-    tables = {name: _lasting(table) for name, table in all_tables(record).items()}
-    _write_files(path.with_suffix(""), tables, plots)
-    if "contrasts" in tables and len(tables["contrasts"].rows) == len(tables["comparisons"].rows):
-        del tables["comparisons"]
-    page = _TEMPLATES.get_template("report.html").render(
-        manifest=manifest,
-        written=datetime.now(UTC).strftime("%Y-%m-%d %H:%M UTC"),
-        fresh_until=time.time() + 3 * HEARTBEAT,
-        command=kind_of(record).command,
-        heartbeat=HEARTBEAT,
-        trials=len(record.trials),
-        compute=duration_text(sum(trial.seconds for trial in record.trials)),
-        answer=kind_of(record).answer(),
-        cautions=cautions(record),
-        tables=tables,
-        sheets=sheets,
-        plots=plots,
-        undrawn=undrawn,
+    All that it shows is from this record, which was read at `read_at`. Drawing the `pdfs` is most of the cost.
+    """
+    path, read_at = path or record.folder / "report.html", read_at or time.time()
+    record = copy.copy(record)
+    record.folder = Path(os.path.abspath(record.folder))  # the page's commands have to work in any directory
+    tables, plots = _tables(record), all_plots(record)
+    content = _content(record, tables, plots, path.stem, pdfs=pdfs)
+    news = _news(record.manifest.id, read_at)
+    data = {
+        "news": news,
+        "running": record.manifest.state == "running",
+        "charts": {name: plot.charts for name, plot in plots.items()},
+        "trials": trial_cards(record),
+    }
+    with atomic_write(path.with_suffix("")) as draft:
+        (draft / "live").mkdir(parents=True)
+        (draft / "live/news.js").write_text(f"onNews({_as_script(news)});")
+        (draft / "live/content.js").write_text(f"onContent({_as_script(content)},{_as_script(data)});")
+        _write_for_papers(draft, tables, plots if pdfs else {})
+        remove(path.with_suffix(""))
+    page = _TEMPLATES.get_template("page.html").render(
+        name=record.manifest.name,
+        content=content,
+        style=(_WEB / "page.css").read_text("utf-8"),
+        scripts=[get_plotlyjs(), *((_WEB / name).read_text("utf-8") for name in _SCRIPTS)],
+        data=_as_script(data),
         files=path.stem,
-        varied=varied_settings(record),
-        data=_data_table(record),
-        hardware=sorted({name for launch in manifest.launches for name in launch.hardware}),
-        study=yaml.safe_dump(
-            manifest.study.model_dump(mode="json", exclude=kind_of(record).unused_keys, exclude_none=True),
-            sort_keys=False,
-            allow_unicode=True,
-        ),
+        poll_seconds=HEARTBEAT / 3,
     )
     write_text(path, page)
     return path
+
+
+def write_heartbeat(folder: Path, study_id: str, read_at: float) -> None:
+    """Tell an open page that its study is alive. The page keeps the time at which its content was read."""
+    write_text(folder / "report/live/news.js", f"onNews({_as_script(_news(study_id, read_at))});")
+
+
+def _news(study_id: str, read_at: float) -> dict[str, Any]:
+    """Nothing can rewrite a file once the driver is killed, so a study counts as alive only for a while."""
+    return {"study": study_id, "readAt": read_at, "aliveUntil": time.time() + 3 * HEARTBEAT}
+
+
+def _tables(record: Record) -> dict[str, Table]:
+    """The tables that are also written as files, by the files' name."""
+    tables = {}
+    for name, table in all_tables(record).items():
+        if name in ("accuracy", "arms"):
+            tables |= dict(zip([name, f"{name}-episodes"], with_margins(record, table), strict=False))
+        else:
+            tables[name] = _lasting(table)
+    return tables | {"trials": _lasting(every_trial(record))}
 
 
 def _lasting(table: Table) -> Table:
@@ -99,59 +112,40 @@ def _lasting(table: Table) -> Table:
     return table._replace(rows=rows)
 
 
-def _data_address(figure: Figure) -> str:
-    """The figure as a data URL. In an img element, an SVG keeps its styles to itself and can run nothing."""
-    svg = io.BytesIO()
-    figure.savefig(svg, format="svg", metadata={"Date": None})
-    figure.set_layout_engine("none")  # the PDF takes the same layout, and finding it is half the work
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.getvalue()).decode()}"
-
-
-def _pdf(figure: Figure) -> bytes:
-    pdf = io.BytesIO()
-    figure.savefig(pdf, format="pdf")
-    return pdf.getvalue()
-
-
-def _write_files(folder: Path, tables: dict[str, Table], plots: dict[str, Pictures]) -> None:
-    with atomic_write(folder) as draft:
-        draft.mkdir()
-        for name, table in tables.items():
-            for suffix, text_of in sheets.FORMATS.items():
-                (draft / f"{name}.{suffix}").write_text(text_of(table), encoding="utf-8", errors="backslashreplace")
-        for name, plot in plots.items():
-            for number, pdf in enumerate(plot.pdfs, start=1):
-                (draft / (f"{name}-{number}.pdf" if len(plot.pdfs) > 1 else f"{name}.pdf")).write_bytes(pdf)
-        remove(folder)
-
-
-def _data_table(record: Record) -> Table:
-    manifest = record.manifest
-    named = [("source", "training", manifest.source)] if manifest.source else []
-    named += [(name, manifest.study.targets[name].role, info) for name, info in manifest.targets.items()]
-    rows = [
-        [
-            name,
-            role,
-            *(
-                str(count or "")
-                for count in (
-                    len(info.classes),
-                    info.images,
-                    info.parts.get("select"),
-                    info.parts.get("test"),
-                    info.groups,
-                    info.skipped_images,
-                )
-            ),
-            info.fingerprint,
-        ]
-        for name, role, info in named
-    ]
-    notes = " ".join(f"{name}: {note}" for name, _, info in named for note in info.notes)
-    return Table(
-        "Data",
-        ["dataset", "role", "classes", "images", "select", "test", "groups", "skipped", "fingerprint"],
-        rows,
-        notes,
+def _content(record: Record, tables: dict[str, Table], plots: dict[str, Plot], files: str, *, pdfs: bool) -> str:
+    """The sections of the page, as HTML."""
+    manifest, kind, varied = record.manifest, kind_of(record), varied_settings(record)
+    study = manifest.study.model_dump(mode="json", exclude=kind.unused_keys, exclude_none=True)
+    budget = manifest.study.search.budget
+    return _TEMPLATES.get_template("content.html").render(
+        manifest=manifest,
+        command=kind.command,
+        trials=len(record.trials),
+        compute=duration_text(sum(trial.seconds for trial in record.trials)),
+        budget=budget and duration_text(budget),
+        summary=summary_of(record),
+        cautions=cautions(record),
+        tables=tables,
+        sheets=sheets,
+        plots=plots,
+        pdf_name=_pdf_name if pdfs else None,
+        files=files,
+        varied=varied,
+        full_names={short: full for short, full, *_ in varied.rows},
+        datasets=datasets(record),
+        hardware=sorted({name for launch in manifest.launches for name in launch.hardware}),
+        study=yaml.safe_dump(study, sort_keys=False, allow_unicode=True),
     )
+
+
+def _write_for_papers(folder: Path, tables: dict[str, Table], plots: dict[str, Plot]) -> None:
+    for name, table in tables.items():
+        for suffix, text_of in sheets.FORMATS.items():
+            (folder / f"{name}.{suffix}").write_text(text_of(table), encoding="utf-8", errors="backslashreplace")
+    for name, plot in plots.items():
+        for index, chart in enumerate(plot.charts):
+            (folder / _pdf_name(name, plot, index)).write_bytes(as_pdf(chart))
+
+
+def _pdf_name(name: str, plot: Plot, index: int) -> str:
+    return f"{name}-{index + 1}.pdf" if len(plot.charts) > 1 else f"{name}.pdf"

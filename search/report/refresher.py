@@ -1,7 +1,7 @@
 """Keeping the report fresh while a study runs, from a thread that reads the record on disk."""
 
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from search.polling import Poller
@@ -9,48 +9,43 @@ from search.record import Record
 from search.record.lock import lost_lease
 from search.report import page
 
-_REST = 20  # times as long as drawing took, so that it stays a twentieth of one core
+_REST = 20  # times as long as writing the page took, so that it stays a twentieth of one core
 
 
 class ReportRefresher:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self._plots: dict[str, page.Pictures] = {}
-        self._changed = True
-        self._next_drawing = time.monotonic() + 3 * page.HEARTBEAT  # a short launch draws only at its end
+        self._changed_at = time.time()
+        self._shown = "", 0.0  # the study's id, and when the record that the page shows was read
+        self._rested_at = 0.0
         self._poller = Poller("report", page.HEARTBEAT, self._refresh)
 
     def trial_changed(self, number: int) -> None:
-        self._changed = True
+        self._changed_at = time.time()
 
     def start(self) -> None:
         self._poller.start()
 
     def finish(self, record: Record, *, hurried: bool) -> None:
-        """Write the final report. If `hurried`, it keeps the figures that were last drawn."""
-        self._poller.stop()  # Matplotlib's style is global, and a process that ends while a thread draws can abort
+        """Write the final report. If `hurried`, it has no PDFs."""
+        self._poller.stop()
+        if lost_lease(self.folder):
+            return
         if hurried:
             with suppress(OSError):
-                self._write(record, self._plots)
+                page.write_report(record, pdfs=False)
         else:
-            self._write(record, None)
+            page.write_report(record)
 
     def _refresh(self) -> None:
-        if self._changed and time.monotonic() > self._next_drawing:
-            self._changed, started = False, time.thread_time()
-            self._redraw()
-            self._next_drawing = time.monotonic() + _REST * (time.thread_time() - started)
-        self._write(Record.open(self.folder), self._plots)
-
-    def _write(self, record: Record, plots: dict[str, page.Pictures] | None) -> None:
-        if not lost_lease(self.folder):
-            page.write_report(record, plots=plots)
-
-    def _redraw(self) -> None:
-        plots = {}
-        with closing(page.draw(Record.open(self.folder))) as drawing:
-            for name, pictures in drawing:
-                if self._poller.stopping.is_set():
-                    return
-                plots[name] = pictures
-        self._plots = plots
+        if lost_lease(self.folder):
+            return
+        study_id, read_at = self._shown
+        if self._changed_at < read_at or time.monotonic() < self._rested_at:
+            page.write_heartbeat(self.folder, study_id, read_at)
+            return
+        read_at, started = time.time(), time.thread_time()
+        record = Record.open(self.folder)
+        page.write_report(record, pdfs=False, read_at=read_at)
+        self._shown = record.manifest.id, read_at
+        self._rested_at = time.monotonic() + _REST * (time.thread_time() - started)

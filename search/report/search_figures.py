@@ -1,207 +1,148 @@
-"""The figures of a search. No scale in them holds scores of different epochs."""
+"""The figures of how a search went. No scale in them holds scores of different epochs."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
-from matplotlib import colormaps
-from matplotlib.axes import Axes
-from matplotlib.cm import ScalarMappable
-from matplotlib.collections import LineCollection
-from matplotlib.colors import Normalize
-from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, MaxNLocator
-from scipy.stats import spearmanr
 
 from cdcls.errors import counted
-from cdcls.plotting import BLUE, GREEN, GREY, ORANGE, RED
+from cdcls.plotting import BLUE, GREY
 from search.record import Record, Trial, ranking
-from search.report.drawing import SCORE, Plot, clipped, label_ticks, legend, panel
-from search.report.effects import Effect, Effects, Scores, comparable_scores, fit_effects, tried_values
+from search.report.charts import (
+    BLACK,
+    SCORE,
+    Chart,
+    Plot,
+    Points,
+    Scale,
+    Series,
+    clipped,
+    labelled_scale,
+    shades,
+    trial_group,
+)
 from search.study import Axis, Range
 from search.study.space import contains
-from search.wording.labels import setting_text, value_text
+from search.wording.early_scores import ScorePair, agreement, proxy_pairs, rung_pairs
+from search.wording.labels import setting_text, settings_text, value_text
 
-CONTROL_STYLES = {
-    "baseline": (ORANGE, "--"),
-    "paper": (RED, "-."),
-    "untrained": (GREEN, ":"),
-    "export": (ORANGE, "--"),
-    "prototypes": (GREEN, ":"),
-    "tuned": (GREEN, "--"),
-}
+_SHADES = 5  # of final scores
 
 
-def search_plots(record: Record) -> Iterator[tuple[str, Plot]]:
-    space, data = record.manifest.study.space, comparable_scores(record)
-    if len(data.scores):
-        fitted = fit_effects(space, data)
-        yield "effects", _effects(space, data, fitted)
-        if len(space) > 1:
-            yield "ranking", _ranking(data, fitted)
-    yield from (("parallel", _parallel(record)), ("compute", _compute(record)), ("rungs", _rungs(record)))
-
-
-def _effects(space: dict[str, Axis], data: Scores, fitted: Effects) -> Plot:
-    panels = [
-        _effect_panel(name, axis, data, fitted.of_axes.get(name))
-        for name, axis in space.items()
-        if tried_values(axis, data.values[name])
+def rungs_plot(record: Record) -> Plot:
+    final = "final score under the proxy (%)" if record.manifest.study.search.proxy else "final score (%)"
+    by_rung = {rung: rung_pairs(record, rung) for rung in record.manifest.study.rungs()}
+    charts = [
+        _pairs_chart(each, f"score at epoch {rung} (%)", final) for rung, each in by_rung.items() if len(each) > 1
     ]
-    limits = [limit for figure in panels for limit in figure.axes[0].get_ylim()]
-    for figure in panels:
-        figure.axes[0].set_ylim(min(limits), max(limits))
-    note = "A dot per trial that the axis acts in"
-    if data.epoch:
-        note += f", all at epoch {data.epoch}, before early stopping chose among them"
-        note += ". Longer training may change the picture"
-    if fitted.of_axes:
-        note += ". In blue, the fitted score with the other axes held at their average, and its 95% interval"
-    return Plot("What each axis does", f"{note}.", panels)
+    note = (
+        "Early stopping trusts the scores at these epochs, its rungs. If it is right to, the dots rise to the right. "
+        "Only trials that finished are here, so this cannot show a slow starter that was pruned."
+    )
+    return Plot("Did early scores predict the final ones?", note, charts)
 
 
-def _effect_panel(name: str, axis: Axis, data: Scores, effect: Effect | None) -> Figure:
-    figure, axes = panel()
-    tried = tried_values(axis, data.values[name])
-    places = np.array(tried if isinstance(axis, Range) else range(len(tried)), float)
-    dots = [(places[tried.index(x)], y) for x, y in zip(data.values[name], data.scores, strict=True) if x in tried]
-    across, up = np.transpose(dots)
-    axes.scatter(across, up, s=12, color=GREY, alpha=0.7, linewidths=0)
-    if effect:
-        mean, (low, high) = effect.draws.mean(0), np.percentile(effect.draws, [2.5, 97.5], axis=0)
-        if isinstance(axis, Range):
-            axes.fill_between(places, low, high, color=BLUE, alpha=0.18, linewidth=0)
-            axes.plot(places, mean, color=BLUE)
-        else:
-            axes.vlines(places + 0.15, low, high, color=BLUE)
-            axes.plot(places + 0.15, mean, "o", color=BLUE, markersize=4)
-    if not isinstance(axis, Range):
-        label_ticks(axes, list(places), [value_text(value) for value in tried], 2.5)
-        axes.set_xlim(-0.5, len(tried) - 0.5)
-    elif axis.log:
-        axes.update_datalim([(axis.low, 0), (axis.high, 0)], updatey=False)
-        axes.set_xscale("log")
-        axes.autoscale_view()
-        few_decades = axis.high / axis.low < 30
-        ticks = LogLocator(subs=(1, 2, 5)) if few_decades else LogLocator(numticks=5)
-        # The default labels are formulas, which this style does not parse.
-        axes.xaxis.set(major_locator=ticks, major_formatter="{x:g}", minor_formatter="")
-    else:
-        axes.update_datalim([(axis.low, 0), (axis.high, 0)], updatey=False)
-        axes.xaxis.set_major_locator(MaxNLocator(4, integer=isinstance(axis.low, int), min_n_ticks=1))
-    axes.set(xlabel=clipped(setting_text(name), 36), ylabel=f"score at epoch {data.epoch} (%)" if data.epoch else SCORE)
-    return figure
+def proxy_plot(record: Record) -> Plot:
+    pairs = proxy_pairs(record)
+    charts = [_pairs_chart(pairs, "score under the proxy (%)", "score at full size (%)")] if len(pairs) > 1 else []
+    note = (
+        f"The search scored trials more cheaply, under a proxy: {settings_text(record.manifest.study.search.proxy)}. "
+        "The controls and the finalists were then trained at full size. If the proxy ranks well, their dots rise to "
+        "the right."
+    )
+    return Plot("Did the proxy predict the full-size scores?", note, charts)
 
 
-def _ranking(data: Scores, fitted: Effects) -> Plot:
-    title, trials = "Which axis matters most", counted(len(data.scores), "trial")
-    if not fitted.ranked:
-        note = f"There are too few trials to tell: with {trials}, no effect is large enough to predict held-out ones."
-        return Plot(title, f"{note} To measure one setting, use cdcls ablate --from.", [])
-    figure, axes = panel(4.6, 0.9 + 0.28 * len(fitted.ranked))
-    for row, name in enumerate(fitted.ranked):
-        size, low, high = fitted.of_axes[name].size()
-        axes.plot([low, high], [row, row], color=(colour := BLUE if low > 0 else GREY))
-        axes.plot(size, row, "o", color=colour)
-    axes.axvline(0, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(fitted.ranked)), [clipped(setting_text(name), 30) for name in fitted.ranked])
-    axes.set(xlabel="its best value over its worst (points)", ylim=(len(fitted.ranked) - 0.5, -0.5))
-    note = f"Fitted to {trials}, the curves explain {fitted.explained:.0%} of the variance of held-out ones."
-    return Plot(title, f"{note} Grey 95% intervals include zero, and the order among those means nothing.", [figure])
+def _pairs_chart(pairs: list[ScorePair], early: str, final: str) -> Chart:
+    groups = defaultdict(list)
+    for pair in sorted(pairs, key=lambda pair: pair.trial.kind == "control"):
+        name, colour = trial_group(pair.trial)
+        label = name if pair.trial.kind == "control" else "searched"
+        groups[label, colour].append(Points([pair.early], [pair.final], pair.trial.number))
+    series = [Series("dots", colour, dots, label, weight=1.2) for (label, colour), dots in groups.items()]
+    right, wrong = agreement(pairs)
+    caption = f"{right:,} of {counted(right + wrong, 'pair')} of trials were in their final order, and {wrong:,} not."
+    if not right + wrong:
+        caption = "Cannot tell: no two of these trials are far enough apart."
+    return Chart(Scale(early), Scale(final), series, caption=caption, width=4.2)
 
 
-def _parallel(record: Record) -> Plot:
+def parallel_plot(record: Record) -> Plot:
     space, searched = record.manifest.study.space, ranking.of_kind(record, "search")
-    complete, pruned = ranking.ranked(searched)[::-1], [trial for trial in searched if trial.state == "pruned"]
-    title = "Parallel coordinates"
+    complete, pruned = ranking.ranked(searched), [trial for trial in searched if trial.state == "pruned"]
+    title = "Each trial's settings"
     if len(space) < 2 or not complete:
         return Plot(title, "", [])
 
-    def lines(trials: list[Trial]) -> list[list[tuple[int, float]]]:
-        heights = ([_height(axis, trial.params.get(name)) for name, axis in space.items()] for trial in trials)
-        return [[(column, height) for column, height in enumerate(row) if not math.isnan(height)] for row in heights]
+    def lines(trials: list[Trial]) -> list[Points]:
+        return [line for line in (_across_axes(space, trial) for trial in trials) if line.x]
 
-    width = max(6.4, 0.9 * len(space) + 1)
-    figure, axes = panel(width, 3.5)
-    scale = ScalarMappable(Normalize(complete[0].score, complete[-1].score), colormaps["viridis"])
-    figure.colorbar(scale, ax=axes, label=f"final {SCORE}")
-    colours = scale.to_rgba(np.array([trial.score for trial in complete]))
-    axes.add_collection(LineCollection([*filter(None, lines(pruned))], colors=GREY, linewidths=0.5, alpha=0.4))
-    axes.add_collection(
-        LineCollection([line or [(0, math.nan)] for line in lines(complete)], colors=colours, linewidths=1.6)
-    )
-    backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
+    series = [Series("line", GREY, lines(pruned), "pruned", weight=0.5, opacity=0.5)]
+    bins = _by_score(complete)
+    for colour, trials in zip(shades(len(bins)), bins, strict=True):
+        label = " to ".join(dict.fromkeys(f"{trial.score:.2f}" for trial in (trials[-1], trials[0])))
+        series.append(Series("line", colour, lines(trials), label, weight=1.5))
+    uprights, labels = [], []
     for column, axis in enumerate(space.values()):
-        axes.axvline(column, color="black", linewidth=0.7)
+        uprights.append(Points([column, column], [0, 1]))
         for value in [axis.low, axis.high] if isinstance(axis, Range) else axis[:: math.ceil(len(axis) / 12)]:
-            text = clipped(value_text(value), 12)
-            axes.text(column + 0.03, _height(axis, value), text, fontsize=8, va="center", bbox=backing)
-    label_ticks(axes, range(len(space)), [setting_text(name) for name in space], width - 1.2)
-    axes.set(xlim=(-0.1, len(space) - 0.4), ylim=(-0.06, 1.06), yticks=[], frame_on=False)
-    note = "A line per trial, which passes by the axes that do not act in it."
-    if pruned:
-        note += " Pruned trials have no final score, and are grey."
-    return Plot(title, note, [figure])
+            labels.append(Points([column], [_height(axis, value)], text=clipped(value_text(value), 12)))
+    series += [Series("line", BLACK, uprights, weight=0.7), Series("text", BLACK, labels)]
+
+    width = max(7.5, 0.9 * len(space) + 1)
+    across = labelled_scale("", range(len(space)), [setting_text(name) for name in space], width - 0.6)
+    across.limits = -0.2, len(space) - 0.6
+    chart = Chart(across, Scale(ticks=[], limits=(-0.06, 1.06)), series, width=width, height=3.6)
+    return Plot(
+        title, "A line per trial, coloured by its final score. It skips settings without effect in it.", [chart]
+    )
+
+
+def _by_score(ranked: list[Trial]) -> list[list[Trial]]:
+    """The trials in bins of equal width, the lowest first. Empty bins are left out."""
+    scores = np.array([trial.score for trial in ranked])
+    bins = np.digitize(scores, np.linspace(scores.min(), scores.max(), _SHADES + 1)[1:-1])
+    return [[trial for trial, own in zip(ranked, bins, strict=True) if own == each] for each in np.unique(bins)]
+
+
+def _across_axes(space: dict[str, Axis], trial: Trial) -> Points:
+    line = Points([], [], trial.number)
+    for column, (name, axis) in enumerate(space.items()):
+        if contains(axis, trial.params.get(name)):
+            line.x.append(column)
+            line.y.append(round(_height(axis, trial.params.get(name)), 3))
+    return line
 
 
 def _height(axis: Axis, value: Any) -> float:
-    """A value's place on its axis, from 0 to 1; NaN for a value that the axis does not have."""
-    if not contains(axis, value):
-        return math.nan
+    """A value's place on its axis, from 0 to 1."""
     return axis.position(value) if isinstance(axis, Range) else axis.index(value) / max(1, len(axis) - 1)
 
 
-def _compute(record: Record) -> Plot:
-    ended = sorted(
-        (trial for trial in record.trials if trial.ended and trial.kind != "confirm"),
-        key=lambda trial: trial.ended or 0,
-    )
-    minutes = accumulate(trial.seconds / 60 for trial in ended)
-    points = [
-        (spent, trial.score)
+def compute_plot(record: Record) -> Plot:
+    title = "Best score against time spent"
+    ended = [trial for trial in record.trials if trial.ended and trial.kind != "confirm"]
+    ended.sort(key=lambda trial: trial.ended or 0)
+    minutes = list(accumulate(trial.seconds / 60 for trial in ended))
+    dots = [
+        Points([spent], [trial.results["select"].score], trial.number)
         for spent, trial in zip(minutes, ended, strict=True)
         if trial.kind == "search" and trial.state == "complete"
     ]
-    plot = Plot("Best score against compute", "The best of many noisy scores rises even when no trial is better.", [])
-    if points:
-        figure, axes = panel(4.4, 3.0)
-        spent, scores = np.array(points).T
-        total = sum(trial.seconds for trial in ended) / 60
-        axes.step([*spent, total], np.maximum.accumulate([*scores, 0]), where="post", color=BLUE, label="best so far")
-        axes.scatter(spent, scores, s=10, color=BLUE, alpha=0.5)
-        _draw_controls(axes, record)
-        axes.set(xlabel="worker minutes, controls included", ylabel=SCORE)
-        axes.set_xlim(left=0)
-        axes.xaxis.set_major_locator(MaxNLocator(5))
-        legend(figure)
-        plot.panels.append(figure)
-    return plot
-
-
-def _rungs(record: Record) -> Plot:
-    panels = []
-    for rung in record.manifest.study.rungs():
-        pairs = [
-            (trial.scores[rung], trial.score)
-            for trial in ranking.ranked(ranking.of_kind(record, "search"))
-            if rung in trial.scores
-        ]
-        if len(pairs) >= 2:
-            figure, axes = panel()
-            early, final = np.array(pairs).T
-            axes.scatter(early, final, s=16, color=BLUE)
-            varied = len(pairs) > 3 and np.ptp(early) and np.ptp(final)
-            title = f"rank correlation {spearmanr(early, final).statistic:.2f}, " if varied else ""
-            axes.set(xlabel=f"score at epoch {rung}", ylabel="final score", title=f"{title}{len(pairs)} trials")
-            axes.xaxis.set_major_locator(MaxNLocator(4))
-            panels.append(figure)
-    note = "Only trials that survived have a final score, so this cannot show a slow starter that was stopped."
-    return Plot("How well rungs predicted the end", note, panels)
-
-
-def _draw_controls(axes: Axes, record: Record) -> None:
-    for trial in ranking.ranked(ranking.of_kind(record, "control")):
-        colour, dashes = CONTROL_STYLES[trial.name]
-        axes.axhline(trial.results["select"].score, color=colour, linestyle=dashes, linewidth=1, label=trial.name)
+    if not dots:
+        return Plot(title, "", [])
+    stairs, best = Points([], []), dots[0].y[0]
+    for dot in dots:
+        stairs.x += dot.x * 2
+        stairs.y += [best, best := max(best, dot.y[0])]
+    stairs.x.append(minutes[-1])
+    stairs.y.append(best)
+    series = [Series("line", BLUE, [stairs], "best so far", weight=1.4), Series("dots", BLUE, dots, opacity=0.5)]
+    for control in ranking.ranked(ranking.of_kind(record, "control")):
+        level = Points([0, minutes[-1]], [control.results["select"].score] * 2, control.number)
+        series.append(Series("dashes", trial_group(control)[1], [level], control.name))
+    score = f"proxy {SCORE}" if record.manifest.study.search.proxy else SCORE
+    chart = Chart(Scale("minutes in workers, controls included"), Scale(score), series, width=6.4)
+    return Plot(title, "The best of many noisy scores rises even when no trial is better.", [chart])

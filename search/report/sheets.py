@@ -11,12 +11,16 @@ _NUMBER = re.compile(r"([-+]?[\d.]+)(?:e([-+]\d+))?")
 
 
 def as_csv(table: Table) -> str:
-    return "\ufeff" + csv_table(table.header, table.rows)  # with a byte-order mark, Excel reads it as UTF-8
+    """The margins get columns of their own, after the others, so that every cell is one number."""
+    columns = sorted({column for _, column in table.margins})
+    header = table.header + [f"{table.header[column]} ±" for column in columns]
+    rows = [row + [table.margins.get((place, i), "") for i in columns] for place, row in enumerate(table.rows)]
+    return "\ufeff" + csv_table(header, rows)  # with a byte-order mark, Excel reads it as UTF-8
 
 
 def as_markdown(table: Table) -> str:
     rule = ["---:" if numeric else "---" for numeric in _numeric(table)]
-    body = _cells(table, lambda cell: markdown_text(with_minus(cell)), "**{}**")
+    body = _cells(table, lambda cell: markdown_text(with_minus(cell)), "**{}**", " ± {}")
     return "".join(f"| {' | '.join(line)} |\n" for line in [[*map(markdown_text, table.header)], rule, *body])
 
 
@@ -31,7 +35,9 @@ def as_latex(table: Table) -> str:
             first += width
         lines += [" & ".join(cells) + r" \\", rules]
     lines += [" & ".join(map(latex_text, under_spans(table))) + r" \\", r"\midrule"]
-    lines += [" & ".join(row) + r" \\" for row in _cells(table, _latex_cell, r"\textbf{{\boldmath {}}}")]
+    lines += [
+        " & ".join(row) + r" \\" for row in _cells(table, _latex_cell, r"\textbf{{\boldmath {}}}", r"\,$\pm$\,{}")
+    ]
     return "\n".join(
         [
             f"% {table.title}. {table.note}",
@@ -62,14 +68,15 @@ def under_spans(table: Table) -> list[str]:
     return [title.removeprefix(table.over.get(column, "")).strip() for column, title in enumerate(table.header)]
 
 
-def _cells(table: Table, text_of: Callable[[str], str], bold: str) -> list[list[str]]:
-    return [
-        [
-            bold.format(text_of(cell)) if cell and (place, i) in table.best else text_of(cell)
-            for i, cell in enumerate(row)
-        ]
-        for place, row in enumerate(table.rows)
-    ]
+def _cells(table: Table, text_of: Callable[[str], str], bold: str, margin: str) -> list[list[str]]:
+    """The body in one format. `bold` and `margin` are that format's templates."""
+    body = [[text_of(cell) for cell in row] for row in table.rows]
+    for row, column in table.best:
+        if body[row][column]:
+            body[row][column] = bold.format(body[row][column])
+    for (row, column), half_width in table.margins.items():
+        body[row][column] += margin.format(half_width)
+    return body
 
 
 def _numeric(table: Table) -> list[bool]:

@@ -5,13 +5,13 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
+from cdcls.plotting import COLOURS, GREY
 from cdcls.score import mean_accuracy
 from search.kinds import kind_of
-from search.record import Record
-from search.report.drawing import Plot, clipped, label_ticks, legend, panel
-from search.wording.labels import setting_text, value_text
+from search.record import Record, Trial
+from search.report.charts import Chart, Plot, Points, Scale, Series, labelled_scale
+from search.wording.labels import value_text
 
 
 class Sweep(NamedTuple):
@@ -47,40 +47,54 @@ def sweep_plot(record: Record) -> Plot:
     targets: list[Any] = [name for name, info in record.manifest.targets.items() if "test" in info.parts]
     shown = [None, *targets] if len(targets) > 1 else [None]
     compared = kind_of(record).comparisons()
-    panels = [_panel(record, sweep, target) for sweep in sweeps_of(record) for target in shown if compared]
+    charts = [_chart(record, sweep, target) for sweep in sweeps_of(record) for target in shown if compared]
     note = (
         "Means over shots and seeds. A bar is the interval of an arm's paired difference, corrected for the number "
         "of comparisons. The arm differs detectably from the one it is compared with if the bar does not reach that "
-        "one's accuracy. Hollow arms have no such arm."
+        "one's accuracy. A ring is an arm that is compared with no other."
     )
-    return Plot("Accuracy against the setting", note, panels)
+    return Plot("Accuracy against the setting", note, charts)
 
 
-def _panel(record: Record, sweep: Sweep, target: str | None) -> Figure:
+def _chart(record: Record, sweep: Sweep, target: str | None) -> Chart:
     tested = kind_of(record).tested_groups()
     compared = {each.name: each for each in kind_of(record).comparisons() if each.target == target}
     numbers = sorted({number for arms in sweep.series.values() for number in arms.values()})
-    places = dict(zip(numbers, _places(numbers), strict=True))
-    figure, axes = panel(4.4, 3.0)
+    places, series = dict(zip(numbers, _places(numbers), strict=True)), []
     for index, (label, arms) in enumerate(sweep.series.items()):
         shift = (index - (len(sweep.series) - 1) / 2) * 0.012  # so that bars do not hide each other
-        colour, points = f"C{index}", []
+        colour, line, bars, dots, rings = COLOURS[index % len(COLOURS)], Points([], []), [], [], []
         for arm in filter(tested.__contains__, arms):
-            results = [trial.results["test"].accuracies for trial in tested[arm]]
-            x = places[arms[arm]] + shift
-            y = fmean(mean_accuracy({target: each[target]} if target else each) for each in results)
+            x, y = places[arms[arm]] + shift, _test_accuracy(tested[arm], target)
+            line.x.append(x)
+            line.y.append(y)
+            point = Points([x], [y], text=f"{arm}: {y:.2f}%")
             if found := compared.get(arm):
-                axes.vlines(x, y + found.low - found.difference, y + found.high - found.difference, colour, linewidth=1)
-            axes.plot(x, y, "o", color=colour, markersize=4.5, markerfacecolor=colour if found else "white", zorder=3)
-            points.append((x, y))
-        if points:
-            axes.plot(*np.transpose(points), color=colour, label=label if len(sweep.series) > 1 else None)
-    label_ticks(axes, list(places.values()), [value_text(number) for number in numbers], 3.6)
+                ends = np.clip([y + found.low - found.difference, y + found.high - found.difference], 0, 100)
+                bars.append(Points([x, x], ends.tolist()))
+                dots.append(point)
+            else:
+                rings.append(point)
+        series += [
+            Series("line", colour, bars),
+            Series("line", colour, [line] if line.x else [], label if len(sweep.series) > 1 else "", weight=1.4),
+            Series("dots", colour, dots, weight=1.2),
+            Series("rings", colour, rings, weight=1.2),
+        ]
+    swept = [arm for arms in sweep.series.values() for arm in arms]
+    references = dict.fromkeys(compared[arm].against for arm in swept if arm in compared)
+    outside = [arm for arm in references if arm not in swept]
+    if len(outside) == 1:
+        y = _test_accuracy(tested[outside[0]], target)
+        series.append(Series("dashes", GREY, [Points([0, 1], [y, y], text=f"{outside[0]}: {y:.2f}%")], outside[0]))
+    across = labelled_scale(sweep.setting, list(places.values()), [value_text(number) for number in numbers], 3.6)
     title = target or ("average" if len(record.manifest.targets) > 1 else "")
-    axes.set(xlabel=setting_text(sweep.setting), ylabel="test accuracy (%)", title=clipped(title, 44))
-    axes.set_ylim(*np.clip(axes.get_ylim(), 0, 100))
-    legend(figure)
-    return figure
+    return Chart(across, Scale("test accuracy (%)"), series, title)
+
+
+def _test_accuracy(seeds: list[Trial], target: str | None) -> float:
+    results = [trial.results["test"].accuracies for trial in seeds]
+    return fmean(mean_accuracy({target: each[target]} if target else each) for each in results)
 
 
 def _places(numbers: list[float]) -> list[float]:

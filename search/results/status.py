@@ -9,7 +9,9 @@ from search.kinds import kind_of
 from search.record import Record, Trial, ranking
 from search.results import tables
 from search.results.cautions import cautions
+from search.results.summary import next_steps, summary_of
 from search.results.transfer import leave_one_target_out
+from search.wording.next_steps import steps_text
 
 
 def status_of(record: Record) -> dict[str, Any]:
@@ -20,6 +22,7 @@ def status_of(record: Record) -> dict[str, Any]:
         "best": best.number if best else None,
         "answer": " ".join(kind_of(record).answer()),
         "cautions": cautions(record),
+        "next": [step._asdict() for step in next_steps(record)],
         "trials": [trial_status(trial) for trial in record.trials],
         "comparisons": [each.model_dump() for each in kind_of(record).comparisons()],
         "leave_one_target_out": [row._asdict() for row in leave_one_target_out(record)],
@@ -68,6 +71,8 @@ def status_text(record: Record, *, most_rows: int | None = 20) -> str:
         hidden = len(table.rows) - len(rows)
         more = f"\n… and {hidden} more: `cdcls status --all`" if hidden else ""
         blocks.append(f"{table.title}\n{text_table(table.header, rows)}{more}\n{textwrap.fill(table.note, 110)}")
-    blocks.append("\n".join(kind_of(record).answer()))
+    summary = summary_of(record)
+    blocks += ["\n".join(summary.lead), "\n".join(summary.details)]
     blocks.append("\n".join(f"Caution: {text}" for text in cautions(record)))
+    blocks.append(steps_text(summary.steps))
     return printable("\n\n".join(filter(None, blocks)))

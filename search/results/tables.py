@@ -8,6 +8,7 @@ from cdcls.schema import Settings
 from search.kinds import kind_of
 from search.record import Comparison, Record, Trial, ranking
 from search.results.transfer import CAVEAT, leave_one_target_out
+from search.study import Axis, Study
 from search.wording.labels import axis_text, score_text, setting_text, value_text
 from search.wording.sentences import coverage_text, level_text
 
@@ -21,12 +22,17 @@ class Table(NamedTuple):
     note: str = ""
     best: frozenset[tuple[int, int]] = frozenset()  # (row, column) of the cells to set in bold
     over: dict[int, str] = {}  # column → the start of its header, which neighbours may share as a line above
+    margins: dict[tuple[int, int], str] = {}  # (row, column) → the half-width of the cell's interval
 
 
 def all_tables(record: Record) -> dict[str, Table]:
     """The study's tables that have rows, the most telling first."""
     if kind_of(record).has_many_comparisons:
-        tables = {"arms": accuracies(record, "arm"), "contrasts": contrasts(record)}
+        tables = {
+            "arm-settings": arm_settings(record),
+            "arms": accuracies(record, "arm"),
+            "contrasts": contrasts(record),
+        }
     else:
         tables = {"accuracy": accuracies(record, "name")}
     tables |= {
@@ -41,32 +47,83 @@ def all_tables(record: Record) -> dict[str, Table]:
 
 
 def leaderboard(record: Record) -> Table:
-    def order(trial: Trial) -> tuple[object, ...]:
-        return (
-            trial.state != "complete",
-            trial.score is None,
-            -len(trial.curve) if trial.state == "pruned" else 0,
-            -(trial.score or 0),
-        )
-
-    def values(trial: Trial) -> list[str]:
-        own = {name: value for name, value in trial.settings.dotted().items() if name not in trial.untuned}
-        in_effect = {name: own[name] for name in own if name in trial.params or name not in (*study.space, *trial.tune)}
-        return [value_text(in_effect.get(name, "")) for name in shown]
-
     study, best = record.manifest.study, kind_of(record).best_trial()
     shown = [*kind_of(record).leaderboard_settings(), *study.tune]
-    trials = sorted((trial for trial in record.trials if trial.kind not in ("confirm", "lost")), key=order)
+    trials = sorted((trial for trial in record.trials if trial.kind not in ("confirm", "lost")), key=_standing)
     rows = [
-        [str(trial.number), trial.name, trial.state, str(len(trial.curve)), score_text(trial.score), *values(trial)]
+        [
+            str(trial.number),
+            trial.name,
+            trial.state,
+            str(len(trial.curve)),
+            score_text(trial.score),
+            *_setting_cells(record, trial, shown),
+        ]
         for trial in trials
     ]
     header = ["trial", "name", "state", "epochs", "score", *map(setting_text, shown)]
     winner = [row for row, trial in enumerate(trials) if best and trial.name == best.name and trial.state == "complete"]
-    note = "Scores are on selection images, after so many epochs. Only complete trials rank."
+    note = "A score is the accuracy (%) on the selection images, after so many epochs. Only complete trials rank."
     if study.search.proxy:
         note += " All these ran under the proxy, so their scores do not compare with the confirmed ones."
     return Table("Leaderboard", header, rows, note, _whole_rows(winner, header))
+
+
+def every_trial(record: Record) -> Table:
+    """All trials, confirmations too. Scores that do not compare have separate columns, so any order is fair."""
+    study, kind = record.manifest.study, kind_of(record)
+    shown = list(dict.fromkeys([*kind.leaderboard_settings(), *_set_by_arms(study), *study.tune]))
+    trials, rows = sorted(record.trials, key=_standing), []
+    for trial in trials:
+        final = trial.score if trial.state == "complete" else None
+        scores = [
+            None if trial.proxy else final,
+            final if trial.proxy else None,
+            trial.score if final is None else None,
+            trial.results["test"].score if "test" in trial.results else None,
+        ]
+        described = [str(trial.number), trial.name, trial.kind, trial.state, str(len(trial.curve))]
+        rows.append([*described, *map(score_text, scores), *_setting_cells(record, trial, shown)])
+    header = ["trial", "name", "kind", "state", "epochs", "score", "proxy", "early", "test", *map(setting_text, shown)]
+    filled = [column for column in range(len(header)) if any(row[column] for row in rows)]
+    header, rows = [header[column] for column in filled], [[row[column] for column in filled] for row in rows]
+
+    meanings = {
+        "score": "“score” is the final accuracy (%) on the selection images.",
+        "proxy": "“proxy” is the final accuracy on the selection images under the proxy.",
+        "early": "“early” is the last score of a trial that did not finish, and compares only at equal epochs.",
+        "test": "“test” is the accuracy on the test images.",
+    }
+    note = " ".join(meanings[title] for title in header if title in meanings)
+    winners = {seed.number for seed in kind.best_seeds()} | {seed.of for seed in kind.best_seeds()}
+    bold = [row for row, trial in enumerate(trials) if trial.number in winners]
+    return Table("Every trial", header, rows, note, _whole_rows(bold, header))
+
+
+def _standing(trial: Trial) -> tuple[object, ...]:
+    """Sorts complete trials first, those at full size before the proxy's, and pruned ones by how far they got."""
+    epochs = len(trial.curve) if trial.state == "pruned" else 0
+    return trial.state != "complete", trial.proxy, trial.score is None, -epochs, -(trial.score or 0)
+
+
+def _setting_cells(record: Record, trial: Trial, names: list[str]) -> list[str]:
+    """The trial's value of each setting. One that has no effect in it, or is yet to be tuned, stays empty."""
+    hidden = (record.manifest.study.space.keys() | trial.tune.keys()) - trial.params.keys() | trial.untuned.keys()
+    own = trial.settings.dotted()
+    return ["" if name in hidden else value_text(own.get(name, "")) for name in names]
+
+
+def arm_settings(record: Record) -> Table:
+    study = record.manifest.study
+    shown, against, rows = _set_by_arms(study), dict(study.pairs()), []
+    for arm in study.arms:
+        own = study.arm_settings(arm).dotted()
+        rows.append([arm, against.get(arm, ""), *(value_text(own.get(name, "")) for name in shown)])
+    return Table("Each arm's settings", ["arm", "compared with", *shown], rows, "All other settings are the same.")
+
+
+def _set_by_arms(study: Study) -> list[str]:
+    return list(dict.fromkeys(name for arm in study.arms for name in study.arm_values(arm)))
 
 
 def uneven(record: Record) -> Table:
@@ -151,29 +208,28 @@ def _target_text(target: str | None) -> str:
 
 
 def accuracies(record: Record, first_column: str) -> Table:
-    targets = [name for name, info in record.manifest.targets.items() if "test" in info.parts]
-    shots = record.manifest.study.evaluation.shots
-    averaged = {_target_text(name): [name] for name in targets} | ({"average": targets} if len(targets) > 1 else {})
-    columns = [(label, shot) for label in averaged for shot in shots]
-    rows = []
+    columns, rows = accuracy_columns(record), []
     for name, trials in kind_of(record).tested_groups().items():
         results = [trial.results["test"].accuracies for trial in trials]
-        means = [fmean(each[target][shot] for each in results for target in averaged[label]) for label, shot in columns]
+        means = [fmean(each[target][shot] for each in results for target in targets) for _, targets, shot in columns]
         rows.append([name, str(len(trials)), *map(score_text, means)])
-    header = [
-        first_column,
-        "seeds",
-        *(f"{label} {shot}-shot" for label, shot in columns),
-    ]
+    header = [first_column, "seeds", *(f"{label} {shot}-shot" for label, _, shot in columns)]
     best = frozenset(
         (place, column)
         for column in range(2, len(header))
         for place, row in enumerate(rows)
         if float(row[column]) == max(float(other[column]) for other in rows)
     )
-    over = {column: label for column, (label, _) in enumerate(columns, start=2)}
+    over = {column: label for column, (label, _, _) in enumerate(columns, start=2)}
     note = "Means over seeds. The highest in a column need not be detectably better: the paired differences tell."
-    return Table("Accuracy on the test images", header, rows, note, best, over)
+    return Table("Accuracy on the test images (%)", header, rows, note, best, over)
+
+
+def accuracy_columns(record: Record) -> list[tuple[str, list[str], int]]:
+    """Each column of accuracies: its label, the targets that it averages, and its shot."""
+    targets = [name for name, info in record.manifest.targets.items() if "test" in info.parts]
+    averaged = {_target_text(name): [name] for name in targets} | ({"average": targets} if len(targets) > 1 else {})
+    return [(label, averaged[label], shot) for label in averaged for shot in record.manifest.study.evaluation.shots]
 
 
 def published(record: Record) -> Table:
@@ -190,15 +246,31 @@ def published(record: Record) -> Table:
 def varied_settings(record: Record) -> Table:
     """What the short names in tables and figures stand for."""
     study, rows = record.manifest.study, []
-    of_arms = {name: [] for arm in study.arms for name in study.arm_values(arm)}  # type: ignore[var-annotated]
+    of_arms: dict[str, Axis] = {}
+    arms = [study.arm_settings(arm).dotted() for arm in study.arms]
+    for name in _set_by_arms(study):
+        values = (settings[name] for settings in arms if name in settings)
+        of_arms[name] = list({repr(value): value for value in values}.values())
     for name, axis in (study.space | study.tune | of_arms).items():
         group, _, key = name.partition(".")
         owner = getattr(study.trial, group)
         field = type(owner).model_fields.get(key) if isinstance(owner, Settings) else None
-        values = axis_text(axis) or "by arm"
+        tried = f"tuned: {axis_text(axis)}" if name in study.tune else axis_text(axis)
         meaning = " ".join(((field and field.description) or "").replace("`", "").split())
-        rows.append([setting_text(name), name, f"tuned: {values}" if name in study.tune else values, meaning])
+        rows.append([setting_text(name), name, tried, meaning])
     return Table("What is varied", ["name", "setting", "values", "meaning"], rows)
+
+
+def datasets(record: Record) -> Table:
+    manifest, rows = record.manifest, []
+    named = [("source", "training", manifest.source)] if manifest.source else []
+    named += [(name, manifest.study.targets[name].role, info) for name, info in manifest.targets.items()]
+    for name, role, info in named:
+        parts = info.parts.get("select"), info.parts.get("test")
+        counts = len(info.classes), info.images, *parts, info.groups, info.skipped_images
+        rows.append([name, role, *(str(count or "") for count in counts), info.fingerprint])
+    header = ["dataset", "role", "classes", "images", "select", "test", "groups", "skipped", "fingerprint"]
+    return Table("Data", header, rows, " ".join(f"{name}: {note}" for name, _, info in named for note in info.notes))
 
 
 def distinct_comparisons(record: Record) -> list[Comparison]:

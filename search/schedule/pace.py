@@ -91,7 +91,10 @@ class Pace:
             return 0
         search, searched = self.record.manifest.study.search, ranking.of_kind(self.record, "search")
         if len(ended := self._ended()) >= _ENOUGH_SEARCHED:
-            each = fmean(sum(seconds for _, seconds in trial.timings.values()) for trial in ended[-max(_RECENT, len(ended) // 2) :])
+            each = fmean(
+                sum(seconds for _, seconds in trial.timings.values())
+                for trial in ended[-max(_RECENT, len(ended) // 2) :]
+            )
             return each * (search.trials - len(searched))
 
         typical = typical_trial(self.record.manifest)

@@ -1,10 +1,9 @@
 """What a comparison with the baseline is evidence for. It credits a method only if nothing else differs."""
 
-import shlex
-
 from cdcls.errors import first_few
 from cdcls.settings import TrialSettings
 from search.record import Record, Trial
+from search.wording.next_steps import folder_text
 
 CD_CLS = "CD-CLS"
 _RANDOM_TOKEN = "a random CLS token"
@@ -27,7 +26,7 @@ def methods_in(settings: TrialSettings) -> list[str]:
 
 
 def credit_sentences(record: Record, trial: Trial, baseline: Trial, *, is_winner: bool) -> list[str]:
-    who, folder = "The winner" if is_winner else f"Trial {trial.number}", shlex.quote(str(record.folder))
+    who, folder = "The winner" if is_winner else f"Trial {trial.number}", folder_text(record)
     to_test_cd_cls = f"To test CD-CLS, run `cdcls ablate components --from {folder} --out NEW`."
     if not trial.settings.train.epochs:
         return [f"{who} was not trained, so it is no evidence for CD-CLS or any other training method.", to_test_cd_cls]

@@ -34,6 +34,11 @@ def params_text(params: dict[str, Any]) -> str:
     return " ".join(f"{setting_text(name)}={value_text(value)}" for name, value in params.items())
 
 
+def settings_text(params: dict[str, Any]) -> str:
+    """Settings under the names that a study file gives them."""
+    return ", ".join(f"{name}={value_text(value)}" for name, value in params.items())
+
+
 def duration_text(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:

@@ -17,14 +17,25 @@ def outlook(comparison: Comparison, verdict: Verdict) -> str:
     return f"That rules out a gain above {gain:.2f} and a loss above {loss:.2f}. {_what_settles(comparison, seeds)}"
 
 
+def seeds_to_settle(comparison: Comparison, seeds: int) -> int | None:
+    """About how many seeds would settle a comparison that has `seeds` now. None if the images leave them no room."""
+    allowed, of_images, of_seeds = _variances(comparison)
+    if not of_seeds or of_images >= allowed / 2 or of_images + of_seeds >= _OUT_OF_REACH * allowed:
+        return None
+    return max(seeds + 2, math.ceil(seeds * of_seeds / (allowed - of_images)))  # few seeds also widen t
+
+
+def _variances(comparison: Comparison) -> tuple[float, float, float]:
+    """The variance at which the difference would be detected, and the present ones of images and of seeds."""
+    return (comparison.difference / _ERRORS_TO_DETECT) ** 2, comparison.images_error**2, comparison.seeds_error**2
+
+
 def _what_settles(comparison: Comparison, seeds: int) -> str:
-    """A sentence on the seeds or images that would settle a comparison. Seeds do if the images leave them room."""
-    allowed = (comparison.difference / _ERRORS_TO_DETECT) ** 2
-    of_images, of_seeds = comparison.images_error**2, comparison.seeds_error**2
+    """A sentence on the seeds or images that would settle a comparison."""
+    allowed, of_images, of_seeds = _variances(comparison)
     if of_images + of_seeds >= _OUT_OF_REACH * allowed:
         return f"A difference this small would take over {_OUT_OF_REACH} times the seeds and images to settle."
-    if of_seeds and of_images < allowed / 2:
-        needed = max(seeds + 2, math.ceil(seeds * of_seeds / (allowed - of_images)))  # few seeds also widen t
+    if needed := seeds_to_settle(comparison, seeds):
         return f"If the difference is as measured, about {needed} seeds would settle it."
     times = max(2, math.ceil((of_images + of_seeds) / allowed))
     and_seeds = f", and {times * seeds} seeds," if of_seeds > allowed / 4 else ""

@@ -6,55 +6,95 @@ from search.record import Comparison, Record, Trial, Verdict, ranking
 from search.record.entries import STOCK_CONTROLS
 from search.wording.credit import credit_sentences
 from search.wording.early_scores import proxy_sentence
-from search.wording.labels import params_text
-from search.wording.sentences import ONE_SEED, interval_text, tuned_values, uneven_sentences, verdict_text
+from search.wording.labels import duration_text, settings_text
+from search.wording.names import CONTROLS, Names
+from search.wording.sentences import (
+    ONE_SEED,
+    certainty_sentence,
+    interval_text,
+    lead_text,
+    tuned_values,
+    uneven_sentences,
+    verdict_text,
+)
 
 
 def search_answer(record: Record, best: Trial, verdict: Verdict | None) -> list[str]:
     """Who won, by how much against each control, and what that is evidence for."""
-    winner = ranking.original(record, best)
+    winner, names = ranking.original(record, best), Names(CONTROLS)
     is_control, is_tested = winner.kind == "control", verdict and verdict.winner and verdict.comparisons is not None
-    if is_tested:
-        sentences = [f"The winner is {_described(winner)}."]
+    if verdict and is_tested:
+        who = f"{'not a searched trial, but ' if is_control else ''}{_described(winner, names)}"
+        sentences = [f"The winner is {who}.", _lead_sentences(record, verdict, winner, names)]
     else:
-        score = f"{best.score:.2f} on the selection images"
-        sentences = [f"Best so far: {_described(winner)}, with {score}. It is not yet confirmed or tested."]
+        sentences = [f"Best so far: {_described(winner, names)}.", _so_far_sentences(best)]
+    if record.manifest.cuts.search_ended:
+        sentences.append(_budget_sentence(record))
     if is_control:
+        if tuned := tuned_values(winner):
+            sentences.append(f"Tuning chose that control's features and head: {settings_text(tuned)}.")
         sentences += _why_a_control(record, winner, verdict)
     if verdict and is_tested:
         sentences.append(_scores_sentence(record, verdict, winner))
-        sentences += _comparison_sentences(record, winner, verdict)
+        sentences += _comparison_sentences(record, winner, verdict, names)
         sentences += _gain_sentences(record, verdict.overall)
         if is_control:
-            sentences += _best_searched_sentences(record, verdict)
+            sentences += _best_searched_sentences(record, verdict, names)
         if winner.proxy:
             sentences.append(proxy_sentence(record))
     return sentences + uneven_sentences([best])
 
 
-def _described(trial: Trial) -> str:
-    if trial.kind != "control":
-        return f"trial {trial.number} ({params_text(trial.params) or 'the fixed settings'})"
-    if tuned := tuned_values(trial):
-        return f"the {trial.name} control ({params_text(tuned)})"
-    return f"the {trial.name} control"
+def _described(trial: Trial, names: Names) -> str:
+    if trial.kind == "control":
+        return f"the control {names.introduce(trial.name)}"
+    return f"trial {trial.number} ({settings_text(trial.params) or 'the fixed settings'})"
 
 
-def _comparison_sentences(record: Record, trial: Trial, verdict: Verdict) -> list[str]:
+def _lead_sentences(record: Record, verdict: Verdict, winner: Trial, names: Names) -> str:
+    """The winner's lead over the control that comes closest to it, and how sure that is."""
+    own = [each for each in verdict.overall if each.name == winner.name]
+    if not own:
+        return "It was not compared with a control on test images, so its lead may be luck."
+    closest = min(own, key=lambda each: each.difference)
+    accuracy = ranking.test_score(record, verdict.groups[winner.name])
+    rival = "the best other control" if winner.kind == "control" else "the best control"
+    return (
+        f"Its accuracy on the test images is {accuracy:.2f}%, which is {lead_text(closest)} {rival}, "
+        f"{names.introduce(closest.against)}. {certainty_sentence(closest)}"
+    )
+
+
+def _so_far_sentences(best: Trial) -> str:
+    proxy = ", under the proxy" if best.proxy else ""
+    return (
+        f"Its accuracy on the selection images is {best.score:.2f}%{proxy}. "
+        "It is not yet confirmed or tested, so its lead may be luck."
+    )
+
+
+def _budget_sentence(record: Record) -> str:
+    search, tried = record.manifest.study.search, len(ranking.of_kind(record, "search"))
+    budget = duration_text(search.budget or 0)
+    return f"The budget of {budget} ended the search after {tried} of {counted(search.trials, 'trial')}."
+
+
+def _comparison_sentences(record: Record, trial: Trial, verdict: Verdict, names: Names) -> list[str]:
     own = [each for each in verdict.overall if each.name == trial.name]
-    sentences = [f"Against {each.against}: {verdict_text(each, verdict)}" for each in own]
+    against = "Against" if trial.name == verdict.winner else f"Trial {trial.number} against"
+    sentences = [f"{against} {names.introduce(each.against)}: {verdict_text(each, verdict)}" for each in own]
     for control in ranking.of_kind(record, "control"):
         if control.name == "baseline" and any(each.against == "baseline" for each in own):
             sentences += credit_sentences(record, trial, control, is_winner=trial.name == verdict.winner)
     return sentences
 
 
-def _best_searched_sentences(record: Record, verdict: Verdict) -> list[str]:
+def _best_searched_sentences(record: Record, verdict: Verdict, names: Names) -> list[str]:
     for trial in ranking.of_kind(record, "search"):
         score = ranking.test_score(record, verdict.groups.get(trial.name, []))
         if score is not None:
-            scored = f"The best searched finalist, {_described(trial)}, has {score:.2f} on the test images."
-            return [scored, *_comparison_sentences(record, trial, verdict)]
+            scored = f"The best searched finalist, {_described(trial, names)}, has {score:.2f} on the test images."
+            return [scored, *_comparison_sentences(record, trial, verdict, names)]
     return []
 
 
@@ -95,7 +135,7 @@ def _scores_sentence(record: Record, verdict: Verdict, winner: Trial) -> str:
     assert verdict.winner
     numbers = verdict.groups[verdict.winner]
     trials = [record.trials[number] for number in numbers]
-    text = f"It scored {winner.score:.2f} {'under the proxy' if winner.proxy else 'in the search'}"
+    text = f"The winner scored {winner.score:.2f} {'under the proxy' if winner.proxy else 'in the search'}"
     if trials[0].kind == "confirm" and len(trials) > 1:
         text += f", {ranking.mean_score(trials):.2f} over {len(trials)} fresh seeds"
     elif trials[0].kind == "confirm":

@@ -19,6 +19,22 @@ def verdict_text(comparison: Comparison, verdict: Verdict) -> str:
     return text
 
 
+def lead_text(comparison: Comparison) -> str:
+    """The words between a comparison's two sides, such as "1.20 points above"."""
+    if not comparison.difference:
+        return "the same as"
+    return f"{abs(comparison.difference):.2f} points {'above' if comparison.difference > 0 else 'below'}"
+
+
+def certainty_sentence(comparison: Comparison) -> str:
+    interval = (
+        f"the {level_text(comparison)} interval of the difference, {comparison.low:+.2f} to {comparison.high:+.2f}"
+    )
+    if comparison.is_open:
+        return f"Either of the two could be the better one: {interval}, includes zero."
+    return f"That is unlikely to be chance: {interval}, lies {'above' if comparison.low > 0 else 'below'} zero."
+
+
 def coverage_text(verdict: Verdict | None) -> str:
     """The sources of variation that a verdict's intervals account for."""
     if verdict and verdict.varies_seeds:

@@ -238,7 +238,7 @@ def test_the_command_runs_an_ablation_on_a_searchs_data(searched, tmp_path, monk
         "trial.train.epochs=1",
     ]
     ended = cli("ablate", "redraw", "--from", searched.folder, "--out", tmp_path / "out", *toy)
-    assert "Beside the paper" in ended.out and "redrawn against frozen" in ended.out
+    assert "Beside the paper" in ended.out and "The best arm on" in ended.out and "“redrawn” (" in ended.out
     assert [run.data.tags["kind"] for run in mlflow_runs(tmp_path / "out")[2]] == ["arm"] * 4
     cli("export", tmp_path / "out", "--out", tmp_path / "model")
 

@@ -35,7 +35,7 @@ def test_only_the_lucky_arm_gets_seeds_whatever_the_test_images(toys, plenty, tm
     study = write_study(tmp_path / "s.yaml", toys, changes, arms=arms, targets={"near": str(target)})
     record = run_here(study, tmp_path / "first")
     assert counts(record) == {"stock": 1, "lucky": 4, "steady": 3} and len(record.manifest.verdicts) == 1
-    assert "3 to 4 seeds an arm" in kind_of(record).answer()[0]
+    assert "3 to 4 seeds an arm" in kind_of(record).answer()[2]
     assert len(run_here(study, tmp_path / "first").trials) == 8
 
     pool = launch_here(study, tmp_path / "probe")[1].pools("test")["near"]

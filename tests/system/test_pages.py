@@ -1,26 +1,38 @@
 """The report and MLflow's UI, in a real browser."""
 
 import csv
+import itertools
 import os
+import re
+import shlex
 import shutil
 import signal
 import socket
+import statistics
 import subprocess
 import sys
 import threading
 import time
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import search.report.page
+import search.report.refresher
+from cdcls.model import Export
 from search.kinds import kind_of
-from search.record import Record, driver_lock
+from search.launch import driver
+from search.launch.driver import drive
+from search.record import Record, driver_lock, ranking
 from search.report.refresher import ReportRefresher
-from tests.toys import COMMAND, cli, command, mlflow_runs, run_here, wait_for, write_study
+from search.schedule.coordinator import Coordinator
+from search.wording.names import CONTROLS
+from tests.toys import COMMAND, cli, command, mlflow_runs, run_here, wait_for, without_ray, write_study
 
 # Root may write anywhere, unless it gives up the right to.
 BOUND_BY_PERMISSIONS = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
@@ -38,81 +50,229 @@ def browser():
         yield playwright.chromium.launch(executable_path=path, args=[loopback_only])
 
 
-def open_report(browser, path, width=1200, now=None):
-    page, trouble = browser.new_page(viewport={"width": width, "height": 900}), []
-    page.on("console", lambda message: trouble.append(message.text))
-    page.on("pageerror", trouble.append)
-    page.on("dialog", trouble.append)
-    page.on("request", lambda request: request.url.startswith(("data:", "file:")) or trouble.append(request.url))
-    if now is not None:
-        page.add_init_script(f"Date.now = () => {1000 * now}")
+def open_report(browser, path, width=1200):
+    """The page, with every chart drawn. A missing file is no trouble: the page looks for news that may not be there."""
+    page = browser.new_page(viewport={"width": width, "height": 900})
+    page.trouble = []
+    page.on("console", lambda message: "ERR_FILE_NOT_FOUND" in message.text or page.trouble.append(message.text))
+    page.on("pageerror", lambda error: page.trouble.append(error))
+    page.on("dialog", lambda dialog: page.trouble.append(dialog))
+    page.on("request", lambda request: request.url.startswith(("data:", "file:")) or page.trouble.append(request.url))
     page.goto(f"file://{path}")
-    assert not trouble
-    assert all(page.evaluate("[...document.images].map(image => image.naturalWidth > 200)"))
+    for chart in page.locator("main .chart").all():
+        chart.evaluate("box => box.scrollIntoView()")
+        expect(chart.locator(".trace").first).to_be_attached()
+    assert not page.trouble
     assert page.evaluate("document.documentElement.scrollWidth") <= width
     return page
 
 
-def test_the_report_gives_the_answer_and_links_to_its_files(browser, searched, tmp_path):
-    path = Path(cli("report", searched.folder, "--out", tmp_path).out.strip())
-    open_report(browser, path, width=380).close()
-    page = open_report(browser, path)
+@pytest.fixture(scope="module")
+def report(searched, tmp_path_factory):
+    return Path(cli("report", searched.folder, "--out", tmp_path_factory.mktemp("report")).out.strip())
+
+
+def column(page, table, title):
+    """The cells of a column, in the rows that are shown."""
+    place = 1 + page.locator(f"#{table} th").all_inner_texts().index(title)
+    return page.locator(f"#{table} tbody tr:not([hidden]) td:nth-child({place})").all_text_contents()
+
+
+def point_at(page, chart, x, y):
+    """Move the mouse to these values in a chart."""
+    (box := page.locator(f"#{chart}")).scroll_into_view_if_needed()
+    (left, right), (bottom, top) = box.evaluate("box => [box.layout.xaxis.range, box.layout.yaxis.range]")
+    area = box.locator(".nsewdrag").bounding_box()
+    across, down = (x - left) / (right - left), (top - y) / (top - bottom)
+    page.mouse.move(area["x"] + across * area["width"], area["y"] + down * area["height"])
+
+
+def test_the_report_opens_with_the_sentences_of_status_and_links_to_its_files(browser, searched, report):
+    page, status = open_report(browser, report, width=380), cli("status", searched.folder).out
     expect(page.locator("#answer")).to_contain_text("The winner is")
-    expect(page.locator("#leaderboard tr.best td").first).to_have_text(str(kind_of(searched).best_trial().of))
-    assert {"Paired differences", "What each axis does", "Parallel coordinates", "Learning curves"} <= set(
-        page.evaluate("[...document.images].map(image => image.alt)")
-    )
-    linked = page.evaluate("[...document.links].map(link => link.getAttribute('href'))")
-    assert {tmp_path / link for link in linked} == {tmp_path / "report", *(tmp_path / "report").iterdir()}
-    for table, title, column in (("leaderboard", "λ", 6), ("comparisons", "95% low", 5)):
+    sentences = page.locator("#answer p, #details li, #next p, #next pre").all_text_contents()
+    assert len(sentences) > 8 and all(text in status.replace("`", "") for text in sentences)
+    text = page.locator("main").inner_text()
+    for control in ("baseline", "untrained"):
+        assert text.partition(control)[2].startswith(f"” ({CONTROLS[control]})")
+    assert "±" in page.locator("#accuracy tbody td").nth(2).inner_text()
+
+    linked = page.evaluate("[...document.querySelectorAll('main a')].map(link => link.getAttribute('href'))")
+    files = report.with_suffix("")
+    assert {report.parent / link for link in linked} == {files, *files.iterdir()} - {files / "live"}
+    page.close()
+
+
+def test_a_trial_can_be_followed_from_its_curve_to_its_export(browser, searched, report, tmp_path, monkeypatch):
+    page = open_report(browser, shutil.copy(report, tmp_path / "alone.html"))
+    drawn = [each for each in searched.trials if each.kind != "confirm" and {1, 3} <= each.scores.keys()]
+    halfway = {each.number: (each.scores[1] + each.scores[3]) / 2 for each in drawn}
+
+    def room(trial):
+        return min(abs(halfway[trial.number] - score) for number, score in halfway.items() if number != trial.number)
+
+    trial = max(drawn, key=room)
+    point_at(page, "curves-chart-0", 2, halfway[trial.number])  # no score was taken at this epoch
+    expect(page.locator(".hovertext tspan tspan").first).to_have_text(re.compile(rf"^Trial {trial.number}\b"))
+    page.mouse.down()
+    page.mouse.up()
+    panel = page.locator("#trial")
+    expect(panel.locator(".fate")).to_contain_text(f"finished with {trial.score:.2f}")
+    settings = dict(row.split("\t") for row in panel.locator("> table tr").all_inner_texts())
+    assert {name: settings[name] for name in trial.params} == {name: str(value) for name, value in trial.params.items()}
+    curve = panel.locator(".chart").first.evaluate("box => box.data[1].y")
+    assert curve == pytest.approx(list(trial.scores.values()), abs=0.001)
+    marked = "box => box.data.at(-1).marker.color === CHOSEN && box.data.at(-1).customdata"
+    assert wait_for(lambda: page.locator("#curves-chart-0").evaluate(marked)) == [trial.number]
+    expect(page.locator("tr.chosen td").first).to_have_text(str(trial.number))
+
+    pruned = next(each for each in searched.trials if each.state == "pruned")
+    monkeypatch.chdir(tmp_path)
+    for each, fate in ((ranking.original(searched, kind_of(searched).best_trial()), "won"), (pruned, "stopped early")):
+        page.locator(f'tr[data-trial="{each.number}"]').click()
+        expect(panel.locator(".fate")).to_contain_text(fate)
+        with without_ray():
+            for line in panel.locator(".command").inner_text().split(" && "):
+                printed = cli(*shlex.split(line)[1:]).out
+        assert Export.open(Path(printed.strip())).settings == each.settings
+    page.reload()
+    expect(panel.locator("h2")).to_have_text(f"Trial {pruned.number}")
+    assert not page.trouble
+    page.close()
+
+
+def test_the_table_has_every_trial_and_sorts_and_filters(browser, searched, report):
+    page = open_report(browser, report)
+    assert sorted(map(int, column(page, "trials", "trial"))) == list(range(len(searched.trials)))
+    assert page.locator("#trials-grid").evaluate("box => box.scrollHeight === box.clientHeight")
+    for table, title in (("trials", "λ"), ("trials", "lr_scale"), ("comparisons", "95% low")):
         page.locator(f"#{table}").get_by_role("button", name=title).click()
-        cells = page.locator(f"#{table} tbody td:nth-child({column})").all_inner_texts()
-        shown = [float(text.replace("−", "-")) for text in cells if text]
-        assert shown == sorted(shown, reverse=True) and len(shown) > 3 and "-" not in "".join(cells)
+        shown = [float(text.replace("−", "-")) for text in column(page, table, title) if text]
+        assert shown == sorted(shown, reverse=True) and len(shown) > 3
+
+    limit = round(statistics.median(trial.score for trial in ranking.ranked(searched.trials)), 2) - 0.005
+    for query, holds in {
+        "PRUNED": lambda trial: trial.state == "pruned",
+        "kind = search cls.block=2": lambda trial: trial.kind == "search" and trial.params["cls.block"] == 2,
+        f"score>{limit}": lambda trial: trial.state == "complete" and trial.score > limit,
+        "kind!=search": lambda trial: trial.kind != "search",
+        "": lambda trial: True,
+    }.items():
+        page.get_by_label("Filter the trials").fill(query)
+        expected = [trial.number for trial in searched.trials if holds(trial)]
+        assert sorted(map(int, column(page, "trials", "trial"))) == expected and expected
+    page.get_by_label("Filter the trials").fill("scor>1")
+    expect(page.locator("#filter-count")).to_contain_text("No column is called “scor”. Choose from: trial, name")
+    page.close()
 
 
-def drawing_for_ever_once_told(told):
-    def draw(record):
-        while told.is_set():
-            yield "plot", time.sleep(0.01)
-
-    return draw
+@pytest.fixture
+def quick_heartbeat(monkeypatch):
+    monkeypatch.setattr(search.report.page, "HEARTBEAT", 0.4)
 
 
-def test_the_page_follows_a_running_study_and_does_not_outlive_it(browser, searched, tmp_path, monkeypatch):
-    monkeypatch.setattr(search.report.page, "HEARTBEAT", 0.2)
-    monkeypatch.setattr(search.report.page, "draw", drawing_for_ever_once_told(told := threading.Event()))
+def search_here(*arguments, after_reports=(), status=0):
+    """`cdcls search` with its report and MLflow, but without Ray. It calls a function after so many reports."""
+    handle_report, count, calls = Coordinator.handle_report, itertools.count(1), dict(after_reports)
+
+    def handle(*report):
+        result = handle_report(*report)
+        calls.get(next(count), lambda: None)()
+        return result
+
+    with patch.object(Coordinator, "handle_report", handle), patch.object(driver, "drive", partial(drive, ray=False)):
+        cli("search", *arguments, status=status)
+
+
+def test_an_open_page_follows_an_interrupt_and_an_extension(browser, toys, tmp_path, quick_heartbeat, monkeypatch):
+    monkeypatch.setattr(search.report.refresher, "_REST", 1)
+    changes = {"search.trials": 2, "search.early_stopping": "none", "trial.train.epochs": 2}
+    study = write_study(tmp_path / "study.yaml", toys, changes, space={"train.lr": {"low": 0.01, "high": 0.1}})
+    out, pages = tmp_path / "out", []
+
+    def read_and_interrupt():
+        wait_for((out / "report.html").exists)
+        pages.append(page := open_report(browser, out / "report.html"))
+        expect(page.locator("#state")).to_have_text("in progress")
+        expect(page.locator("#answer")).to_contain_text("Best so far")
+        page.evaluate("window.neverReloaded = true")
+        page.locator("#trials").get_by_role("button", name="trial", exact=True).click()
+        page.locator('tr[data-trial="1"]').click()
+        page.locator("#study summary").click()
+        page.get_by_label("Filter the trials").fill("complete")
+        page.evaluate("document.getElementById('reproduce').scrollIntoView()")
+        signal.raise_signal(signal.SIGINT)
+
+    def expect_the_record_and_the_readers_place(state):
+        (page,), record = pages, Record.open(out)
+        expect(page.locator("#state")).to_have_text(state)
+        complete = [trial.number for trial in record.trials if trial.state == "complete"]
+        assert [*map(int, column(page, "trials", "trial"))] == complete[::-1]
+        assert page.evaluate("window.neverReloaded && document.activeElement.id") == "filter"
+        assert page.locator("#reproduce").bounding_box()["y"] == pytest.approx(0, abs=2)
+        expect(page.locator("#study pre")).to_be_visible()
+        expect(page.locator("#trial h2")).to_have_text("Trial 1: paper")
+        assert not page.trouble
+
+    search_here(study, "--out", out, after_reports={5: read_and_interrupt}, status=130)
+    expect_the_record_and_the_readers_place("interrupted")
+    (page,) = pages
+    in_progress = {1: lambda: expect(page.locator("#state")).to_have_text("in progress")}
+    search_here(*shlex.split(page.locator("#next pre").inner_text())[2:], after_reports=in_progress)
+    expect_the_record_and_the_readers_place("finished")
+    expect(page.locator("#answer")).to_contain_text("The winner is")
+
+    def expect_no_old_result():
+        expect(page.locator("#answer")).to_contain_text("Best so far")
+        expect(page.locator("#differences, #accuracy")).to_have_count(0)
+        assert not (out / "report/differences.pdf").exists()
+
+    search_here(*shlex.split(page.locator("#next pre").last.inner_text())[2:], after_reports={1: expect_no_old_result})
+    expect_the_record_and_the_readers_place("finished")
+    page.locator("#curves").scroll_into_view_if_needed()
+    searched = {trial.number for trial in ranking.of_kind(Record.open(out), "search")}
+    drawn = "box => box.data?.flatMap(trace => trace.customdata) ?? []"
+    assert len(searched) == 4 and wait_for(lambda: searched <= set(page.locator("#curves-chart-0").evaluate(drawn)))
+    page.close()
+
+
+def test_a_page_keeps_the_time_of_its_content_and_does_not_outlive_its_study(
+    browser, searched, tmp_path, quick_heartbeat
+):
     record, path = run_here(searched.manifest.study, tmp_path / "out", reports=0), tmp_path / "out/report.html"
     (tmp_path / "out/report").mkdir()
     (tmp_path / "out/report/old.csv").touch()
     with driver_lock(record.folder):
         record.manifest.state = record.trials[0].state = "running"
         record.save_manifest()
+        record.save_trial(record.trials[0])
         (refresher := ReportRefresher(record.folder)).start()
         wait_for(path.exists)
-        page = open_report(browser, path, now=0)
+        page = open_report(browser, path)
+        written = page.locator("#read-at").inner_text()
+        time.sleep(1.5)  # the page itself is now too old to count as a sign of life
         expect(page.locator("#state")).to_have_text("in progress")
-        record.save_trial(record.trials[0])
-        expect(page.locator("#leaderboard")).to_contain_text("unfinished")  # by reloading itself
-        page.close()
-        told.set()
-        refresher.trial_changed(0)
-        time.sleep(1)
+        expect(page.locator("#read-at")).to_have_text(written)
         refresher.finish(Record.open(record.folder), hurried=True)  # what a kill leaves, too
     assert "report" not in [thread.name for thread in threading.enumerate()]
-    expect(open_report(browser, path, now=time.time() + 10).locator("#state")).to_contain_text("silent since")
-    assert not any("running" in file.read_text() for file in [path, *(tmp_path / "out/report").iterdir()])
+    expect(page.locator("#state")).to_contain_text("silent since")
+    assert "running" not in page.locator("main").inner_text()
+    assert not any("running" in file.read_text() for file in (tmp_path / "out/report").glob("*.*"))
     assert not (tmp_path / "out/report/old.csv").exists()
+    page.close()
 
 
 def test_names_stay_text_everywhere(browser, toys, tmp_path):
     arms = {name: {"cls.block": block} for block, name in enumerate(AWKWARD, start=1)}
     targets = {"a@b (c)": str(toys.near), "a%b [c]": str(toys.far)}
     run_here(write_study(tmp_path / "study.yaml", toys, arms=arms, targets=targets, seeds=1), out := tmp_path / "out")
-    assert (
-        open_report(browser, cli("report", out).out.strip()).locator("#arms tbody td:first-child").all_inner_texts()
-        == AWKWARD
-    )
+    page = open_report(browser, cli("report", out).out.strip())
+    assert column(page, "arms", "arm") == column(page, "arm-settings", "arm") == AWKWARD
+    assert page.locator("#curves .legendtext").all_text_contents() == AWKWARD
+    page.locator('tr[data-trial="1"]').click()
+    expect(page.locator("#trial h2")).to_contain_text(Record.open(out).trials[1].name)
+    assert not page.trouble
+    page.close()
     assert [row[0] for row in csv.reader((out / "report/arms.csv").read_text("utf-8-sig").splitlines())] == [
         "arm",
         AWKWARD[0],
