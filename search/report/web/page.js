@@ -29,7 +29,7 @@ function start(firstData, folder, pollSeconds) {
 
 // A page that was sent on without its folder never hears any news, and gives up after a few tries.
 function poll(seconds, triesLeft) {
-  showState();
+  keepingPlace(showState);
   if (!hasHeardNews && !triesLeft) return;
   load("news.js");
   setTimeout(poll, 1000 * seconds, seconds, Math.max(0, triesLeft - 1));
@@ -114,22 +114,30 @@ function onNews(news) {
   if (news.study !== data.news.study) return;
   hasHeardNews = true;
   data.news.aliveUntil = news.aliveUntil;
-  showState();
+  keepingPlace(showState);
   if (news.readAt > data.news.readAt) load("content.js");
 }
 
 // Called by live/content.js.
 function onContent(html, newData) {
   if (newData.news.study !== data.news.study || newData.news.readAt <= data.news.readAt) return;
-  const places = scrollY > 0 ? [...main.children].map(section => [section.id, section.getBoundingClientRect()]) : [];
   const scrolled = [...main.querySelectorAll(".scroll")].map(box => [box.id, box.scrollLeft]);
   data = newData;
   staleCharts.clear();
-  replaceSections(element("template", { innerHTML: html }).content);
-  show();
+  keepingPlace(() => {
+    replaceSections(element("template", { innerHTML: html }).content);
+    show();
+  });
   for (const [id, left] of scrolled) document.getElementById(id)?.scrollTo({ left });
+}
+
+// Make a change, and scroll so that the first section in view stays where it was.
+function keepingPlace(change) {
+  const places = scrollY > 0 ? [...main.children].map(section => [section.id, section.getBoundingClientRect()]) : [];
+  change();
   const [id, before] = places.find(([id, { bottom }]) => bottom > 0 && document.getElementById(id)) ?? [];
-  if (id) scrollBy(0, document.getElementById(id).getBoundingClientRect().top - before.top);
+  const moved = id ? document.getElementById(id).getBoundingClientRect().top - before.top : 0;
+  if (moved) scrollBy(0, moved);
 }
 
 // Sections that did not change stay as they are. A changed one takes over its open parts and its drawn charts.
