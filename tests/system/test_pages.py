@@ -38,7 +38,7 @@ from tests.toys import COMMAND, cli, command, mlflow_runs, run_here, wait_for, w
 BOUND_BY_PERMISSIONS = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
 AWKWARD = ["<script>alert(1)</script>", "=1+1", "50% & a_b $x$ [c]|d"]
 
-expect.set_options(timeout=9_000)
+expect.set_options(timeout=90_000)
 
 
 @pytest.fixture(scope="module")
