@@ -1,4 +1,4 @@
-"""Every setting of a trial and of its evaluation. The docstrings are the source of docs/settings.md."""
+"""Every setting of a trial and of its evaluation. The docstrings are the source of docs/reference/settings.md."""
 
 import re
 from typing import Annotated, Any, Literal, Self

@@ -1,4 +1,4 @@
-# Features and head on an untrained backbone. docs/results.md has the outcome.
+# Features and head on an untrained backbone. docs/figures.md has the outcome.
 extends: best
 model: facebook/dinov2-small
 targets:

@@ -1,14 +1,15 @@
 # cdcls search demo --out runs/demo
 #
-# Four to seven minutes on two cores. It downloads only the backbone: the images come from installed packages.
-description: Printed letters to handwritten digits. It shows the workflow, not the method's merit.
+# It downloads only the backbone: the images come from installed packages. The task was chosen because training on
+# its source helps on its target, so that the settings matter. The images are tiny, so that it takes minutes.
+description: From printed letters to handwritten digits, both of 8 × 8 pixels, on the paper's backbone.
 
-source: builtin:letters
+source: builtin:coarse-letters
 targets:
   digits: builtin:digits
 
 trial:
-  backbone: {name: facebook/dinov2-small, image_size: 56}
+  backbone: {name: vit_small_patch16_224.dino, image_size: 32}
   train: {epochs: 3, batch_size: 64, backbone_lr_scale: 0.01}
 evaluation: {episodes: 500}
 
@@ -17,11 +18,6 @@ space:
   domains.count: [1, 2, 4, 8, classes]
   domains.lr_scale: {low: 1e-6, high: 1, log: true}
   cls.block: [1, 2, 4]
-tune:
-  features.blocks: [last, last4, spread, all]
-  features.parts: [[cls], [cls, mean], [cls, mean, std]]
-  adapt.method: [prototypes, ridge]
-  adapt.penalty: [0.1, 1]
-search: {trials: 8}
-confirm: {finalists: 1, seeds: 2, max_seeds: 4}
+search: {trials: 10}
+confirm: {finalists: 1, seeds: 3}
 keep: best

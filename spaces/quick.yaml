@@ -9,7 +9,7 @@ targets:
   EuroSAT: ${CDCLS_DATA:-data}/EuroSAT
 
 trial:
-  backbone: {name: facebook/dinov2-small, image_size: 56}
+  backbone: {name: vit_small_patch16_224.dino, image_size: 64}
   train: {epochs: 3}
 
 space:

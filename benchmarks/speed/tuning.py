@@ -1,4 +1,4 @@
-"""What tuning costs beside the embedding, in time and in memory. The study `demo` has 48 combinations.
+"""What tuning costs beside the embedding, in time and in memory. The study `quick` has 48 combinations.
 
 python -m benchmarks.speed.tuning DATASET [DATASET ...]   the selection images of real datasets
 python -m benchmarks.speed.tuning                         random images, as many as select in the paper's benchmark
@@ -25,7 +25,7 @@ CPU = torch.device("cpu")
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("data", nargs="*")
-parser.add_argument("--study", default="demo")
+parser.add_argument("--study", default="quick")
 parser.add_argument("--model", default="facebook/dinov2-small")
 parser.add_argument("--image-size", type=int, default=112)
 parser.add_argument("--episodes", type=int, default=2000)

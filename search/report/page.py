@@ -93,7 +93,7 @@ def _news(study_id: str, read_at: float) -> dict[str, Any]:
 
 def _tables(record: Record) -> dict[str, Table]:
     """The tables that are also written as files, by the files' name."""
-    tables = {}
+    tables: dict[str, Table] = {}
     for name, table in all_tables(record).items():
         if name in ("accuracy", "arms"):
             tables |= dict(zip([name, f"{name}-episodes"], with_margins(record, table), strict=False))

@@ -156,11 +156,11 @@ def test_a_winner_is_explained_and_trained_again_with_its_choice(tuned, tmp_path
 
 def test_a_setting_is_fixed_searched_or_tuned_whichever_was_said_last():
     study = load_study(
-        "demo", ["trial.adapt.method=ridge", "space.features.blocks=[last, all]", "tune.adapt.penalty=null"]
+        "quick", ["trial.adapt.method=ridge", "space.features.blocks=[last, all]", "tune.adapt.penalty=null"]
     )
     assert list(study.tune) == ["features.parts"] and "features.blocks" in study.space
     assert "features.views" not in load_study("adapt", ["tune.features.views=[one, flip]"]).space
-    assert load_study("demo", ["tune=null"]).tune == {}
+    assert load_study("quick", ["tune=null"]).tune == {}
 
 
 @pytest.mark.parametrize(
@@ -193,4 +193,10 @@ def test_a_released_folder_goes_on_with_the_shipped_study_of_its_release(toys, t
     for trials in (2, 3):
         resumed = run_here(name, out, *toy, f"search.trials={trials}")
         assert not resumed.manifest.study.tune and len(resumed.trials) == len(record.trials) + trials - 1
-    assert requested_study(name, tmp_path / "new").tune
+    assert requested_study(name, tmp_path / "new") == load_study(name) != load_study(name, as_of_format=1)
+
+
+@pytest.mark.parametrize("name", ["demo", "quick"])
+def test_the_shipped_studies_of_format_2_keep_their_backbone_and_tuning(name):
+    released = load_study(name, as_of_format=2)
+    assert released.trial.backbone.name == "facebook/dinov2-small" and len(released.tune) == 4
