@@ -120,8 +120,9 @@ def write_onnx(export: Export, folder: Path, *, numeric: bool = False) -> None:
 
 def _flip(tensor: Any, dims: Sequence[int]) -> Any:
     """`torch.flip` in ONNX, by indices. The exporter slices backwards, which OpenCV 4 cannot."""
-    from onnxscript import opset18 as op
+    import onnxscript
 
+    op: Any = onnxscript.opset18
     for dim in dims:
         backwards = op.Constant(value_ints=list(reversed(range(tensor.shape[dim]))))
         tensor = op.Gather(tensor, backwards, axis=dim % len(tensor.shape))

@@ -62,7 +62,8 @@ def test_fit_reports_its_estimate_and_finds_the_wrong_label(fitted):
     first = result["mislabelled"][0]
     assert (first["path"][-10:], first["label"], first["predicted"]) == ("c1_000.png", "+ve", "=1+1")
     assert f"{result['balanced_accuracy']:.1f}%" in (fitted.model / "README.md").read_text("utf-8")
-    assert {path.suffix for path in fitted.model.iterdir()} == {"", ".json", ".md", ".safetensors", ".txt"}
+    suffixes = {path.suffix for path in fitted.model.iterdir()}
+    assert suffixes == {"", ".json", ".md", ".safetensors", ".txt", ".yaml", ".zip"}  # no pickle and no image
 
 
 def test_the_classifier_is_the_head_that_its_settings_name(toys, tmp_path):

@@ -44,15 +44,16 @@ def test_the_shots_of_each_part_form_one_set(parts):
 
 
 @pytest.mark.slow
-def test_with_near_copies_the_estimate_covers_the_accuracy_on_new_objects(parts, tmp_path):
+def test_with_near_copies_the_estimate_covers_the_accuracy_on_new_objects(tmp_path):
+    parts = write_parts(tmp_path / "parts", 30, 8, seed=0)
     backbone = write_backbone(tmp_path / "backbone", embed_dim=48)
     fit = ["fit", parts, "--model", backbone, "--out", tmp_path / "model", "--force", "--json"]
     blind, result = cli(*fit, "--ignore-near-copies").json(), cli(*fit).json()
     new = write_parts(tmp_path / "new", 300, 1, seed=1)
     true = cli("evaluate", tmp_path / "model", "--data", new, "--json").json()["balanced_accuracy"]
     assert result["low"] < true < result["high"] and true < blind["low"]
-    assert result["near_copies"] == 160 and len(result["near_copy_sets"]) == 40
-    assert "160 of 160 images have a near copy" in result["cautions"][0] and "flatter" in blind["cautions"][0]
+    assert result["near_copies"] == 240 and len(result["near_copy_sets"]) == 30
+    assert "240 of 240 images have a near copy" in result["cautions"][0] and "flatter" in blind["cautions"][0]
 
 
 @pytest.mark.parametrize("turn", [0, 60])

@@ -69,6 +69,10 @@ def outcome(record):
     return record.manifest.state, best.settings, best.score, best.results["test"].score, differences
 
 
+def status_of(folder):
+    return search.status(folder) | {"next": None}  # the next commands name the folder
+
+
 def exported(folder, out):
     return load_file(next(search.export(folder, out).glob("*.safetensors")))
 
@@ -85,14 +89,14 @@ def right_or_named(action, right, path):
 def test_a_damaged_file_is_made_again_or_named(studies, tmp_path, state, kind):
     study, records = studies
     sound, finished = records[state], records["finished"]
-    status, weights = search.status(sound.folder), exported(sound.folder, tmp_path / "model")
+    status, weights = status_of(sound.folder), exported(sound.folder, tmp_path / "model")
     kept = {path.read_bytes() for path in finished.folder.glob("attempts/*/weights-*")}
     for name, damage in DAMAGES.items():
         out = shutil.copytree(sound.folder, tmp_path / name)
         damage(path := FILES[kind](Record.open(out)))
         intact = [each for each in out.glob("attempts/*/weights-*") if each != path and each.read_bytes() in kept]
 
-        right_or_named(lambda out=out: search.status(out), status, path)
+        right_or_named(lambda out=out: status_of(out), status, path)
         right_or_named(lambda out=out: exported(out, f"{out}-model"), weights, path)
         right_or_named(lambda out=out: outcome(run_here(study, out)), outcome(finished), path)
         assert all(each.exists() for each in intact)

@@ -82,7 +82,8 @@ def test_with_many_trials_the_fit_is_that_of_least_squares_also_where_an_axis_is
     effects = fit_effects({"used": [0, 1], "amount": Range(low=1, high=3)}, Scores(scores, values)).of_axes
     best, worst = (scores[(used == 1) & (amount == x)] for x in (3, 1))
     gain, error = best.mean() - worst.mean(), np.sqrt(best.var() / len(best) + worst.var() / len(worst))
-    assert effects["amount"].size() == pytest.approx((gain, gain - 2.58 * error, gain + 2.58 * error), abs=0.15)
+    size, low, high = effects["amount"].size()
+    assert size == pytest.approx(gain, abs=0.15) and (high - low) / 2 == pytest.approx(2.58 * error, rel=0.15)
     assert effects["used"].size()[0] == pytest.approx(scores[used == 1].mean() - scores[used == 0].mean(), abs=0.15)
 
 

@@ -6,6 +6,7 @@ format 2 on it also has a classifier and its probabilities.
 """
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -40,7 +41,7 @@ def assert_still_has(now, then):
 def test_a_study_shows_what_it_showed(old, tmp_path):
     assert_still_has(search.status("study"), {key: old[key] for key in ("state", "best", "trials", "comparisons")})
     cli("report", "study")
-    assert "Against baseline" in (tmp_path / "study" / "report.html").read_text()
+    assert re.search("Against “?baseline", (tmp_path / "study" / "report.html").read_text("utf-8"))
 
 
 def test_a_studys_weights_and_its_export_give_the_same_features(old, tmp_path):

@@ -354,7 +354,7 @@ def answers(port):
 
 
 def open_runs(browser, address, script=""):
-    page = browser.new_page(viewport={"width": 1280, "height": 800})
+    page = browser.new_page(viewport={"width": 1536, "height": 800})
     page.set_default_timeout(90_000)
     page.add_init_script(script)
     page.goto(address)

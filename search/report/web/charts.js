@@ -8,6 +8,7 @@ const PLOTLY_CONFIG = {
   showSendToCloud: false,
   showTips: false,
   responsive: true,
+  typesetMath: false, // a name between dollar signs stays text
 };
 
 // Plotly reads a few HTML tags in any text, and a user's names have to stay text.
