@@ -48,6 +48,7 @@ def device(request, gpus):
     return request.param
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", TRAININGS, ids=str)
 def test_it_trains_and_resumes_like_the_cpu(trainer, tmp_path, device, change):
     ours, reference = trainer(change, device=device), trainer(change)
@@ -61,6 +62,7 @@ def test_it_trains_and_resumes_like_the_cpu(trainer, tmp_path, device, change):
         assert resumed.run_epoch()["total"] == pytest.approx(expected, rel=0.02)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:Synchronization debug mode")
 @pytest.mark.parametrize("change", [*TRAININGS, RANDOM, GATES, {"registers.replace": 0.5}], ids=str)
 def test_no_step_waits_for_the_gpu(trainer, change):
@@ -86,6 +88,7 @@ def gradients_of_two_epochs(trainer):
     return torch.stack(gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [*TRAININGS, RANDOM, GATES, {"domains.count": 0, "train.backbone_lr_scale": 0}], ids=str
 )
@@ -114,6 +117,7 @@ def test_a_long_training_is_compiled_if_it_can_be(trainer, monkeypatch, caplog, 
     assert ours.graph_step.compiles != broken and ("goes on without it" in caplog.text) == broken
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change", [{"domains.count": 0}, {"cls.block": 2}, GATES, {"registers.count": 2}, PROBE], ids=str
 )
@@ -156,6 +160,7 @@ def test_a_graph_on_the_second_gpu_follows_the_batches(trainer):
     assert ours.graph_step.graph
 
 
+@pytest.mark.slow
 def test_a_whole_study_with_rungs_and_tuning_runs_on_it(toys, tmp_path, monkeypatch):
     monkeypatch.setattr(hardware, "pick_device", lambda name=None: torch.device("cuda"))
     changes = {"search.trials": 1, "trial.train.epochs": 2, "trial.train.parameters": "lora"}
@@ -165,6 +170,7 @@ def test_a_whole_study_with_rungs_and_tuning_runs_on_it(toys, tmp_path, monkeypa
     assert record.manifest.launches[-1].hardware == [torch.cuda.get_device_name()]
 
 
+@pytest.mark.slow
 def test_a_gpu_with_little_to_spare_records_no_graph(trainer, monkeypatch):
     expected = gradients_of_two_epochs(trainer(device="cuda"))
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**20, 2**30))
@@ -198,6 +204,7 @@ def test_a_gpu_that_really_runs_out_of_memory_gives_the_same_gradients(toys, tmp
     assert (whole - chunked).norm() < 1e-3 * whole.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "adapt",
     [{}, {"method": "transductive"}, *({"method": "finetune", "cls": cls} for cls in ("fix", "train", "decouple"))],

@@ -36,6 +36,7 @@ def test_a_patch_is_most_similar_to_its_own_embedding(toys):
     assert grid[1, 2] == pytest.approx(1) and grid.argmax() == 6
 
 
+@pytest.mark.slow
 def test_analyze_compares_models_and_uses_an_exports_domain_tokens(toys, searched, tmp_path):
     cli("export", searched.folder, "--trial", 1, "--out", tmp_path / "paper")
     cli("analyze", tmp_path / "paper", toys.backbone, "--source", toys.source, "--data", toys.near, "--out", tmp_path)

@@ -76,6 +76,7 @@ def test_transformers_models_give_transformers_features(tmp_path, family, option
     torch.testing.assert_close(features(tmp_path, images), theirs(images).last_hidden_state[:, 0], atol=2e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_published_dinov2_gives_transformers_features():
     from transformers import Dinov2Model
 
@@ -88,6 +89,7 @@ def test_the_published_dinov2_gives_transformers_features():
     torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_default_backbone_gives_timms_features():
     images = torch.randn(2, 3, 224, 224)
     try:

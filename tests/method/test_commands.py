@@ -100,12 +100,14 @@ def test_bad_options_are_named(toys, options, message):
     assert message in cli("evaluate", toys.backbone, "--data", toys.near, "--queries", 3, *options, status=2).err
 
 
+@pytest.mark.slow
 def test_help_and_status_load_neither_torch_nor_ray(searched):
     for arguments, expected in ((["--help"], "evaluate"), (["status", str(searched.folder)], "Leaderboard")):
         code = f"sys.argv[1:] = {arguments}; from search.cli import main; main()"
         assert expected in python_without(["torch", "ray", "mlflow", "optuna"], code)
 
 
+@pytest.mark.slow
 def test_dinov2_gives_the_features_of_transformers_and_torchvision_on_real_images():
     from torchvision import transforms
     from transformers import Dinov2Model

@@ -98,6 +98,7 @@ def test_evaluate_warns_of_images_that_were_fitted_on(fitted, tmp_path):
     assert "1 image helped to choose" in ended.err and "balanced accuracy" in ended.out
 
 
+@pytest.mark.slow
 def test_onnx_and_mlflow_give_the_same_labels_and_probabilities(fitted, tmp_path):
     import mlflow
     import onnxruntime
@@ -316,6 +317,7 @@ def test_past_its_limits_fit_refuses_before_it_embeds(toys, tmp_path, monkeypatc
     assert "Not trying the blocks" in ended.err and "on blocks last " in ended.out
 
 
+@pytest.mark.slow
 def test_a_long_step_shows_its_progress(toys, tmp_path, monkeypatch):
     fit = ["fit", toys.far, "--out", tmp_path / "model", "--model", toys.backbone, "--force", "--json"]
     monkeypatch.setattr(progress, "_SECONDS_BETWEEN_LINES", -1)

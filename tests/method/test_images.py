@@ -189,6 +189,7 @@ def test_the_cache_follows_changed_added_and_removed_files(tmp_path):
     assert_cache_is_true(root)
 
 
+@pytest.mark.slow
 def test_the_cache_survives_a_kill_and_two_builders_and_can_be_moved_and_cleared(tmp_path, monkeypatch):
     monkeypatch.setenv("CDCLS_CACHE", str(tmp_path / "cache"))
     root = write_dataset(tmp_path / "data", classes=2, per_class=100)

@@ -62,6 +62,7 @@ def test_a_class_that_is_one_group_gives_a_finite_interval():
     assert np.isfinite(paired_interval([[cell]])).all()
 
 
+@pytest.mark.slow
 def test_added_seeds_keep_the_coverage_and_find_a_difference():
     """benchmarks/statistics/coverage.py at a size where only a gross fault shows."""
     figures = simulate({"per_class": 60, "luck": ADVANTAGE / 2}, runs=15)

@@ -167,6 +167,7 @@ def save_as(form, source, root):
     return root
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [
@@ -289,6 +290,7 @@ def test_small_classes_are_named_with_what_would_fit_and_can_be_skipped(toys, tm
     assert cli(*evaluate, "--skip-small-classes").json()["classes"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "column", "suffix", "images", "groups"),
     [
@@ -315,6 +317,7 @@ def test_the_full_label_files_give_the_published_counts(tmp_path, name, column, 
     assert groups is ... or summary["groups"] == groups
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "images", "problem"),
     [

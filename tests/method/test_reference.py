@@ -60,6 +60,7 @@ def projections(path):
     return {group: sums[group] for group in ("blocks", "vit.cls_token", "domain_tokens", "classifier")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", json.loads(REFERENCE.read_text()))
 def test_losses_and_weights_are_the_first_releases(toys, tmp_path, name):
     then, now = json.loads(REFERENCE.read_text())[name], trained_arms(name, toys, tmp_path)

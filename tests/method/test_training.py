@@ -65,6 +65,7 @@ def test_each_group_moves_at_its_own_rate(trainer):
     assert moved == pytest.approx([0.01, 0.001, 0.001, 0.003], rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [

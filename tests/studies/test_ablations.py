@@ -60,6 +60,7 @@ def test_every_shipped_ablation_has_a_test_here():
     assert len(ablations) == 11 and all(f"test_{name.replace('-', '_')}" in globals() for name in ablations)
 
 
+@pytest.mark.slow
 def test_components(ablate, toys):
     from cdcls.model import load_model, random_tokens
 
@@ -78,6 +79,7 @@ def test_components(ablate, toys):
     assert not any(same_blocks(exports["paper"], export) for arm, export in exports.items() if arm != "paper")
 
 
+@pytest.mark.slow
 def test_not_loading(ablate):
     record, trials, exports = ablate("not-loading")
     assert len(record.trainings) == 2
@@ -92,6 +94,7 @@ def test_not_loading(ablate):
     assert [make_head(trials[arm].settings.adapt).trains_tokens for arm in ("head", "head and CLS")] == [False, True]
 
 
+@pytest.mark.slow
 def test_benchmark(ablate):
     record, trials, _ = ablate("benchmark")
     assert len(record.trainings) == 1 and all(trial.settings.adapt.method == arm for arm, trial in trials.items())
@@ -105,12 +108,14 @@ def test_finetuning(ablate):
     assert len(record.trainings) == 1 and all(trial.settings.adapt.cls == arm for arm, trial in trials.items())
 
 
+@pytest.mark.slow
 def test_block_position(ablate, deep):
     record, _, exports = ablate("block-position", f"trial.backbone.name={deep}")
     assert len(record.trainings) == 24 and all(export.block == int(arm.split()[-1]) for arm, export in exports.items())
     assert same_blocks(exports["kept 7"], exports["random 7"]) and not same_blocks(exports["kept 7"], exports["kept 8"])
 
 
+@pytest.mark.slow
 def test_cluster_count(ablate):
     record, _, exports = ablate("cluster-count", "seeds=2")
     assert [len(export.extras["token_of_class"].unique()) for export in exports.values()] == [6, 1, 2, 4]
@@ -118,6 +123,7 @@ def test_cluster_count(ablate):
     assert [(trial.settings.domains.count, trial.settings.train.seed) for trial in baselines] == [(0, 0), (0, 1)]
 
 
+@pytest.mark.slow
 def test_backbones(ablate, tmp_path, monkeypatch):
     monkeypatch.setenv("CDCLS_IBOT", str(write_backbone(tmp_path / "ibot", seed=1)))
     monkeypatch.setenv("CDCLS_VIT_B", str(write_backbone(tmp_path / "base", embed_dim=32)))
@@ -137,6 +143,7 @@ def test_redraw(ablate):
     assert torch.equal(*map(token, exports.values())) and not same_blocks(*exports.values())
 
 
+@pytest.mark.slow
 def test_successors(ablate):
     record, trials, exports = ablate("successors")
     assert len(record.trainings) == 6
@@ -146,11 +153,13 @@ def test_successors(ablate):
     assert not any(same_blocks(exports[arm], exports[against]) for arm, against in record.manifest.study.pairs())
 
 
+@pytest.mark.slow
 def test_styles(ablate):
     exports = ablate("styles")[2]
     assert [len(export.extras["domain_tokens"]) for export in exports.values()] == [0, 18, 6, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["paper", "wide", "best", "demo", "quick"])
 def test_shipped_searches_run_at_toy_size(toys, deep, tmp_path, name):
     data = [
@@ -173,6 +182,7 @@ def test_shipped_searches_run_at_toy_size(toys, deep, tmp_path, name):
     assert record.manifest.verdicts[0].comparisons
 
 
+@pytest.mark.slow
 def test_intervals_are_corrected_for_the_number_of_comparisons(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys, arms={"a": {}, "b": {"cls.block": 2}}, seeds=2)
     alone = run_here(study, tmp_path / "out").manifest.verdicts[-1].comparisons[0]
@@ -181,6 +191,7 @@ def test_intervals_are_corrected_for_the_number_of_comparisons(toys, tmp_path):
     assert among_two.difference == alone.difference and among_two.high > alone.high
 
 
+@pytest.mark.slow
 def test_a_winner_is_explained_by_putting_each_setting_back(toys, tmp_path):
     space = {"cls.block": [1], "cls.init": ["pretrained"], "adapt.normalize": ["center"]}
     record = run_here(write_study(tmp_path / "s.yaml", toys, space=space), tmp_path / "search")
@@ -200,6 +211,7 @@ def test_a_winner_is_explained_by_putting_each_setting_back(toys, tmp_path):
     }
 
 
+@pytest.mark.slow
 def test_the_example_loss_term_is_searched_and_left_out_of_the_controls(toys, tmp_path):
     data = [
         f"source={toys.source}",
@@ -225,6 +237,7 @@ def test_the_example_loss_term_is_searched_and_left_out_of_the_controls(toys, tm
         )
 
 
+@pytest.mark.slow
 def test_the_command_runs_an_ablation_on_a_searchs_data(searched, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "drive", partial(driver.drive, ray=False))
     toy = [
@@ -243,6 +256,7 @@ def test_the_command_runs_an_ablation_on_a_searchs_data(searched, tmp_path, monk
     cli("export", tmp_path / "out", "--out", tmp_path / "model")
 
 
+@pytest.mark.slow
 def test_an_ablation_of_too_many_trials_is_refused_before_its_data_is_read(toys, tmp_path):
     arms = {f"arm {index}": {"domains.orth_weight": index} for index in range(2000)}
     study = write_study(tmp_path / "study.yaml", toys, arms=arms, seeds=100, source="nowhere")

@@ -4,10 +4,13 @@ import re
 import shlex
 import sys
 
+import pytest
+
 from search.record import Record, ranking
 from tests.toys import ROOT, cli, without_ray, write_study
 
 
+@pytest.mark.slow
 def test_a_researcher_gets_from_a_method_to_a_table(toys, tmp_path, monkeypatch):
     page = (ROOT / "docs/ablations.md").read_text("utf-8").partition("\n## ")[2]
     monkeypatch.chdir(tmp_path)

@@ -174,6 +174,7 @@ class Search(RuleBasedStateMachine):
         shutil.rmtree(self.out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", STUDIES)
 def test_no_order_of_events_loses_doubles_or_mixes_up_work(toys, tmp_path, monkeypatch, kind):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)

@@ -83,6 +83,7 @@ def assert_on_time(record, budget):
     assert status["state"] == "finished" and status["comparisons"] and status["answer"].startswith("The winner is")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "budget"), [(1, 1500), (2, 900), (8, 450)])
 def test_it_ends_with_a_verdict_on_time(simulation, study, tmp_path, workers, budget):
     simulation.workers = workers
@@ -93,6 +94,7 @@ def test_it_ends_with_a_verdict_on_time(simulation, study, tmp_path, workers, bu
     assert len(searched(record)) > 2 and record.manifest.cuts.search_ended
 
 
+@pytest.mark.slow
 def test_it_survives_a_kill_and_fewer_workers_and_a_higher_budget_extends_it(simulation, study, tmp_path):
     simulation.workers, simulation.kill_at = 3, simulation.now + 300
     with suppress(Killed):
@@ -107,6 +109,7 @@ def test_it_survives_a_kill_and_fewer_workers_and_a_higher_budget_extends_it(sim
     assert len(searched(extended)) > len(searched(first))
 
 
+@pytest.mark.slow
 def test_what_no_longer_fits_is_cut_and_said(simulation, study, tmp_path):
     """The search was planned for four workers, and goes on with one."""
     changes = ["search.budget=1000", "confirm.max_seeds=6", "search.proxy={backbone.image_size: 8}"]
@@ -119,11 +122,13 @@ def test_what_no_longer_fits_is_cut_and_said(simulation, study, tmp_path):
     assert any("only 1 finalist of 2" in text for text in search.status(record.folder)["cautions"])
 
 
+@pytest.mark.slow
 def test_it_ends_early_when_its_trials_run_out(simulation, study, tmp_path):
     record = run_here(study, tmp_path / "out", "search.budget=8h", "search.trials=3")
     assert len(searched(record)) == 3 and not search.status(record.folder)["budget_cuts"]
 
 
+@pytest.mark.slow
 def test_a_budget_that_is_too_short_is_refused_with_one_that_will_do(simulation, study, tmp_path):
     command = ["search", study, "--out", tmp_path / "out", "--set", "resources.max_concurrent=1"]
     refusal = cli(*command, "--budget", "2m", status=2).err
@@ -132,6 +137,7 @@ def test_a_budget_that_is_too_short_is_refused_with_one_that_will_do(simulation,
     assert_on_time(run_here(study, tmp_path / "out", f"search.budget={minutes}m"), 60 * minutes)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [1, 4])
 def test_the_time_left_is_within_30_percent_or_not_given(simulation, study, tmp_path, workers):
     simulation.workers, start = workers, simulation.now

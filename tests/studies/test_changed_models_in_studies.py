@@ -15,6 +15,7 @@ def score_of(toys, model, *options):
     return cli("evaluate", model, *data, *options).json()["accuracy"]
 
 
+@pytest.mark.slow
 def test_a_search_over_what_learns_exports_each_trials_score(toys, tmp_path):
     changes = OWN | {"trial.methods.gain.class": "tests.terms:Gain", "trial.train.backbone_lr_scale": 20}
     changes |= {"search.sampler": "grid", "search.early_stopping": "none", "search.score_every": 1}

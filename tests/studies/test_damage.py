@@ -84,6 +84,7 @@ def right_or_named(action, right, path):
         assert path.name in str(error)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FILES)
 @pytest.mark.parametrize("state", ["finished", "interrupted"])
 def test_a_damaged_file_is_made_again_or_named(studies, tmp_path, state, kind):
@@ -106,6 +107,7 @@ def test_a_damaged_file_is_made_again_or_named(studies, tmp_path, state, kind):
             np.testing.assert_equal(*(load_file(each.weights_of(subject(each))) for each in (record, finished)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("state", ["finished", "interrupted"])
 def test_the_report_needs_the_head_and_the_trials_alone(studies, tmp_path, state):
     """So for every other damaged file it is right, and for those it opens the record as `status` does."""
@@ -124,6 +126,7 @@ def test_a_training_whose_record_is_missing_is_not_trained_again(studies, tmp_pa
     assert record.weights_of(subject(record))
 
 
+@pytest.mark.slow
 def test_a_copy_that_was_made_while_the_study_ran_resumes(studies, tmp_path):
     """Each folder is copied at another moment, in each order that puts one of them last."""
     study, records = studies

@@ -47,6 +47,7 @@ def test_a_proxy_searches_and_full_trainings_decide(toys, tmp_path):
     assert "search.proxy.train.epochs: 2 → 1" in changed.err
 
 
+@pytest.mark.slow
 def test_a_real_proxy_search_exports_a_full_size_model(toys, tmp_path):
     changes = PROXY | {"confirm.finalists": 1, "search.trials": 1}
     record = run_here(
@@ -93,6 +94,7 @@ def test_no_automatic_rung_is_inside_the_warm_up():
     assert load_study("paper", ["space.train.warmup_epochs=[0, 10]"]).rungs() == [11, 33]
 
 
+@pytest.mark.slow
 def test_tpe_is_told_of_a_diverged_trial_but_not_of_a_bug(toys, tmp_path):
     changes = faulty("none") | GRID | {"trial.train.epochs": 1}
     space = {"losses.test.options.fault": ["none", "nan", "bug"]}

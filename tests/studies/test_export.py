@@ -16,6 +16,7 @@ from tests.toys import cli, python_without, write_backbone
 NO_SEARCH = ["ray", "optuna", "mlflow", "search"]
 
 
+@pytest.mark.slow
 def test_an_export_reproduces_its_scores_where_ray_is_not_installed(toys, searched, tmp_path):
     search.export(searched.folder, tmp_path / "model")
     shutil.copytree(toys.far, tmp_path / "moved")
@@ -32,6 +33,7 @@ def test_an_export_reproduces_its_scores_where_ray_is_not_installed(toys, search
     assert f"{best.results['test'].accuracies['near'][1]:.2f}" in (tmp_path / "model" / "README.md").read_text()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("format_name", "blocked", "code"),
     [
@@ -120,6 +122,7 @@ def test_a_zipped_export_is_the_same_model_and_an_incomplete_one_names_what_it_l
     assert "not a whole zip file" in cli("evaluate", cut, "--data", toys.near, status=2).err
 
 
+@pytest.mark.slow
 def test_a_trial_without_weights_can_be_trained_again_as_the_message_says(searched, tmp_path):
     pruned = next(trial for trial in searched.trials if trial.state == "pruned" and trial.clusters)
     advice = cli(

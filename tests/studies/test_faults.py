@@ -87,6 +87,7 @@ def test_untrained_trials_differ_by_their_precision(toys, tmp_path):
     assert one.identity != other.identity and one.images == other.images > 0
 
 
+@pytest.mark.slow
 def test_a_users_errors_and_exits_fail_their_trial_alone(toys, tmp_path):
     space = {FAULT: ["no file", "exit", "assert", "none"]}
     study = write_study(tmp_path / "s.yaml", toys, faulty("exit") | GRID | {"trial.train.epochs": 1}, space=space)
@@ -140,6 +141,7 @@ def test_a_failed_test_is_tried_again(toys, tmp_path):
     assert {each.against for each in verdict.comparisons} == {"paper", "untrained"} and not cautions(record)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["optimiser", "evaluation", "finetuning"])
 def test_memory_that_runs_out_anywhere_costs_no_result(toys, tmp_path, monkeypatch, place):
     changes = {"trial.train.epochs": 2, "evaluation.finetune_episodes": 2} | (
@@ -174,6 +176,7 @@ def hanging(toys, tmp_path):
     return write_study(tmp_path / "s.yaml", toys, changes, space={FAULT: ["hang", "none"]}), tmp_path / "out"
 
 
+@pytest.mark.slow
 def test_a_hanging_trial_is_warned_of_and_dropped_while_the_study_runs(toys, tmp_path, monkeypatch):
     study, out = hanging(toys, tmp_path)
     warnings = []
@@ -194,6 +197,7 @@ def test_a_hanging_trial_is_warned_of_and_dropped_while_the_study_runs(toys, tmp
     assert "is complete" in cli("drop", out, "--trial", 4, status=2).err
 
 
+@pytest.mark.slow
 def test_a_hanging_trial_is_dropped_between_launches(toys, tmp_path):
     study, out = hanging(toys, tmp_path)
     assert run_here(study, out, reports=7).trials[3].state == "interrupted"
@@ -201,6 +205,7 @@ def test_a_hanging_trial_is_dropped_between_launches(toys, tmp_path):
     assert "Trial 3 dropped by `cdcls drop`." in cautions(run_here(study, out))
 
 
+@pytest.mark.slow
 def test_a_trial_that_works_for_too_long_fails(toys, tmp_path):
     study, out = hanging(toys, tmp_path)
     with pytest.raises(search.StudyFailed, match=r"search\.trial_time, 1 s"):
@@ -214,6 +219,7 @@ def test_tuning_needs_selection_images(toys, tmp_path):
         run_here(study, tmp_path / "out")
 
 
+@pytest.mark.slow
 def test_huge_values_are_handled_or_refused(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys)
     endless = run_here(study, tmp_path / "out", "trial.train.epochs=1e9", "search.score_every=1", reports=3)

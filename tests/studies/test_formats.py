@@ -38,6 +38,7 @@ def assert_still_has(now, then):
         assert now == pytest.approx(then)
 
 
+@pytest.mark.slow
 def test_a_study_shows_what_it_showed(old, tmp_path):
     assert_still_has(search.status("study"), {key: old[key] for key in ("state", "best", "trials", "comparisons")})
     cli("report", "study")
@@ -59,6 +60,7 @@ def test_a_classifier_gives_the_same_probabilities(old, tmp_path):
     np.testing.assert_allclose(probabilities, np.load("probabilities.npy"), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_finished_study_has_nothing_to_do_and_keeps_its_mlflow_runs(old, tmp_path):
     before = [run.info.run_id for run in mlflow_runs(tmp_path / "study")[2]]
     assert_still_has(cli("search", "study.yaml", "--out", "study", "--json").json()["trials"], old["trials"])

@@ -54,6 +54,7 @@ def files_at_each_report(study, out):
     ]
 
 
+@pytest.mark.slow
 def test_a_checkpoint_that_is_written_meanwhile_is_whole_and_of_its_own_epoch(toys, tmp_path, request):
     study = write_study(tmp_path / "s.yaml", toys, {"search.score_every": 2, "search.early_stopping": "none"})
     plain = files_at_each_report(study, tmp_path / "plain")
@@ -69,6 +70,7 @@ def test_a_fault_in_the_next_epoch_does_not_lose_the_one_being_written(toys, tmp
     assert search.status(tmp_path / "out")["trials"][0]["epochs"] == 1 and slow_disk == [True]
 
 
+@pytest.mark.slow
 @favouring(count=2)
 def test_keep_best_leaves_the_winner_alone_and_the_study_can_go_on(toys, tmp_path):
     changes = {"search.trials": 1, "trial.train.epochs": 1, "confirm.finalists": 1, "confirm.seeds": 2}

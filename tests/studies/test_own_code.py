@@ -47,6 +47,7 @@ def exported_score(toys, record, trial, folder):
     ]
 
 
+@pytest.mark.slow
 def test_a_resume_after_the_code_changed_is_refused_until_it_is_accepted(study, tmp_path):
     run_here(study, out := tmp_path / "out")
     (tmp_path / "my_method.py").write_text(f"# A comment changes nothing.\n{METHOD}")
@@ -61,6 +62,7 @@ def test_a_resume_after_the_code_changed_is_refused_until_it_is_accepted(study, 
     assert any("Your code changed while the study ran (my_constants)" in text for text in cautions(record))
 
 
+@pytest.mark.slow
 def test_code_that_no_trial_has_run_may_change_but_not_during_a_launch(study, tmp_path):
     coordinator, worker = launch_here(study, tmp_path / "out")
     (tmp_path / "my_constants.py").write_text("FACTOR = 2")
@@ -69,6 +71,7 @@ def test_code_that_no_trial_has_run_may_change_but_not_during_a_launch(study, tm
     assert not run_here(study, tmp_path / "out").manifest.accepted_changes
 
 
+@pytest.mark.slow
 def test_a_change_of_our_arithmetic_is_a_caution(study, tmp_path, monkeypatch):
     run_here(study, out := tmp_path / "out")
     monkeypatch.setattr("search.launch.opening.ARITHMETIC", 1000)
@@ -100,6 +103,7 @@ def test_a_mistake_is_named_before_anything_is_written(study, tmp_path, override
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.slow
 def test_with_any_method_the_export_reproduces_the_score(toys, tmp_path):
     arms = {
         "none": PROBE | {"methods.probe.enabled": False},
@@ -115,6 +119,7 @@ def test_with_any_method_the_export_reproduces_the_score(toys, tmp_path):
         assert exported_score(toys, record, trial, tmp_path / trial.name) == pytest.approx(trial.score, abs=1e-9)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["patch_dropout", "neighbours"])
 def test_the_examples_run(toys, tmp_path, name):
     shutil.copytree(ROOT / "examples", tmp_path / "examples")
@@ -131,6 +136,7 @@ def test_the_examples_run(toys, tmp_path, name):
     assert trials[0].score > 50
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["imports", "PYTHONPATH"])
 def test_a_change_to_a_helper_in_another_folder_is_seen(study, tmp_path, where):
     (lib := tmp_path / "lib").mkdir()

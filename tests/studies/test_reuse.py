@@ -19,6 +19,7 @@ def moments(trial):
     return [point.time for point in trial.curve]
 
 
+@pytest.mark.slow
 def test_an_ablation_takes_its_searchs_trainings_and_stands_alone(searched, tmp_path):
     lender = shutil.copytree(searched.folder, tmp_path / "search")
     toy = ["--set", "evaluation.queries=1", "--set", "seeds=1", "--set", "evaluation.episodes=10"]
@@ -36,6 +37,7 @@ def test_an_ablation_takes_its_searchs_trainings_and_stands_alone(searched, tmp_
     search.export(tmp_path / "with", tmp_path / "model", trial=taken[0].number)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["constant", "cosine"])
 def test_a_winner_trains_on_where_that_gives_the_same_weights(toys, tmp_path, schedule):
     changes = {"search.trials": 1, "trial.train.epochs": 2, "trial.train.schedule": schedule}
@@ -55,6 +57,7 @@ def test_a_winner_trains_on_where_that_gives_the_same_weights(toys, tmp_path, sc
     np.testing.assert_equal(*(load_file(each.weights_of(each.trials[0])) for each in (record, fresh)))
 
 
+@pytest.mark.slow
 def test_a_training_that_ran_other_code_or_saw_other_styles_is_not_taken(toys, tmp_path):
     study = write_study(
         tmp_path / "s.yaml", toys, faulty("none") | {"trial.train.epochs": 1, "trial.train.styles": ["near"]}

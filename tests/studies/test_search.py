@@ -112,6 +112,7 @@ def test_the_forecast_is_near_the_real_count(searched):
     assert sum(trial.images for trial in searched.trials) == pytest.approx(expected, rel=0.2)
 
 
+@pytest.mark.slow
 def test_replacing_every_test_image_changes_no_decision(toys, tmp_path):
     from PIL import Image
 
@@ -137,6 +138,7 @@ def test_replacing_every_test_image_changes_no_decision(toys, tmp_path):
     assert one.number == other.number and one.results["test"].score != other.results["test"].score
 
 
+@pytest.mark.slow
 def test_a_search_cut_again_and_again_ends_as_an_unbroken_one(toys, searched, tmp_path):
     launches = 0
     while (record := run_here(searched.manifest.study, tmp_path / "out", reports=4)).manifest.state != "finished":
@@ -148,6 +150,7 @@ def test_a_search_cut_again_and_again_ends_as_an_unbroken_one(toys, searched, tm
             np.testing.assert_equal(load_file(record.weights_of(ours)), load_file(searched.weights_of(theirs)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sampler", ["tpe", "gp", "random", "grid"])
 def test_a_small_space_is_exhausted_without_a_repeat(toys, tmp_path, sampler):
     space = {"domains.count": [0, 1, "classes"], "domains.orth_weight": [1, 100]}
@@ -159,6 +162,7 @@ def test_a_small_space_is_exhausted_without_a_repeat(toys, tmp_path, sampler):
     assert len(ranking.of_kind(record, "search")) == 4 and record.manifest.exhausted
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("start", "least", "most"), [("defaults", 0.35, 0.65), ("uniform", 0, 0)])
 def test_the_first_trials_keep_each_default_half_the_time(toys, tmp_path, start, least, most):
     study, kept = write_study(tmp_path / "s.yaml", toys, {"search.start": start, "search.trials": 14}), []
@@ -169,6 +173,7 @@ def test_the_first_trials_keep_each_default_half_the_time(toys, tmp_path, start,
     assert least <= np.mean(np.array(kept)[:, :10]) <= most and not np.array(kept)[:, 10:].any()
 
 
+@pytest.mark.slow
 def test_the_gp_sampler_goes_past_its_random_start(toys, tmp_path):
     record = run_here(
         write_study(tmp_path / "s.yaml", toys, {"search.sampler": "gp", "search.trials": 12}), tmp_path / "out"
@@ -176,6 +181,7 @@ def test_the_gp_sampler_goes_past_its_random_start(toys, tmp_path):
     assert len({trial.identity for trial in ranking.of_kind(record, "search")}) == 12
 
 
+@pytest.mark.slow
 def test_trials_wait_in_the_driver_for_a_shared_training_and_for_clusters(toys, tmp_path):
     space = {"domains.count": [2, "classes"], "adapt.normalize": ["center"]}
     coordinator, _ = launch_here(write_study(tmp_path / "s.yaml", toys, space=space), tmp_path / "out")
@@ -191,6 +197,7 @@ def test_a_control_that_wins_is_called_a_control(toys, tmp_path):
     assert "control" in kind_of(record).answer()[0] and "Seeds were not varied" in " ".join(kind_of(record).answer())
 
 
+@pytest.mark.slow
 def test_a_finished_search_can_be_extended_widened_moved_and_confirmed(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys, {"search.trials": 3})
     before = story(run_here(study, tmp_path / "first"))
@@ -215,6 +222,7 @@ def test_a_finished_search_can_be_extended_widened_moved_and_confirmed(toys, tmp
     assert len(run_here(tmp_path / "out", tmp_path / "out").manifest.verdicts) == 3
 
 
+@pytest.mark.slow
 def test_a_change_that_spoils_old_scores_is_refused_with_the_difference(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys, {"search.trials": 1})
     run_here(study, tmp_path / "out")
@@ -230,6 +238,7 @@ def test_a_change_that_spoils_old_scores_is_refused_with_the_difference(toys, tm
             run_here(study, tmp_path / "out", override)
 
 
+@pytest.mark.slow
 def test_nan_and_bugs_fail_their_trial_and_the_search_goes_on(toys, tmp_path):
     study = write_study(
         tmp_path / "s.yaml", toys, faulty("none"), space={"losses.test.options.fault": ["nan", "bug", "none"]}
@@ -247,6 +256,7 @@ def test_trials_that_need_a_failed_baseline_fail_with_its_reason(toys, tmp_path)
         run_here(study, tmp_path / "out", "search.trials=1")
 
 
+@pytest.mark.slow
 def test_a_model_study_trains_nothing_and_keeps_the_models_token(toys, searched, tmp_path):
     trial = ranking.ranked(ranking.of_kind(searched, "search"))[0]
     search.export(searched.folder, tmp_path / "model", trial=trial.number)
@@ -283,6 +293,7 @@ def test_a_model_keeps_its_image_size_unless_the_study_gives_one(toys, searched,
     )
 
 
+@pytest.mark.slow
 def test_trials_that_may_train_a_token_all_meet_the_same_few_episodes(toys, tmp_path):
     study = write_study(
         tmp_path / "s.yaml", toys, {"trial.adapt.steps": 2}, space={"adapt.method": ["finetune", "transductive"]}
@@ -294,6 +305,7 @@ def test_trials_that_may_train_a_token_all_meet_the_same_few_episodes(toys, tmp_
     } == {4}
 
 
+@pytest.mark.slow
 def test_a_study_whose_first_trials_all_fail_stops_and_resumes_once_mended(toys, tmp_path):
     changes = faulty("until fixed", tmp_path / "fixed") | {"search.trials": 12, "trial.train.epochs": 1}
     study, out = write_study(tmp_path / "study.yaml", toys, changes), tmp_path / "out"
@@ -305,6 +317,7 @@ def test_a_study_whose_first_trials_all_fail_stops_and_resumes_once_mended(toys,
     assert [trial.state for trial in run_here(study, out).trials] == ["complete"] * 15
 
 
+@pytest.mark.slow
 def test_the_time_budget_stops_cleanly(toys, tmp_path):
     study = write_study(tmp_path / "study.yaml", toys, {"search.time": "2s", "trial.train.epochs": 10_000})
     ended = cli("train", study, "--out", tmp_path / "out", "--json")

@@ -28,6 +28,7 @@ def counts(record):
     return {name: len(seeds) for name, seeds in kind_of(record).candidates().items()}
 
 
+@pytest.mark.slow
 def test_only_the_lucky_arm_gets_seeds_whatever_the_test_images(toys, plenty, tmp_path):
     arms = {"stock": {"cls.init": "pretrained"}, "lucky": LUCKY, "steady": {"cls.init_std": 1e-6}}
     target = shutil.copytree(plenty, tmp_path / "target")
@@ -44,6 +45,7 @@ def test_only_the_lucky_arm_gets_seeds_whatever_the_test_images(toys, plenty, tm
     assert counts(run_here(study, tmp_path / "second")) == counts(record)
 
 
+@pytest.mark.slow
 def test_finalists_race_while_a_controls_luck_keeps_the_comparison_open(toys, tmp_path):
     def score(job):
         """By block: the controls, the leader, its close rival, and one that is far behind."""
@@ -64,6 +66,7 @@ def test_finalists_race_while_a_controls_luck_keeps_the_comparison_open(toys, tm
     assert kind_of(record).best_trial().of == 3 and len(record.manifest.verdicts) == 1
 
 
+@pytest.mark.slow
 def test_a_searched_token_is_kept_in_confirmation_and_not_lent_to_an_ablation(toys, tmp_path):
     changes = {"trial.train.epochs": 1, "trial.cls.seed": 5, "search.trials": 1, "confirm.finalists": 1}
     study = write_study(tmp_path / "s.yaml", toys, changes | {"confirm.seeds": 2}, space={"cls.block": [2]})

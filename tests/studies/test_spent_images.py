@@ -82,6 +82,7 @@ def cautioned_test_images(record):
     return sum(map(int, re.findall(r"(\d+) test image", text)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["from", "named ablation", "trial", "model", "backbone", "best.yaml"])
 def test_another_seed_does_not_turn_selection_images_into_test_images(toys, first, tmp_path, way):
     export, last, targets = first.folder.parent / "export", first.trials[-1], {"near": str(toys.near)}
@@ -129,6 +130,7 @@ def test_a_target_that_holds_the_sources_images_gets_a_caution(toys, first, tmp_
     assert f"{len(images_in(renamed))} images helped to choose this model, or to train it" in caution
 
 
+@pytest.mark.slow
 def test_a_study_keeps_its_split_when_its_origin_is_gone(first, tmp_path):
     origin, out = shutil.copytree(first.folder, tmp_path / "origin"), tmp_path / "out"
     cli("train", origin, "--trial", first.trials[-1].number, "--set", "evaluation.seed=1", "--out", out)
@@ -145,6 +147,7 @@ def test_a_study_keeps_its_split_when_its_origin_is_gone(first, tmp_path):
     assert "images.npz is missing" in cli("train", out, "--out", out, status=2).err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(6))
 def test_no_chain_of_studies_tests_on_a_spent_image_without_saying_so(toys, first, tmp_path, seed):
     rng, parent = random.Random(seed), first

@@ -84,6 +84,7 @@ def test_each_target_is_left_out_of_its_own_choice(searched):
     np.testing.assert_allclose(found, expected)
 
 
+@pytest.mark.slow
 def test_python_gives_mappings_and_gets_a_frame_and_an_optuna_study(toys, searched, tmp_path):
     study = yaml.safe_load(write_study(tmp_path / "s.yaml", toys).read_text()) | {"source": toys.source}
     overrides = {"trial.train.epochs": np.int64(1), "space": {"cls.block": range(2, 4)}, "description": 'λ: 1, "2"'}

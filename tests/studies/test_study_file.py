@@ -111,6 +111,7 @@ def test_a_mistake_is_named_with_its_file(tmp_path, text, message):
     assert "study.yaml" in str(error.value)
 
 
+@pytest.mark.slow
 @given(
     rate=st.floats(1e-12, 1e3),
     notation=st.sampled_from(["{!r}", "{:.17e}", "{:.17E}", "'{!r}'"]),
@@ -150,6 +151,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(st.dictionaries(WORDS, VALUES, max_size=3), st.lists(WORDS, min_size=1, max_size=3), VALUES)
 def test_any_structure_gives_a_study_or_a_message(tmp_path_factory, tree, keys, value):
     assert parse_yaml(yaml.safe_dump(tree), "") == tree

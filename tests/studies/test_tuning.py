@@ -32,6 +32,7 @@ def control(record, name):
     return next(trial for trial in ranking.of_kind(record, "control") if trial.name == name)
 
 
+@pytest.mark.slow
 def test_the_forecast_counts_each_tuning(tuned):
     work = sum(kind_of(tuned).forecast().values(), Work())
     searched, rungs = ranking.of_kind(tuned, "search"), tuned.manifest.study.rungs()
@@ -46,6 +47,7 @@ def test_a_dry_run_times_tuning_where_there_is_any(toys, tmp_path, tune):
     assert (speed["tuning"] > 0, speed["rung_tuning"] > 0) == (bool(tune), bool(tune))
 
 
+@pytest.mark.slow
 def test_a_trials_score_is_its_best_combinations(toys, tuned, tmp_path):
     pools, scores = launch_here(tuned.manifest.study, tmp_path / "out")[1].pools("select"), {}
     for values in product(*TUNE.values()):
@@ -109,6 +111,7 @@ def test_a_tuned_export_reproduces_its_scores_and_predicts_with_its_choice(toys,
     assert labels == list(classifier.predict(paths))
 
 
+@pytest.mark.slow
 def test_mlflow_gets_a_tuned_setting_once_it_is_chosen(tuned, tmp_path):
     early = run_here(tuned.manifest.study, out := tmp_path / "out", reports=1)
     for record in (early, run_here(tuned.manifest.study, out)):
@@ -179,6 +182,7 @@ def test_a_mistake_or_a_change_is_refused(tuned, tmp_path, override, message):
         run_here(tuned.folder, shutil.copytree(tuned.folder, tmp_path / "out"), override)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["demo", "quick", "adapt"])
 def test_a_released_folder_goes_on_with_the_shipped_study_of_its_release(toys, tmp_path, name):
     toy = [f"targets={{near: {toys.near}}}", "trial.backbone.image_size=8", "confirm.finalists=0", "search.trials=1"]
