@@ -54,7 +54,7 @@ def describe(export: Export) -> str:
         return f"a classifier of {len(export.classes)} classes"
     if "trial" not in origin:
         return "the model"
-    return f"trial {origin['trial']} ({origin.get('name')}, kind {origin.get('kind')})"
+    return f"trial {origin['trial']} ({origin.get('name')})"
 
 
 def chosen_trial(record: Record, number: int | None) -> Trial:

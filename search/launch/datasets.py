@@ -77,12 +77,14 @@ def describe_dataset(name: str, dataset: Dataset, study: Study, target: Target |
         classes=dataset.classes,
         groups=dataset.group_count,
         skipped_images=len(dataset.problems),
-        notes=dataset.remarks() + dataset.enlargement(study.trial.backbone.image_size),
+        notes=dataset.remarks(),
         scale=dataset.scale,
     )
+    if not dataset.spec.path.startswith(BUILTIN_PREFIX):  # advice is for data that the user can change
+        info.notes += dataset.enlargement(study.trial.backbone.image_size)
+        if target:
+            info.notes += seen_in_pretraining(dataset.classes) + _on_near_copies(target)
     if target:
-        info.notes += seen_in_pretraining(dataset.classes)
-        info.notes += _on_near_copies(target)
         info.skipped_classes = target.skipped_classes
         info.parts = {part: len(pool.rows) for part, pool in target.pools.items()}
         if target.moved:
