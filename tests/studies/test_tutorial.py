@@ -1,0 +1,39 @@
+"""The commands of docs/tutorial.md, as they stand, with a tiny backbone and toys in place of the downloads."""
+
+import re
+import shlex
+import shutil
+
+import pytest
+
+from tests.toys import ROOT, cli, without_ray, write_dataset
+
+SAID = {  # what the tutorial shows of each command's output, whoever wins
+    "search demo": ["Leaderboard", "Confirmation", "Paired differences on the test images", "episodes ±"],
+    "--dry-run": ["image passes", "at most, with max_seeds"],
+    "--budget": ["Features and head alone give"],
+    "export": ["quick-model"],
+    "evaluate": ["EuroSAT: part test"],
+}
+
+
+@pytest.mark.slow
+def test_a_newcomer_gets_from_the_demo_to_an_export(toys, tmp_path, monkeypatch):
+    page = (ROOT / "docs/tutorial.md").read_text("utf-8")
+    monkeypatch.chdir(tmp_path)
+    shutil.copytree(toys.source, "data/Caltech101")
+    write_dataset(tmp_path / "data/EuroSAT", per_class=40)
+    small = [f"trial.backbone.name={toys.backbone}", "trial.backbone.image_size=16", "trial.train.precision=fp32"]
+    small += ["search.trials=2", "evaluation.episodes=20", "confirm={seeds: 2, max_seeds: 3}", "resources.gpus=0"]
+
+    commands = re.findall(r"(?m)^\$ cdcls (.*)", page)
+    for command, (name, phrases) in zip(commands, SAID.items(), strict=True):
+        assert name in command
+        arguments = shlex.split(command)
+        if arguments[0] == "search":
+            arguments += [f"--set={setting}" for setting in small]
+        with without_ray():
+            output = cli(*arguments).out
+        for phrase in phrases:
+            assert phrase in output
+            assert phrase in page
