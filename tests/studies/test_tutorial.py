@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 
-from tests.toys import ROOT, cli, without_ray, write_dataset
+from tests.toys import ROOT, cli, without_ray, write_backbone, write_dataset
 
 SAID = {  # what the tutorial shows of each command's output, whoever wins
     "search demo": ["Leaderboard", "Confirmation", "Paired differences on the test images", "episodes ±"],
@@ -23,7 +23,8 @@ def test_a_newcomer_gets_from_the_demo_to_an_export(toys, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     shutil.copytree(toys.source, "data/Caltech101")
     write_dataset(tmp_path / "data/EuroSAT", per_class=40)
-    small = [f"trial.backbone.name={toys.backbone}", "trial.backbone.image_size=16", "trial.train.precision=fp32"]
+    backbone = write_backbone(tmp_path / "backbone", depth=4)
+    small = [f"trial.backbone.name={backbone}", "trial.backbone.image_size=16", "trial.train.precision=fp32"]
     small += ["search.trials=2", "evaluation.episodes=20", "confirm={seeds: 2, max_seeds: 3}", "resources.gpus=0"]
 
     commands = re.findall(r"(?m)^\$ cdcls (.*)", page)
