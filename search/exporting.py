@@ -20,6 +20,7 @@ from search.record import Record, Trial
 from search.record.arrays import read_arrays
 from search.record.folder import HOW_TO_REPAIR, backbone_path, target_path, training_path
 from search.record.images import read_used_images
+from search.results.cautions import cautions
 from search.study import Study
 
 # Among an export's splits: the images that trained it, and those that trained or chose what its study started from.
@@ -54,7 +55,7 @@ def describe(export: Export) -> str:
         return f"a classifier of {len(export.classes)} classes"
     if "trial" not in origin:
         return "the model"
-    return f"trial {origin['trial']} ({origin.get('name')})"
+    return f"trial {origin['trial']} ({origin.get('name')}, seed {export.settings.train.seed})"
 
 
 def chosen_trial(record: Record, number: int | None) -> Trial:
@@ -74,7 +75,10 @@ def export_of(record: Record, trial: Trial) -> Export:
     if trial.state == "complete" and settings.train.epochs and weights is None:
         _name_lost_file(record, trial)
     if trial.state != "complete" or (settings.train.epochs and weights is None):
-        reason = "has no weights: only the best keep theirs" if trial.state == "complete" else f"is {trial.state}"
+        reason = f"is {trial.state}"
+        if trial.state == "complete":
+            kept = "the winner keeps its own" if manifest.study.keep == "best" else "the best keep theirs"
+            reason = f"has no weights: under `keep: {manifest.study.keep}`, only {kept}"
         raise InputError(
             f"Trial {trial.number} {reason}. To train it again, run:\n"
             f"  cdcls train {shlex.quote(str(record.folder))} --trial {trial.number} --out NEW_FOLDER"
@@ -87,7 +91,8 @@ def export_of(record: Record, trial: Trial) -> Export:
     if "select" in trial.results and trial.tune:
         scores["score, last CLS token"] = trial.results["select"].last_cls
     if trial is kind_of(record).best_trial():
-        scores["summary"] = " ".join(kind_of(record).answer())
+        opening = "The table is for this model alone. The study's answer, which follows, is for the mean of all seeds."
+        scores["summary"] = " ".join([opening, *kind_of(record).answer(), *cautions(record)])
     origin = {
         "study": manifest.name,
         "study_id": manifest.id,

@@ -20,4 +20,3 @@ space:
   cls.block: [1, 2, 4]
 search: {trials: 10}
 confirm: {finalists: 1, seeds: 3}
-keep: best

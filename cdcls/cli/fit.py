@@ -13,6 +13,7 @@ from cdcls.cli import options as o
 from cdcls.cli.console import print_json, printable, text_table
 from cdcls.cli.evaluate import confusion_text
 from cdcls.errors import InputError
+from cdcls.settings import Precision
 from cdcls.storage import atomic_write, require_empty_folder
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def fit(
     parts: Annotated[str | None, Option(help="Read these of each block, as in cls,mean. Default: choose.")] = None,
     seed: Annotated[int, Option(min=0, help="Of the folds.")] = 0,
     backbone: o.BackboneName = None,
-    precision: o.PrecisionChoice = "fp32",
+    precision: Annotated[Precision, Option(help="Of the embedding.")] = "fp32",
     device: o.Device = None,
     skip_small_classes: o.SkipSmall = False,
     ignore_near_copies: Annotated[

@@ -61,7 +61,10 @@ def plan_text(plan: dict[str, Any]) -> str:
 def _speed_line(speed: dict[str, Any], study: dict[str, Any]) -> str:
     rates = f"{speed['trained']:,.0f} images/s trained, {speed['embedded']:,.0f} embedded"
     if speed.get("assumed"):
-        return f"Times assume {speed['device']}: {rates}. Nothing was timed here, and the episodes are not counted."
+        return (
+            f"Times assume {speed['device']}: {rates}. Nothing was timed here, and the episodes are not counted. "
+            "A method that is not replayable as a CUDA graph may train at half that rate: see --gpu-speed."
+        )
     tuning = f", {speed['tuning']:.1f} s to tune a training" if study["tune"] else ""
     machine = f"the {speed['device']} of {speed['node']}" if speed["node"] else f"this machine's {speed['device']}"
     return f"Times come from a few steps on {machine}: {rates}, {speed['checkpoint']:.1f} s a checkpoint{tuning}."

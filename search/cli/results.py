@@ -22,7 +22,7 @@ Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
 
 def status(
     folder: Folder,
-    everything: Annotated[bool, Option("--all", help="Show every trial and every comparison.")] = False,
+    everything: Annotated[bool, Option("--all", help="Do not cut the tables at 20 rows.")] = False,
     as_json: Json = False,
 ) -> None:
     """Show the leaderboard and the result, also while the study runs."""

@@ -20,6 +20,7 @@ class SingleTraining(StudyKind):
     def opening_trials(self) -> list[TrialRequest]:
         settings = self.study.trial
         tune = tuning_grid(self.study, settings)
+        # It is recorded as an ablation's arm is: with fixed settings, and never stopped early.
         return [TrialRequest("trial", "arm", settings, tune=tune, clusters=self._given_clusters())]
 
     def _given_clusters(self) -> list[int] | None:

@@ -10,7 +10,8 @@ from cdcls.settings import BackboneSettings, Part, TrialSettings
 from search.record.formats import FORMAT, with_cause, with_original_reader
 from search.study import Study
 
-STOCK_CONTROLS = ("untrained", "export", "prototypes")  # never tuned. A search's first is the model that one came with
+# The controls that are never tuned. The first of these that a search has is its starting model.
+STOCK_CONTROLS = ("untrained", "export", "prototypes")
 CLUSTERING_BASELINE = "clustering baseline"  # the name of a control that is only there for its clusters
 
 StudyState = Literal["running", "interrupted", "finished", "failed"]
@@ -139,9 +140,9 @@ class Comparison(BaseModel):
 
 
 class Verdict(BaseModel):
-    """One use of the test images. It is written before they are used."""
+    """The winner and the pairs to test, saved before the test images are used, and then their comparisons."""
 
-    basis: str  # of the trials and settings that it was reached on
+    basis: str  # `StudyKind.verdict_key()` when it was reached: a digest of the trials and settings
     time: float
     winner: str | None
     groups: dict[str, list[int]]  # name → the trials, one per seed, that are tested

@@ -98,12 +98,12 @@ def _tables(record: Record) -> dict[str, Table]:
         if name in ("accuracy", "arms"):
             tables |= dict(zip([name, f"{name}-episodes"], with_margins(record, table), strict=False))
         else:
-            tables[name] = _lasting(table)
-    return tables | {"trials": _lasting(every_trial(record))}
+            tables[name] = _without_running(table)
+    return tables | {"trials": _without_running(every_trial(record))}
 
 
-def _lasting(table: Table) -> Table:
-    """The record as a file may show it: with no trial running, since the file outlives a killed driver."""
+def _without_running(table: Table) -> Table:
+    """The table with "unfinished" for "running", because a file outlives a killed driver."""
     states = {column for column, title in enumerate(table.header) if title.startswith(("state", "seed "))}
     rows = [
         ["unfinished" if cell == "running" and i in states else cell for i, cell in enumerate(row)]

@@ -15,6 +15,7 @@ from search.wording.labels import value_text
 def cautions(record: Record) -> list[str]:
     return [
         *_on_trials(record),
+        *_on_seeds(record),
         *_on_budget(record.manifest),
         *_on_code(record),
         *on_dropped_parameters(record.manifest),
@@ -40,6 +41,15 @@ def _on_trials(record: Record) -> Iterator[str]:
     for name, seeds in kind_of(record).candidates().items():
         if lost := sum(seed.state in ("failed", "dropped") for seed in seeds):
             yield f"{name} is judged without {lost} of its {counted(len(seeds), 'seed')}, which may flatter it."
+
+
+def _on_seeds(record: Record) -> Iterator[str]:
+    verdict = kind_of(record).current_verdict()
+    if record.manifest.source and verdict and verdict.comparisons and not verdict.varies_seeds:
+        yield (
+            "Seeds were not varied, so the intervals leave out how much a score changes from one training to the next. "
+            "Use three: `seeds` in an ablation, or `confirm.seeds` with a finalist in a search."
+        )
 
 
 def _on_budget(manifest: Manifest) -> Iterator[str]:

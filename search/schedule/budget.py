@@ -1,7 +1,7 @@
 """`search.budget`: ending the search, and limiting the confirmation, so that the verdict comes on time.
 
-These are the only decisions that depend on the clock. Each is stored in the manifest's `cuts`, and `next_step` reads
-it from there, so a resumed study goes on as it would have.
+These decisions depend on the clock. So each is stored in the manifest's `cuts`, and `next_step` reads it from there:
+a resumed study goes on as it would have.
 """
 
 import logging

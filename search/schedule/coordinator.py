@@ -1,4 +1,4 @@
-"""The record's only writer: it carries out each next step, and records what workers report."""
+"""Carries out each next step of a running study, and records what the workers report."""
 
 import logging
 import time

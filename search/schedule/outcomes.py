@@ -21,7 +21,7 @@ class OutcomeReader:
                 episodes = evaluation_episodes(manifest.study.evaluation, shot, labels, units)
                 self._pools[target, shot] = episodes, labels, units
 
-    def cells(self, arm: list[Trial], reference: list[Trial]) -> dict[str, list[PairedOutcomes]]:
+    def paired(self, arm: list[Trial], reference: list[Trial]) -> dict[str, list[PairedOutcomes]]:
         """For each target, the paired outcomes of each shot. Each side has a trial per seed."""
         sides = [[self._outcomes(trial) for trial in side] for side in (arm, reference)]
         cells: dict[str, list[PairedOutcomes]] = {target: [] for target in self.targets}

@@ -25,7 +25,7 @@ def next_seeds(record: Record, workers: int = 1) -> list[TrialRequest]:
     chosen = set()
     for name, against in pairs:
         if main in (None, name, against) and has_room & {name, against}:
-            cells = list(outcomes.cells(complete[name], complete[against]).values())
+            cells = list(outcomes.paired(complete[name], complete[against]).values())
             wishes = wants_seeds(cells, kind.confidence_level(len(pairs)))
             chosen |= {side for side, wish in zip((against, name), wishes, strict=True) if wish}
 
@@ -33,7 +33,7 @@ def next_seeds(record: Record, workers: int = 1) -> list[TrialRequest]:
     leader = complete[main] if main else []
     for name in groups.keys() - planned.groups.keys():
         if 1 < len(complete[name]) < len(leader):
-            cells = list(outcomes.cells(complete[name], leader).values())
+            cells = list(outcomes.paired(complete[name], leader).values())
             if paired_interval(cells).verdict != "worse":
                 chosen.add(name)
 

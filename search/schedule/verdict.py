@@ -33,9 +33,10 @@ def compare(record: Record, verdict: Verdict) -> list[Comparison]:
     outcomes = OutcomeReader(record, "test")
     comparisons: list[Comparison] = []
     for name, against in pairs:
-        cells = outcomes.cells(tested[name], tested[against])
-        levels = map(kind_of(record).confidence_level, (len(pairs), len(pairs) * len(cells)))
-        comparisons += compare_pair(name, against, cells, seed_cap(record), *levels)
+        cells = outcomes.paired(tested[name], tested[against])
+        overall_level = kind_of(record).confidence_level(len(pairs))
+        target_level = kind_of(record).confidence_level(len(pairs) * len(cells))
+        comparisons += compare_pair(name, against, cells, seed_cap(record), overall_level, target_level)
     return comparisons
 
 

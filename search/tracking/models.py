@@ -49,7 +49,8 @@ def upload_best(store: Store, record: Record, best: Trial, runs: tuple[str, str]
                 log.warning(
                     "runs:/%s/export stays as it is, for the model versions that point at it. "
                     "For the best trial as it is now, register the starred run: runs:/%s/export.",
-                    *runs,
+                    parent.info.run_id,
+                    own.info.run_id,
                 )
             client.set_tag(run.info.run_id, _UPLOADED, revision)
 

@@ -5,7 +5,7 @@ from search.record import Comparison, Record, Verdict, ranking
 from search.study import Study
 from search.wording.labels import settings_text
 from search.wording.names import Names
-from search.wording.sentences import ONE_SEED, certainty_sentence, lead_text, verdict_text
+from search.wording.sentences import certainty_sentence, lead_text, verdict_text
 
 
 def ablation_answer(record: Record, verdict: Verdict, seeds: str) -> list[str]:
@@ -22,8 +22,6 @@ def ablation_answer(record: Record, verdict: Verdict, seeds: str) -> list[str]:
         if texts:
             sentences.append(f"{outcome.capitalize()}: {first_few(texts, 8, '; ')}.")
     sentences += [f"{_pair_text(each, names)}: {verdict_text(each, verdict)}" for each in overall if each.is_open]
-    if record.manifest.source and not verdict.varies_seeds:
-        sentences.append(ONE_SEED)
     return sentences
 
 

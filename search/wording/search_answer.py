@@ -9,7 +9,6 @@ from search.wording.early_scores import proxy_sentence
 from search.wording.labels import duration_text, settings_text
 from search.wording.names import CONTROLS, Names
 from search.wording.sentences import (
-    ONE_SEED,
     certainty_sentence,
     interval_text,
     lead_text,
@@ -141,7 +140,4 @@ def _scores_sentence(record: Record, verdict: Verdict, winner: Trial) -> str:
     elif trials[0].kind == "confirm":
         text += f", {trials[0].score:.2f} when confirmed"
     tested = ranking.test_score(record, numbers)
-    text += "." if tested is None else f", and {tested:.2f} on the test images."
-    if record.manifest.source and not verdict.varies_seeds:
-        text += f" {ONE_SEED}"
-    return text
+    return text + ("." if tested is None else f", and {tested:.2f} on the test images.")

@@ -8,8 +8,6 @@ from cdcls.settings import Part
 from search.record import Comparison, Trial, Verdict
 from search.wording.outlook import outlook
 
-ONE_SEED = "Seeds were not varied, so the intervals leave out how much a score changes from one training to the next."
-
 
 def verdict_text(comparison: Comparison, verdict: Verdict) -> str:
     """Better, worse or undecided, with the interval. An undecided one also says what would settle it."""

@@ -138,7 +138,8 @@ def test_a_failed_test_is_tried_again(toys, tmp_path):
     with scoring(lambda job: 50):
         record = run_here(study, out)
     (verdict,) = record.manifest.verdicts
-    assert {each.against for each in verdict.comparisons} == {"paper", "untrained"} and not cautions(record)
+    assert {each.against for each in verdict.comparisons} == {"paper", "untrained"}
+    assert "tries it again" not in " ".join(cautions(record))
 
 
 @pytest.mark.slow

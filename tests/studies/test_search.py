@@ -194,7 +194,7 @@ def test_trials_wait_in_the_driver_for_a_shared_training_and_for_clusters(toys, 
 
 def test_a_control_that_wins_is_called_a_control(toys, tmp_path):
     record = run_here(write_study(tmp_path / "s.yaml", toys, {"search.trials": 0}), tmp_path / "out")
-    assert "control" in kind_of(record).answer()[0] and "Seeds were not varied" in " ".join(kind_of(record).answer())
+    assert "control" in kind_of(record).answer()[0] and "Seeds were not varied" in cautions(record)[0]
 
 
 @pytest.mark.slow
