@@ -22,6 +22,13 @@ TRIALS = 12
 EPOCHS = SCORED[-1]
 FULL = ["search.first_rung=3"]  # two rungs, as under the proxy
 PROXY = [f"search.proxy={{train.epochs: {EPOCHS // 3}}}"]
+SEARCHES = [  # name, overrides, finalists
+    ("full", FULL, 2),
+    ("proxy", PROXY, 2),
+    ("proxy", PROXY, 1),
+    ("proxy, first rung at epoch 3", [*PROXY, "search.first_rung=3"], 2),
+    ("proxy, no early stopping", [*PROXY, "search.early_stopping=none"], 2),
+]
 
 table = pd.read_csv(Path(__file__).with_name("proxy_curves.csv"), dtype={"domains.count": str}, index_col=list(GRID))
 
@@ -56,7 +63,7 @@ def main():
 
     print("| Search | Finalists | Epochs searched | Winner's test score | Against the full search |")
     reference = None
-    for name, overrides, finalists in [("full", FULL, 2), ("proxy", PROXY, 2), ("proxy", PROXY, 1)]:
+    for name, overrides, finalists in SEARCHES:
         scores, epochs = np.array([search(overrides, finalists, seed) for seed in seeds]).T
         reference = scores if reference is None else reference
         gain = f"{np.mean(scores - reference):+.2f} ± {1.96 * sem(scores - reference):.2f}"
