@@ -14,8 +14,8 @@ import numpy as np
 from scipy import sparse, stats
 
 from cdcls.data.episodes import Episodes
+from cdcls.satterthwaite import Term, satterthwaite_half_width
 
-Term = tuple[float, float]  # a variance, and its degrees of freedom
 Way = tuple[list[Term], float]  # to account for seeds: its terms, and its share of the error rate
 
 _PAIRED_SHARE = 0.1  # of the error rate
@@ -78,7 +78,7 @@ def wants_seeds(targets: Sequence[Sequence[PairedOutcomes]], level: float = 0.95
     ways = _seed_terms(cells, trusted=math.inf)
     half, _ = _narrowest(of_images, ways, 1 - level)
     settled = abs(_difference(cells)) > _narrowest(of_images, ways, (1 - level) * _SETTLED_SHARE)[0]
-    if settled or half < max(_WORTH_NARROWING * _half_width(of_images, 1 - level), _NEGLIGIBLE):
+    if settled or half < max(_WORTH_NARROWING * satterthwaite_half_width(of_images, 1 - level), _NEGLIGIBLE):
         return False, False
 
     sides = _accuracies(cells)
@@ -103,12 +103,7 @@ def _accuracies(cells: Sequence[PairedOutcomes]) -> tuple[np.ndarray, np.ndarray
 
 def _narrowest(of_images: list[Term], ways: list[Way], error_rate: float) -> tuple[float, list[Term]]:
     """The half-width, and the seeds' terms that gave it."""
-    return min((_half_width(of_images + terms, share * error_rate), terms) for terms, share in ways)
-
-
-def _half_width(terms: list[Term], error_rate: float) -> float:
-    variance, spread = sum(part for part, _ in terms), sum(part**2 / freedom for part, freedom in terms)
-    return stats.t.ppf(1 - error_rate / 2, variance**2 / spread) * math.sqrt(variance) if spread else 0.0
+    return min((satterthwaite_half_width(of_images + terms, share * error_rate), terms) for terms, share in ways)
 
 
 def _seed_terms(cells: Sequence[PairedOutcomes], trusted: float) -> list[Way]:

@@ -136,7 +136,7 @@ class Classifier(Encoder):
     """Features → probabilities."""
     fitted_on: tuple[int, FeatureSettings] = field(repr=False)
     familiarity: Familiarity | None = field(default=None, repr=False)
-    """Features → whether each image is familiar. A classifier that cdcls 0.3 fitted has none."""
+    """Features → whether each image is familiar. A classifier from an earlier release has none."""
 
     def classify(self, images: Iterable[ImageLike]) -> tuple[np.ndarray, np.ndarray | None]:
         """What `predict_proba` and `is_familiar` return, from one pass. The second is None without `familiarity`."""

@@ -75,7 +75,7 @@ class Export:
         return nn.Sequential(linear, nn.Softmax(-1)).requires_grad_(False).eval()
 
     def familiarity(self) -> Familiarity | None:
-        """A classifier's test of features for being familiar. One that was fitted by cdcls 0.3 has none."""
+        """A classifier's test of features for being familiar. One from an earlier release has none."""
         return Familiarity.of_extras(self.extras)
 
     def description(self) -> dict[str, Any]:

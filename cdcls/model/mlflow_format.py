@@ -15,7 +15,6 @@ from cdcls.storage import write_text
 
 # What loading a model and reading images import. cdcls itself is on no package index, so it travels as `_CODE`.
 REQUIREMENTS = [
-    "charset-normalizer>=3.4",
     "filelock>=3.16",
     "huggingface-hub>=2.8,<3",
     "imagecodecs>=2025",

@@ -94,8 +94,13 @@ def _arm_series(arm: str, colour: str, seeds: dict[int, Curve]) -> list[Series]:
     ]
 
 
+def rounded_values(curve: Curve) -> list[float]:
+    """To five digits, which keeps the page small."""
+    return [float(f"{value:.5g}") for value in curve.values()]
+
+
 def _points(curve: Curve, trial: int | None = None) -> Points:
-    return Points(list(curve), [float(f"{value:.5g}") for value in curve.values()], trial)
+    return Points(list(curve), rounded_values(curve), trial)
 
 
 def _ends(lines: list[Points]) -> list[Points]:

@@ -1,12 +1,11 @@
 """The ± of each cell in the table of accuracies, from the stored outcome of each test query."""
 
-import math
 from statistics import fmean
 
 import numpy as np
-from scipy import stats
 
 from cdcls.errors import InputError
+from cdcls.satterthwaite import satterthwaite_half_width
 from search.kinds import kind_of
 from search.record import Record, Trial
 from search.record.arrays import outcome_key, read_arrays
@@ -57,11 +56,7 @@ def half_width(by_target: list[np.ndarray]) -> float:
     if seeds > 1:
         means = [fmean(accuracies[seed].mean() for accuracies in by_target) for seed in range(seeds)]
         terms.append((np.var(means, ddof=1) / seeds, seeds - 1))
-    variance = sum(part for part, _ in terms)
-    if not variance:
-        return 0.0
-    freedom = variance**2 / sum(part**2 / own_freedom for part, own_freedom in terms)
-    return stats.t.ppf(0.975, freedom) * math.sqrt(variance)
+    return satterthwaite_half_width(terms, 0.05)
 
 
 def _episode_accuracies(record: Record, trial: Trial) -> dict[str, np.ndarray]:

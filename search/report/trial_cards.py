@@ -5,7 +5,7 @@ from typing import Any
 
 from search.kinds import kind_of
 from search.record import Record, Trial
-from search.report.curves import CURVES
+from search.report.curves import CURVES, rounded_values
 from search.wording.fate import fates
 from search.wording.labels import params_text, score_text
 from search.wording.next_steps import export_step
@@ -25,7 +25,7 @@ def trial_cards(record: Record) -> dict[str, Any]:
                 "hint": [_standing(trial), params_text(trial.params)],
                 "fate": told[trial.number],
                 "settings": _pairs(differing),
-                "curves": [[label, list(curve), [*map(_short, curve.values())]] for label, curve in curves.items()],
+                "curves": [[label, list(curve), rounded_values(curve)] for label, curve in curves.items()],
                 "step": export_step(record, trial) if trial.kind != "lost" else None,
             }
         )
@@ -49,7 +49,3 @@ def _standing(trial: Trial) -> str:
 def _pairs(settings: dict[str, Any]) -> list[list[str]]:
     """Each setting's name and value. Unlike in the tables, numbers keep all their digits."""
     return [[name, value if isinstance(value, str) else json.dumps(value)] for name, value in settings.items()]
-
-
-def _short(value: float) -> float:
-    return float(f"{value:.5g}")
