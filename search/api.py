@@ -27,7 +27,7 @@ def run(
     `study` is a file, a shipped study, or a mapping with a file's keys. Overrides are `KEY=VALUE`, or a mapping.
     """
     from search.launch.driver import drive
-    from search.launch.request import requested_study
+    from search.launch.requested_study import requested_study
     from search.study.from_python import plain
 
     if isinstance(overrides, Mapping):

@@ -11,13 +11,13 @@ import numpy as np
 from cdcls.data import Dataset, DataSpec, open_dataset
 from cdcls.errors import InputError, counted
 from cdcls.fewshot import Evaluator, PairedOutcomes, Pool, accuracy, uneven_evaluation
-from cdcls.fewshot.benchmark import episode_pool, used_digests
+from cdcls.fewshot.evaluate_model import episode_pool, used_digests
 from cdcls.model import Encoder, Export, load_model
 from cdcls.plugins import use_imports
 from cdcls.settings import EvaluationSettings
 from search.exporting import export_of
 from search.kinds import kind_of
-from search.record import Record, Trial, is_study
+from search.record import Record, is_study
 from search.schedule.verdict import compare_pair, seed_cap
 
 log = logging.getLogger(__name__)
@@ -44,17 +44,13 @@ class Side:
         if not seeds or seeds[0].proxy:
             raise InputError(f"{name} has no best trial yet. Let the study finish.")
         use_imports(record.manifest.study.imports)
-        kept = [seeds[0], *(trial for trial in seeds[1:] if _has_weights(record, trial))]
+        kept = [seeds[0], *(trial for trial in seeds[1:] if record.has_final_weights(trial))]
         return cls(name, [export_of(record, trial) for trial in kept], record.manifest.study.targets, seed_cap(record))
 
     @property
-    def is_stock(self) -> bool:
+    def is_plain_backbone(self) -> bool:
         """Whether it is a plain backbone or checkpoint, which has no image size and no episodes of its own."""
         return not self.seeds[0].origin
-
-
-def _has_weights(record: Record, trial: Trial) -> bool:
-    return not trial.settings.train.epochs or record.weights_of(trial) is not None
 
 
 def own_targets(a: Side, b: Side) -> dict[str, Dataset]:
@@ -74,12 +70,12 @@ def compare(
     a: Side, b: Side, datasets: Mapping[str, Dataset], changes: Mapping[str, Any], load: Callable[[Export], Encoder]
 ) -> dict[str, Any]:
     """B minus A. `changes` apply to the episodes of the first that has its own, and `load` puts a model on a device."""
-    lead = (b if a.is_stock else a).seeds[0]
+    lead = (b if a.is_plain_backbone else a).seeds[0]
     evaluation, cautions = lead.evaluation.replace(changes), []
     for side in (a, b):
-        if side.is_stock:
+        if side.is_plain_backbone:
             _match(side.seeds[0], lead)
-        if side.seeds[0].settings.train.epochs and not side.is_stock and len(side.seeds) == 1:
+        if side.seeds[0].settings.train.epochs and not side.is_plain_backbone and len(side.seeds) == 1:
             cautions.append(f"{side.name} has one seed, so the interval leaves out the variation between trainings.")
         if uneven_evaluation(evaluation, side.seeds[0].settings.adapt):
             cautions.append(f"{side.name} gains from balanced queries. Try --balance dirichlet too.")
@@ -96,7 +92,12 @@ def compare(
 
     (reference, about_a), (arm, about_b) = (_run(side, pools, evaluation, load) for side in (a, b))
     cells = {
-        name: [_cell(pool, evaluation, shot, reference[name][shot], arm[name][shot]) for shot in evaluation.shots]
+        name: [
+            PairedOutcomes(
+                pool.episodes(evaluation, shot), pool.labels, pool.units, reference[name][shot], arm[name][shot]
+            )
+            for shot in evaluation.shots
+        ]
         for name, pool in pools.items()
     }
     comparisons = compare_pair(b.name, a.name, cells, max(a.seed_cap, b.seed_cap))
@@ -111,11 +112,11 @@ def compare(
     }
 
 
-def _match(stock: Export, other: Export) -> None:
+def _match(plain: Export, other: Export) -> None:
     """Give a plain backbone the other model's image size and precision, so that neither passes for a difference."""
-    stock.settings = stock.settings.replace({"train.precision": other.settings.train.precision})
-    if other.image_size % stock.backbone.architecture.patch_size == 0:
-        stock.image_size = other.image_size
+    plain.settings = plain.settings.replace({"train.precision": other.settings.train.precision})
+    if other.image_size % plain.backbone.architecture.patch_size == 0:
+        plain.image_size = other.image_size
 
 
 def _pool(dataset: Dataset, seen: set[str], evaluation: EvaluationSettings) -> Pool:
@@ -144,11 +145,3 @@ def _run(
     }
     about = {"seeds": len(side.seeds), "image_size": encoder.image_size, "method": encoder.adapt.method}
     return outcomes, {"name": side.name} | about
-
-
-def _cell(
-    pool: Pool, evaluation: EvaluationSettings, shot: int, reference: np.ndarray, arm: np.ndarray
-) -> PairedOutcomes:
-    shared = min(reference.shape[1], arm.shape[1])  # finetuning runs fewer episodes
-    episodes = pool.episodes(evaluation, shot).first(shared)
-    return PairedOutcomes(episodes, pool.labels, pool.units, reference[:, :shared], arm[:, :shared])

@@ -72,11 +72,10 @@ def chosen_trial(record: Record, number: int | None) -> Trial:
 
 def export_of(record: Record, trial: Trial) -> Export:
     manifest, settings, weights = record.manifest, trial.settings, record.weights_of(trial)
-    if trial.state == "complete" and settings.train.epochs and weights is None:
-        _name_lost_file(record, trial)
-    if trial.state != "complete" or (settings.train.epochs and weights is None):
+    if trial.state != "complete" or not record.has_final_weights(trial):
         reason = f"is {trial.state}"
         if trial.state == "complete":
+            _name_lost_file(record, trial)
             kept = "the winner keeps its own" if manifest.study.keep == "best" else "the best keep theirs"
             reason = f"has no weights: under `keep: {manifest.study.keep}`, only {kept}"
         raise InputError(

@@ -27,7 +27,7 @@ from cdcls.settings import TrialSettings
 from search.cli import main
 from search.launch import driver
 from search.launch.driver import drive
-from search.launch.request import requested_study
+from search.launch.requested_study import requested_study
 from search.record import Record
 from search.runner.stopping import Stop
 from search.runner.worker import Worker
@@ -132,9 +132,11 @@ class Killed(BaseException):
     pass
 
 
-def run_here(study, out, *overrides, reports=None, **options):
+def run_here(study, out, *overrides, reports=None, kind=None, **options):
     """The real driver, one trial at a time without Ray or views. It stops dead after so many `reports`."""
     study = requested_study(str(study), out, overrides) if isinstance(study, str | Path) else study
+    if kind:
+        study = study.updated(kind=kind)
     handle_report, booked = Coordinator.handle_report, itertools.count()
 
     def book_unless_killed(*arguments):

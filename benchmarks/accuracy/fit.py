@@ -15,7 +15,7 @@ from sklearn.linear_model import LogisticRegression
 import cdcls
 from cdcls import hardware
 from cdcls.data import DataSpec, open_dataset
-from cdcls.data.partition import halve
+from cdcls.data.halving import halve
 from cdcls.fewshot import Evaluator, Pool
 from cdcls.fewshot.confusion import class_balance, scored
 from cdcls.fitting.candidates import features_for

@@ -15,7 +15,7 @@ import cdcls
 from cdcls import hardware
 from cdcls.data import DataSpec, open_dataset, read_image
 from cdcls.data.copies import find_near_copies
-from cdcls.data.partition import halve
+from cdcls.data.halving import halve
 from cdcls.fewshot.confusion import class_balance, scored
 from cdcls.fitting.candidates import features_for
 from cdcls.fitting.embedded import Embedded, embed

@@ -22,7 +22,7 @@ from cdcls.fewshot import PairedOutcomes, Pool, paired_interval
 from cdcls.fewshot.evaluation import predictions
 from cdcls.fewshot.pool_features import PoolFeatures
 from cdcls.model import ClsViT, load_backbone, random_tokens
-from cdcls.model.linear import packed_weights
+from cdcls.model.onednn_linear import packed_weights
 from cdcls.settings import AdaptSettings, BackboneSettings, EvaluationSettings, TrialSettings
 
 SOURCE = "caltech/train"

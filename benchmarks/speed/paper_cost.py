@@ -8,7 +8,8 @@ python -m benchmarks.speed.paper_cost [--ours TRAINED EMBEDDED --plain TRAINED E
 import argparse
 
 from search.design.work import Work
-from search.kinds import Search, kind_of
+from search.kinds import kind_of
+from search.kinds.search import Search
 from search.launch.pricing import sketched_record
 from search.study import load_study
 

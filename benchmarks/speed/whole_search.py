@@ -32,12 +32,12 @@ def ours(study, *overrides):
     words = [word for override in overrides for word in ("--set", override)]
     seconds = timed("search", "search", study, "--out", study.parent / "out", *words)
     record = Record.open(study.parent / "out")
-    best = ranking.ranked(ranking.of_kind(record, "search"))[0]
+    best = ranking.ranked(ranking.trials_of_kind(record, "search"))[0]
     trained = sorted((trial for trial in record.trials if trial.curve), key=lambda trial: trial.curve[0].time)
     print(
         f"{', '.join(record.manifest.launches[-1].hardware)}, {record.manifest.study.trial.train.precision}\n"
         f"cdcls: {seconds:.0f} s; best searched trial {best.score:.2f} {best.params}\n"
-        f"  controls: { {trial.name: round(trial.score, 2) for trial in ranking.of_kind(record, 'control')} }\n"
+        f"  controls: { {trial.name: round(trial.score, 2) for trial in ranking.trials_of_kind(record, 'control')} }\n"
         f"  {sum(len(trial.curve) for trial in trained)} epochs, {sum(trial.seconds for trial in record.trials):.0f} s "
         f"in workers; {sum(trial.images for trial in record.trials):,} image passes, "
         f"forecast {sum(work.images for work in kind_of(record).forecast().values()):,.0f}\n"

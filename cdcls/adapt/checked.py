@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from cdcls.adapt.base import Head
-from cdcls.returns import check_finite, check_shape
+from cdcls.output_checks import check_finite, check_shape
 
 
 def checked_logits(head: Head, query: Tensor, way: int, method: str) -> Tensor:

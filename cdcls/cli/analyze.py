@@ -1,4 +1,4 @@
-"""`cdcls analyze`"""
+"""`cdcls analyze`: the paper's figures of domain similarity, similarity maps and frequencies, for any models."""
 
 from pathlib import Path
 from typing import Annotated
@@ -18,7 +18,7 @@ def analyze(
     data: Annotated[list[str] | None, Option(help="A target dataset. Repeat it for several.")] = None,
     only: Annotated[list[str] | None, Option(help="similarity, maps or frequency. Default: all three.")] = None,
     sample: Annotated[int, Option(min=2, help="Images per dataset.")] = 256,
-    seed: Annotated[int, Option(min=0, help="Of the samples and the random token.")] = 0,
+    seed: Annotated[int, Option(min=0, help="Random seed of the samples and the random token.")] = 0,
     backbone: o.BackboneName = None,
     image_size: o.ImageSize = None,
     precision: o.PrecisionChoice = None,

@@ -1,4 +1,4 @@
-"""`cdcls data`"""
+"""`cdcls data`: checking how a dataset is read, downloading a public one, and clearing the cache."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -19,7 +19,7 @@ app = typer.Typer(help="Inspect and download datasets.", no_args_is_help=True, r
 def check(
     context: Context,
     path: Annotated[str, Argument(help="A folder or a label file.")],
-    way: Annotated[int, Option(help="Of the episodes to check against.")] = 5,
+    way: Annotated[int, Option(help="Classes in the episodes to check against.")] = 5,
     shot: int = 5,
     queries: int = 15,
     contact_sheet: Annotated[Path | None, Option(help="Write a picture with a row per class here.")] = None,

@@ -1,4 +1,4 @@
-"""`cdcls evaluate`"""
+"""`cdcls evaluate`: a model's accuracy on datasets, in few-shot episodes or as a fixed classifier."""
 
 from pathlib import Path
 from statistics import fmean
@@ -56,14 +56,14 @@ def evaluate(
         raise InputError(f"--support {_NO_EPISODES}")
     datasets = dict(zip(short_names(data), (o.read_dataset(context, path) for path in data), strict=True))
 
-    from cdcls.fewshot import benchmark, labelling
+    from cdcls.fewshot import evaluate_model, labelling
 
     export, encoder = o.load_encoder(context, model)
     datasets = {name: o.for_model(dataset, encoder) for name, dataset in datasets.items()}
     if export.classes and needs_episodes:
         raise InputError(f"{model} is a classifier, and {_NO_EPISODES}")
     evaluation = export.evaluation.replace(changes)
-    chosen = {name: benchmark.choose_rows(dataset, export.splits, part) for name, dataset in datasets.items()}
+    chosen = {name: evaluate_model.choose_rows(dataset, export.splits, part) for name, dataset in datasets.items()}
     name, (rows, used) = next(iter(chosen.items()))
     if support:
         examples = o.read_dataset(context, support)
@@ -73,20 +73,22 @@ def evaluate(
         result |= {"ci95": None, "method": fitted.adapt_.method, "support_images": len(examples)}
     elif export.classes:
         groups = {group for split in export.splits.values() for group in split.get("groups", ())}
-        seen = benchmark.used_digests(export.splits), groups
+        seen = evaluate_model.used_digests(export.splits), groups
         classifier = o.as_classifier(context, encoder)
         result = labelling.evaluate_labels(classifier, export.classes, datasets[name], rows, *seen)
     else:
         pools = {
-            name: (benchmark.episode_pool(datasets[name], rows, evaluation), used)
+            name: (evaluate_model.episode_pool(datasets[name], rows, evaluation), used)
             for name, (rows, used) in chosen.items()
         }
-        result = benchmark.evaluate_episodes(encoder, pools, evaluation)
+        result = evaluate_model.evaluate_episodes(encoder, pools, evaluation)
     result = {"method": encoder.adapt.method, "part": used} | result
     result |= {"precision": encoder.precision, "image_size": encoder.image_size}
     result["features"] = encoder.module.features.dotted()
     result["cautions"] = [
-        caution for name in chosen for caution in benchmark.on_used_rows(datasets[name], export.splits, *chosen[name])
+        caution
+        for name in chosen
+        for caution in evaluate_model.used_row_cautions(datasets[name], export.splits, *chosen[name])
     ]
     if as_json:
         print_json(result)

@@ -1,4 +1,4 @@
-"""`cdcls fit`"""
+"""`cdcls fit`: a classifier on a frozen backbone's features, chosen by cross-validation and exported."""
 
 import json
 import logging
@@ -32,9 +32,9 @@ def fit(
     views: o.Views = None,
     blocks: Annotated[str | None, Option(help="Read these, as in last4 or 6,12. Default: choose.")] = None,
     parts: Annotated[str | None, Option(help="Read these of each block, as in cls,mean. Default: choose.")] = None,
-    seed: Annotated[int, Option(min=0, help="Of the folds.")] = 0,
+    seed: Annotated[int, Option(min=0, help="Random seed of the folds.")] = 0,
     backbone: o.BackboneName = None,
-    precision: Annotated[Precision, Option(help="Of the embedding.")] = "fp32",
+    precision: Annotated[Precision, Option(help="The precision in which images are embedded.")] = "fp32",
     device: o.Device = None,
     skip_small_classes: o.SkipSmall = False,
     ignore_near_copies: Annotated[

@@ -32,14 +32,14 @@ Shot = Annotated[list[str] | None, Option(help="Repeat it for several. Default: 
 Queries = Annotated[int | None, Option(help="Per class. Default: the export's, or 15.")]
 Balance = Annotated[Literal["balanced", "dirichlet"] | None, Option(help="dirichlet: uneven queries.")]
 Episodes = Annotated[int | None, Option(help="Default: the export's, or 2000 (100 if a token is trained).")]
-EpisodeSeed = Annotated[int | None, Option(min=0, help="Of the episodes. Default: the export's, or 0.")]
+EpisodeSeed = Annotated[int | None, Option(min=0, help="The episodes' seed. Default: the export's, or 0.")]
 DisjointGroups = Annotated[bool | None, Option(help="Keep a group out of both support and queries.")]
 
 MethodChoice = Annotated[
     str | None, Option(help=f"{', '.join(HEADS)} or module:Class. Default: the export's, or prototypes.")
 ]
 Normalize = Annotated[Literal["none", "center"] | None, Option(help="adapt.normalize")]
-Penalty = Annotated[float | None, Option(help="Of ridge and logistic.")]
+Penalty = Annotated[float | None, Option(help="The L2 penalty of ridge and logistic.")]
 Standardize = Annotated[bool | None, Option(help="For ridge and logistic: scale each feature by its spread.")]
 Cls = Annotated[Literal["train", "fix", "decouple"] | None, Option(help="What finetuning does to the CLS token.")]
 Steps = Annotated[int | None, Option(help="Finetuning steps.")]
@@ -129,7 +129,7 @@ def read_dataset(context: Context, path: str, *, as_source: bool = False) -> "Da
 
 def for_model(target: "Dataset", encoder: "Encoder") -> "Dataset":
     """A target as this model reads it, with what to know about its score."""
-    from cdcls.data.published import seen_in_pretraining
+    from cdcls.data.published_counts import seen_in_pretraining
 
     for note in target.enlargement(encoder.image_size) + seen_in_pretraining(target.classes):
         log.warning("%s: %s", target.spec.path, note)

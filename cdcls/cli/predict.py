@@ -1,4 +1,4 @@
-"""`cdcls predict`"""
+"""`cdcls predict`: labelling new images with a fitted classifier, or from a few labelled examples."""
 
 import logging
 import os

@@ -12,8 +12,8 @@ import numpy as np
 
 from cdcls.data import format1
 from cdcls.data.scale import Kind, Scale, Span, plain_kind
-from cdcls.data.selection import deep_levels, select_images
 from cdcls.data.spec import DataSpec, Entry
+from cdcls.data.usable_images import deep_levels, usable_images
 from cdcls.digests import digest
 from cdcls.errors import InputError, counted, first_few
 
@@ -135,7 +135,7 @@ def open_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
 
 def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
     """The usable images, with the others named in `problems`."""
-    select = format1.select_images if spec.rules == 1 else select_images
+    select = format1.usable_images if spec.rules == 1 else usable_images
     listing, rows, scale = select(spec, as_source=as_source)
     levels = deep_levels(rows)
     if levels:
@@ -146,7 +146,7 @@ def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
 
     labels = Counter(entry.label for entry, _ in rows)
     names = {label: unicodedata.normalize("NFC", label) for label in labels}
-    if spec.rules >= 3:
+    if spec.uses_format3_rules:
         names = _with_spacing_merged(names, labels, listing.notes)
     classes = _sorted_classes(set(names.values()))
     position = {name: index for index, name in enumerate(classes)}
@@ -162,7 +162,7 @@ def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
         digests=[scan.digest for _, scan in rows],
         sizes=np.array([(scan.width, scan.height) for _, scan in rows], dtype=np.int64).reshape(-1, 2),
         problems=sorted(listing.problems),
-        notes=listing.notes + _on_similar_classes(classes),
+        notes=listing.notes + _similar_class_notes(classes),
         scale=scale,
         deep=Counter(each.kind for each in levels),
     )
@@ -199,7 +199,7 @@ def _visible_words(name: str) -> tuple[str, ...]:
     return tuple("".join(visible).split())
 
 
-def _on_similar_classes(classes: list[str]) -> list[str]:
+def _similar_class_notes(classes: list[str]) -> list[str]:
     """A note on class names that may be spellings of one, as `Hair crack`, `hair_crack` and `haircrack`."""
     spellings: dict[str, list[str]] = defaultdict(list)
     for name in classes:

@@ -7,12 +7,12 @@ from collections.abc import Iterable
 from itertools import product
 from typing import TypeAlias
 
-from cdcls.data.names import MASK_WORDS, PHOTO_WORDS, words
+from cdcls.data.name_heuristics import MASK_WORDS, PHOTO_WORDS, words
 from cdcls.data.scan import Scan
 from cdcls.data.spec import Entry
 from cdcls.data.tree import stem_of
 
-Row: TypeAlias = tuple[Entry, Scan]
+ScannedImage: TypeAlias = tuple[Entry, Scan]
 
 _ROLES = MASK_WORDS | PHOTO_WORDS
 _CHANGE = (
@@ -36,7 +36,7 @@ def may_have_copies(vocabulary: set[str]) -> bool:
     return bool(vocabulary & {"rf", "deg"}) or any(map(re.compile(_CHANGE).match, vocabulary))
 
 
-def find_masks(rows: list[Row], vocabulary: set[str]) -> set[str]:
+def find_masks(rows: list[ScannedImage], vocabulary: set[str]) -> set[str]:
     """The paths of the masks. Two signs make one: being called so, repeating a photo's name, being flat.
 
     A word that could be the class, as with faces in masks, does not count alone. Masks that are not called so must be
@@ -71,7 +71,7 @@ def find_masks(rows: list[Row], vocabulary: set[str]) -> set[str]:
     return called | shaped if 4 * len(shaped - called) >= len(rows) else called
 
 
-def find_copies(entries: list[Entry]) -> dict[str, str]:
+def find_augmented_copies(entries: list[Entry]) -> dict[str, str]:
     """Path → the photo that it shares with others of its class, by what augmenting tools add to a name."""
     families: dict[tuple[str, str], list[str]] = defaultdict(list)
     marked, sure = set(), set()

@@ -8,20 +8,20 @@ from cdcls.data.format2 import measured_levels
 from cdcls.data.layouts import list_images
 from cdcls.data.scale import IMAGE_BY_IMAGE, Levels
 from cdcls.data.scan import Scan
-from cdcls.data.selection import Selection, given_scale, readable_rows
 from cdcls.data.spec import DataSpec
+from cdcls.data.usable_images import UsableImages, given_scale, readable_rows
 
 _FORMATS = ("JPEG", "MPO", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM")
 
 
-def select_images(spec: DataSpec, *, as_source: bool) -> Selection:
+def usable_images(spec: DataSpec, *, as_source: bool) -> UsableImages:
     listing, rows = list_images(spec, as_source=as_source, ignored=["*.dicom"]), []
     for entry, scan in readable_rows(listing, spec):
         if _was_read(scan):
             rows.append((entry, scan))
         else:
             listing.problems.append(f"{entry.path}: its format is not read under `rules: 1`; convert it to PNG")
-    return Selection(listing, rows, given_scale(measured_levels(rows), spec) or IMAGE_BY_IMAGE)
+    return UsableImages(listing, rows, given_scale(measured_levels(rows), spec) or IMAGE_BY_IMAGE)
 
 
 def _was_read(scan: Scan) -> bool:

@@ -8,11 +8,11 @@ from pathlib import Path
 
 from cdcls.data.builtin import builtin_folder
 from cdcls.data.folders import captured, read_paths
-from cdcls.data.label_files import LabelFiles, find_label_files, read_files, read_label_files
-from cdcls.data.names import DATASET_WORDS, EXAMPLE_WORDS, PHOTO_WORDS, is_of_masks, split_in, words
-from cdcls.data.rows import suffix_of
+from cdcls.data.labels.cells import suffix_of
+from cdcls.data.labels.discovery import LabelFiles, find_label_files, read_files, read_label_files
+from cdcls.data.name_heuristics import DATASET_WORDS, EXAMPLE_WORDS, PHOTO_WORDS, is_of_masks, split_in, words
+from cdcls.data.named_splits import choose_split, only, split_folders
 from cdcls.data.spec import BUILTIN_PREFIX, DataSpec, Listing
-from cdcls.data.splits import choose_split, only, split_folders
 from cdcls.data.tree import Tree
 from cdcls.errors import InputError, first_few
 
@@ -27,7 +27,7 @@ def list_images(spec: DataSpec, *, as_source: bool, ignored: Sequence[str] = ())
     else:
         path = Path(os.path.abspath(os.path.expanduser(spec.path)))
     root = path.parent if path.is_file() else path
-    tree = Tree(root, spec.include, [*spec.exclude, *ignored], bare_dicom=spec.rules >= 3)
+    tree = Tree(root, spec.include, [*spec.exclude, *ignored], bare_dicom=spec.uses_format3_rules)
     if path.is_dir():
         listing = (
             read_paths(path, spec, tree) if spec.layout == "folders" else _read_folder(path, spec, tree, as_source)
@@ -56,8 +56,8 @@ def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> L
     try:
         files = [file for place in places for file in tree.other_files(place)]
         found = find_label_files(files, spec, tree, packed=not with_images)
-        if found.sure:
-            listing = read_label_files(folder, found.sure, spec, tree, as_source)
+        if found.recognised:
+            listing = read_label_files(folder, found.recognised, spec, tree, as_source)
             if like_classes and listing.labels_from == "table":
                 listing.notes.append(f"Labels come from the {listing.layout}. {_AS_CLASSES}")
             return listing
@@ -66,7 +66,7 @@ def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> L
 
     try:
         listing = _read_subfolders(folder, with_images, spec, tree, as_source)
-        if found.puzzling and (doubtful := set(filter(split_in, {entry.label for entry in listing.entries}))):
+        if found.has_unread_table and (doubtful := set(filter(split_in, {entry.label for entry in listing.entries}))):
             raise InputError(f"{folder}: {first_few(sorted(doubtful))} may be a split and not a class. {_AS_CLASSES}")
     except InputError as error:
         if found.guessed:
@@ -102,7 +102,7 @@ def _read_subfolders(folder: Path, with_images: list[Path], spec: DataSpec, tree
     wraps = len(below) == 1 and not folder.resolve().is_relative_to(below[0].resolve())  # as EuroSAT/2750
     if wraps and not (spec.label_pattern and tree.has_own_images(folder)):
         return _read_folder(below[0], spec, tree, as_source)
-    if spec.rules >= 3 and not spec.labels_in_paths and (wrapper := _wrapper_among(with_images, tree)):
+    if spec.uses_format3_rules and not spec.labels_in_paths and (wrapper := _wrapper_among(with_images, tree)):
         return _read_wrapper_or_classes(folder, wrapper, with_images, spec, tree, as_source)
     _check_classes(folder, with_images, spec, tree)
     listing = read_paths(folder, spec, tree)

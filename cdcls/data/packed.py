@@ -14,10 +14,10 @@ import numpy as np
 from PIL import Image
 
 from cdcls.data.cache import cached
-from cdcls.data.columns import find_columns, key_of
-from cdcls.data.names import split_in, words
+from cdcls.data.labels.columns import find_columns, key_of
+from cdcls.data.name_heuristics import split_in, words
+from cdcls.data.named_splits import choose_split
 from cdcls.data.spec import DataSpec, Entry, Listing
-from cdcls.data.splits import choose_split
 from cdcls.digests import digest
 from cdcls.errors import InputError, first_few
 

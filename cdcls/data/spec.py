@@ -59,6 +59,11 @@ class DataSpec(Settings):
         return self.rules > 1
 
     @property
+    def uses_format3_rules(self) -> bool:
+        """False for a study of an earlier format, which has to find and scale its images as it did then."""
+        return self.rules >= 3
+
+    @property
     def labels_in_paths(self) -> bool:
         return bool(self.class_depth or self.label_pattern)
 

@@ -7,8 +7,8 @@ import numpy as np
 
 from cdcls.data.copies import survey_near_copies
 from cdcls.data.dataset import Dataset
-from cdcls.data.partition import fitting_episodes, halve, usable_classes
-from cdcls.data.published import compare_with_published
+from cdcls.data.halving import fitting_episodes, halve, usable_classes
+from cdcls.data.published_counts import compare_with_published
 from cdcls.errors import InputError, counted, first_few
 from cdcls.settings import BackboneSettings, EvaluationSettings
 

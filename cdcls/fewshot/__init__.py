@@ -3,7 +3,7 @@
 from cdcls.fewshot.episodes import Episodes, evaluation_episodes, uneven_evaluation
 from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
 from cdcls.fewshot.intervals import Interval, PairedOutcomes, paired_interval
-from cdcls.fewshot.splits import Pool, Target, split_target
+from cdcls.fewshot.targets import Pool, Target, split_target
 
 __all__ = [
     "Episodes",

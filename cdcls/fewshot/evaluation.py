@@ -12,10 +12,10 @@ from cdcls.adapt.checked import checked_logits
 from cdcls.data import evaluation_pixels
 from cdcls.data.episodes import Episodes
 from cdcls.fewshot.pool_features import PoolFeatures
-from cdcls.fewshot.splits import Pool
+from cdcls.fewshot.targets import Pool
 from cdcls.model import Encoder
 from cdcls.model.features import Piece
-from cdcls.returns import check_shape
+from cdcls.output_checks import check_shape
 from cdcls.settings import VIEWS, AdaptSettings, EvaluationSettings, FeatureSettings
 
 

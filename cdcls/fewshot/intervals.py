@@ -16,7 +16,7 @@ from scipy import sparse, stats
 from cdcls.data.episodes import Episodes
 from cdcls.satterthwaite import Term, satterthwaite_half_width
 
-Way = tuple[list[Term], float]  # to account for seeds: its terms, and its share of the error rate
+SeedModel = tuple[list[Term], float]  # one way to account for seeds: its terms, and its share of the error rate
 
 _PAIRED_SHARE = 0.1  # of the error rate
 _SETTLED_SHARE = 0.02  # of the error rate
@@ -35,6 +35,11 @@ class PairedOutcomes:
     groups: np.ndarray  # (N,) an ungrouped image is its own group
     reference: np.ndarray  # (seeds, E, way, queries) outcomes
     arm: np.ndarray  # the same; the number of seeds may differ
+
+    def __post_init__(self) -> None:
+        shared = min(self.reference.shape[1], self.arm.shape[1])  # finetuning runs fewer episodes
+        self.episodes = self.episodes.first(shared)
+        self.reference, self.arm = self.reference[:, :shared], self.arm[:, :shared]
 
 
 class Interval(NamedTuple):
@@ -58,11 +63,11 @@ def paired_interval(targets: Sequence[Sequence[PairedOutcomes]], level: float = 
     """
     cells = [cell for target in targets for cell in target]
     difference = _difference(cells)
-    sampler = sum(_sampler_variance(cell.arm.mean(0) - cell.reference.mean(0)) for cell in cells) / len(cells) ** 2
+    of_episodes = sum(_episode_variance(cell.arm.mean(0) - cell.reference.mean(0)) for cell in cells) / len(cells) ** 2
     of_images = [_image_term(target, 1 / len(cells)) for target in targets]
     half, of_seeds = _narrowest(of_images, _seed_terms(cells, max_seeds), 1 - level)
     errors = (math.sqrt(sum(part for part, _ in terms)) for terms in (of_images, of_seeds))
-    values = (difference, difference - half, difference + half, 1.96 * math.sqrt(sampler), *errors)
+    values = (difference, difference - half, difference + half, 1.96 * math.sqrt(of_episodes), *errors)
     return Interval(*(100 * float(value) for value in values))
 
 
@@ -75,9 +80,9 @@ def wants_seeds(targets: Sequence[Sequence[PairedOutcomes]], level: float = 0.95
     """
     cells = [cell for target in targets for cell in target]
     of_images = [_image_term(target, 1 / len(cells)) for target in targets]
-    ways = _seed_terms(cells, trusted=math.inf)
-    half, _ = _narrowest(of_images, ways, 1 - level)
-    settled = abs(_difference(cells)) > _narrowest(of_images, ways, (1 - level) * _SETTLED_SHARE)[0]
+    seed_models = _seed_terms(cells, trusted=math.inf)
+    half, _ = _narrowest(of_images, seed_models, 1 - level)
+    settled = abs(_difference(cells)) > _narrowest(of_images, seed_models, (1 - level) * _SETTLED_SHARE)[0]
     if settled or half < max(_WORTH_NARROWING * satterthwaite_half_width(of_images, 1 - level), _NEGLIGIBLE):
         return False, False
 
@@ -101,12 +106,12 @@ def _accuracies(cells: Sequence[PairedOutcomes]) -> tuple[np.ndarray, np.ndarray
     return reference, np.mean([cell.arm.mean((1, 2, 3)) for cell in cells], axis=0)
 
 
-def _narrowest(of_images: list[Term], ways: list[Way], error_rate: float) -> tuple[float, list[Term]]:
+def _narrowest(of_images: list[Term], seed_models: list[SeedModel], error_rate: float) -> tuple[float, list[Term]]:
     """The half-width, and the seeds' terms that gave it."""
-    return min((satterthwaite_half_width(of_images + terms, share * error_rate), terms) for terms, share in ways)
+    return min((satterthwaite_half_width(of_images + terms, share * error_rate), terms) for terms, share in seed_models)
 
 
-def _seed_terms(cells: Sequence[PairedOutcomes], trusted: float) -> list[Way]:
+def _seed_terms(cells: Sequence[PairedOutcomes], trusted: float) -> list[SeedModel]:
     """The ways to account for seeds, each with a share of the error rate, so that the narrowest may be taken.
 
     Arm by arm (Welch) has more degrees of freedom. Seed by seed cancels luck that both arms have from one seed,
@@ -132,7 +137,7 @@ def _at_most(term: Term) -> Term:
     return variance * freedom / stats.chi2.ppf(_UNDERESTIMATED, freedom), freedom
 
 
-def _sampler_variance(x: np.ndarray) -> float:
+def _episode_variance(x: np.ndarray) -> float:
     return x.mean((1, 2)).var(ddof=1) / len(x)
 
 
@@ -145,17 +150,17 @@ def _image_term(cells: Sequence[PairedOutcomes], weight: float) -> Term:
     # A class that is a single group has no spread to measure: its influences sum to zero under any factor.
     correction = (sizes - 1) / np.sqrt(np.where(concentration < 1 - 1e-9, 1 - concentration, 1))
 
-    influence, noise, sampler = np.zeros(shares.shape[1]), 0.0, 0.0
+    influence, noise, of_episodes = np.zeros(shares.shape[1]), 0.0, 0.0
     for cell in cells:
         x = cell.arm.mean(0) - cell.reference.mean(0)
         factors = correction / (sizes - cell.episodes.support.shape[2])
         total, squares = _influence(x, cell.episodes, labels, groups, shares, factors)
         influence += weight * total / len(x)
         noise += weight**2 * squares / len(x) ** 2
-        sampler += weight**2 * _sampler_variance(x)
+        of_episodes += weight**2 * _episode_variance(x)
 
     raw = float(influence @ influence)
-    variance = max(0.0, raw - noise) + sampler
+    variance = max(0.0, raw - noise) + of_episodes
     freedom = min(shares.shape[1] - 1, (1 / concentration - 1).sum())
     return variance, max(4.0, freedom * (variance / raw) ** 2 if raw else freedom)
 

@@ -10,7 +10,7 @@ from cdcls.adapt import settings_in_effect
 from cdcls.digests import digest
 from cdcls.errors import InputError
 from cdcls.fewshot.evaluation import Evaluator, accuracy
-from cdcls.fewshot.splits import Pool
+from cdcls.fewshot.targets import Pool
 from cdcls.model.features import pieces_of
 from cdcls.score import Accuracies, mean_accuracy
 from cdcls.settings import EvaluationSettings, TrialSettings

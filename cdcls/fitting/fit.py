@@ -12,8 +12,8 @@ from cdcls import __version__
 from cdcls.data import Dataset
 from cdcls.data.copies import NearCopies, find_near_copies
 from cdcls.errors import InputError, counted, first_few
-from cdcls.fewshot.benchmark import on_used_rows
 from cdcls.fewshot.confusion import class_balance, scored
+from cdcls.fewshot.evaluate_model import used_row_cautions
 from cdcls.fewshot.labelling import group_digests
 from cdcls.fitting.candidates import features_for
 from cdcls.fitting.embedded import Embedded, embed
@@ -65,7 +65,7 @@ def fit_classifier(
     estimate = scored(labels, fitted.predicted, images.units, classes)
     estimate["confidence"] = confidence_table(fitted.probabilities, labels)
     estimate["near_copies"] = sum(map(len, copies.sets()))
-    cautions = on_used_rows(dataset, splits, rows, "all") + copy_cautions(copies, join_copies)
+    cautions = used_row_cautions(dataset, splits, rows, "all") + copy_cautions(copies, join_copies)
     seen = {"digests": [dataset.digests[row] for row in rows]}
     groups = sorted(group_digests(dataset, rows))
     classifier = replace(

@@ -7,7 +7,7 @@ from torch import Tensor, bfloat16
 from torch.nn import functional as F
 
 from cdcls import hardware
-from cdcls.model.linear import linear
+from cdcls.model.onednn_linear import linear
 
 
 def is_watched(block: Any) -> bool:

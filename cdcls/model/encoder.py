@@ -20,8 +20,8 @@ from cdcls.errors import InputError
 from cdcls.model.export import Export
 from cdcls.model.familiarity import Familiarity
 from cdcls.model.features import Piece
-from cdcls.model.linear import packed_weights
 from cdcls.model.loading import load_model
+from cdcls.model.onednn_linear import packed_weights
 from cdcls.model.vit import ClsViT
 from cdcls.settings import VIEWS, AdaptSettings, FeatureSettings, Precision
 

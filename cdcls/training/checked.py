@@ -4,7 +4,7 @@ from torch import Tensor
 
 from cdcls.errors import WrongReturnError
 from cdcls.methods.base import Batch, Hooks, LeadingTokens, Step
-from cdcls.returns import Shape, check_finite, check_shape, describe
+from cdcls.output_checks import Shape, check_finite, check_shape, describe
 
 
 class CheckedMethod(Hooks):

@@ -9,7 +9,7 @@ from torch.optim import Optimizer
 
 from cdcls.errors import WrongReturnError
 from cdcls.methods.base import Hooks
-from cdcls.returns import describe
+from cdcls.output_checks import describe
 
 _NUMBER = "#"  # ends the name of a Python number, which is stored as a tensor too
 

@@ -1,4 +1,4 @@
-"""`cdcls compare`"""
+"""`cdcls compare`: its options, and its result as text. `search/comparing.py` does the work."""
 
 import os
 from functools import partial

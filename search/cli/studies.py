@@ -14,7 +14,6 @@ from cdcls.errors import InputError, suggest
 from search.errors import StudyFailed
 
 if TYPE_CHECKING:
-    from search.kinds import StudyKind
     from search.study import Study
 
 log = logging.getLogger(__name__)
@@ -47,11 +46,10 @@ def search(
     gpu_speed: GpuSpeed = None,
 ) -> None:
     """Run, resume or extend a search."""
-    from search.launch.request import requested_study
+    from search.launch.requested_study import requested_study
 
     loaded = requested_study(study, out, _with_budget(overrides, budget))
-    if loaded.arms:
-        raise InputError(f"{study} has arms, so it is an ablation. Run it with `cdcls ablate`.")
+    _require_command(loaded, study, "search")
     if gpus or gpu_speed:
         return _price(loaded, gpus, gpu_speed, dry_run=dry_run, as_json=as_json)
     _run(loaded, out, address, reuse or [], dry_run=dry_run, accept_code=accept_code, as_json=as_json)
@@ -75,10 +73,10 @@ def ablate(
     gpu_speed: GpuSpeed = None,
 ) -> None:
     """Run every arm of an ablation with every seed, and compare them on the test images."""
-    from search.explain import explaining_study
-    from search.launch.request import requested_study
+    from search.launch.requested_study import requested_study
     from search.record import Record, is_study, read_manifest
     from search.study import override
+    from search.winner_ablation import explaining_study
 
     overrides = _with_budget(overrides, budget)
     if study and trial is not None:
@@ -92,8 +90,7 @@ def ablate(
         loaded = override(explaining, overrides or (), str(from_folder))
     else:
         raise InputError("Name an ablation (`cdcls spaces` lists them), or a search to explain with --from.")
-    if not loaded.arms:
-        raise InputError(f"{study} has no arms, so it is a search. Run it with `cdcls search`.")
+    _require_command(loaded, study or str(from_folder), "ablate")
     if gpus or gpu_speed:
         return _price(loaded, gpus, gpu_speed, dry_run=dry_run, as_json=as_json)
     reusable = [*(reuse or []), *([from_folder] if from_folder else [])]
@@ -112,8 +109,8 @@ def train(
     as_json: Json = False,
 ) -> None:
     """Run one trial with the study's fixed settings, in this process and without Ray."""
-    from search.kinds import SingleTraining
-    from search.launch.request import requested_study
+    from search.kinds import kind_in_file
+    from search.launch.requested_study import requested_study
     from search.record import Record
     from search.study import override
 
@@ -125,16 +122,11 @@ def train(
         record = Record.open(Path(study))
         loaded = override(study_of_trial(record, record.trial(trial)), overrides or (), study)
     reusable = [*(reuse or []), *([] if trial is None else [Path(study)])]
-    _run(
-        loaded.updated(test=True) if test else loaded,
-        out,
-        None,
-        reusable,
-        dry_run=dry_run,
-        accept_code=accept_code,
-        as_json=as_json,
-        kind=SingleTraining,
-    )
+    if kind_in_file(loaded).command != "train":
+        loaded = loaded.updated(kind="train")
+    if test:
+        loaded = loaded.updated(test=True)
+    _run(loaded, out, None, reusable, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
 def drop(
@@ -173,6 +165,14 @@ def spaces(
         print(text_table(["name", "command", ""], sorted(rows, key=lambda row: row[1] != "search")))
 
 
+def _require_command(study: "Study", name: str, command: str) -> None:
+    from search.kinds import kind_in_file
+
+    kind = kind_in_file(study)
+    if kind.command != command:
+        raise InputError(f"{name} is a study of the kind {kind.name}. Run it with `cdcls {kind.command}`.")
+
+
 def _with_budget(overrides: list[str] | None, budget: str | None) -> list[str]:
     return [*(overrides or []), *([f"search.budget={budget}"] if budget else [])]
 
@@ -181,10 +181,10 @@ def _price(study: "Study", gpus: int | None, speed: float | None, *, dry_run: bo
     if not dry_run or not gpus:
         raise InputError("--gpus and --gpu-speed only price a study. Give --dry-run --gpus N, or leave them out.")
     from search.cli.plan_text import plan_text
-    from search.kinds import default_kind
+    from search.kinds import kind_in_file
     from search.launch.pricing import price
 
-    plan = price(study, default_kind(study), gpus, speed)
+    plan = price(study, kind_in_file(study), gpus, speed)
     return print_json(plan) if as_json else print(plan_text(plan))
 
 
@@ -197,7 +197,6 @@ def _run(
     dry_run: bool,
     accept_code: bool,
     as_json: bool,
-    kind: "type[StudyKind] | None" = None,
 ) -> None:
     from search.cli.plan_text import plan_text
     from search.cli.results import status
@@ -210,12 +209,12 @@ def _run(
         raise Exit(INTERRUPTED)
 
     if dry_run:
-        plan = driver.dry_run(study, out, address=address, kind=kind, accept_code=accept_code)
+        plan = driver.dry_run(study, out, address=address, accept_code=accept_code)
         return print_json(plan) if as_json else print(plan_text(plan))
     if study.description:
         log.info("%s", study.description)
     try:
-        driver.drive(study, out, address=address, kind=kind, accept_code=accept_code, reuse=reuse, stop=stop)
+        driver.drive(study, out, address=address, accept_code=accept_code, reuse=reuse, stop=stop)
     except KeyboardInterrupt:
         log.info("Interrupted. The same command goes on from the last finished epochs.")
         raise Exit(INTERRUPTED) from None
@@ -231,12 +230,12 @@ def _print_next_steps(out: Path, *, as_json: bool) -> None:
     """What to do after a launch, beyond the steps that the text of `status` ends with."""
     from search.record import Record
     from search.results.summary import next_steps
-    from search.wording.next_steps import Step, folder_text, new_folder_text, steps_text
+    from search.wording.next_steps import NextStep, folder_text, new_folder_text, steps_text
 
     record = Record.open(out)
     steps = next_steps(record) if as_json else []
     if record.manifest.state == "finished":
         data = " ".join(f"--data {shlex.quote(target.path)}" for target in record.manifest.study.targets.values())
-        steps.append(Step("To score the saved model:", f"cdcls evaluate {new_folder_text(record, 'model')} {data}"))
-    steps.append(Step("To see the trials in MLflow:", f"cdcls ui {folder_text(record)}"))
+        steps.append(NextStep("To score the saved model:", f"cdcls evaluate {new_folder_text(record, 'model')} {data}"))
+    steps.append(NextStep("To see the trials in MLflow:", f"cdcls ui {folder_text(record)}"))
     print(f"{steps_text(steps)}\n\nThe report is {out / 'report.html'}.", file=sys.stderr if as_json else sys.stdout)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from cdcls.adapt import make_head
-from cdcls.canonical import inert_settings
+from cdcls.effective_settings import inert_settings
 from cdcls.settings import TrialSettings
 from search.design.keys import identity
 from search.record import Manifest, Trial

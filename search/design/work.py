@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass, replace
 from itertools import product
 
 from cdcls.adapt import episode_count, make_head
-from cdcls.canonical import token_form
+from cdcls.effective_settings import token_key_fields
 from cdcls.settings import VIEWS, Part, TrialSettings
 from search.design.keys import identity, training_key
 from search.design.requests import TrialRequest, tuning_grid
@@ -50,7 +50,7 @@ def work_of(manifest: Manifest, trials: list[TrialRequest], part: Part, *, train
         settings = each.settings
         if make_head(settings.adapt).trains_tokens:
             return identity(manifest, settings)
-        return str([training_key(manifest, settings), token_form(settings), settings.features, each.tune])
+        return str([training_key(manifest, settings), token_key_fields(settings), settings.features, each.tune])
 
     trainings = {training_key(manifest, each.settings): each.settings for each in trials}
     evaluations = {passes_name(each): each for each in trials}

@@ -1,26 +1,33 @@
-"""The kinds of study. All that differs between a search, an ablation and a single training is in their classes.
+"""The kinds of study: what differs between a search, an ablation and a single training.
 
-To add a kind, subclass `StudyKind` in a file of its own and list it here.
+To add one, subclass `StudyKind` in a new file of this folder. A study file then names it under `kind`.
 """
 
-from search.kinds.ablation import Ablation
-from search.kinds.base import StudyKind
-from search.kinds.search import Search
-from search.kinds.single import SingleTraining
+import pkgutil
+from importlib import import_module
+
+from cdcls.errors import InputError, suggest
+from search.kinds.base import KINDS, StudyKind
 from search.record import Record
 from search.study import Study
 
-__all__ = ["Ablation", "Search", "SingleTraining", "StudyKind", "default_kind", "kind_of"]
+__all__ = ["KINDS", "StudyKind", "kind_in_file", "kind_of"]
 
-_KINDS: list[type[StudyKind]] = [Search, Ablation, SingleTraining]
-_BY_NAME = {kind.name: kind for kind in _KINDS}
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
 
 
 def kind_of(record: Record) -> StudyKind:
     """The record, seen as the kind of study that it is."""
-    return _BY_NAME[record.manifest.kind](record)
+    return _named(record.manifest.kind)(record)
 
 
-def default_kind(study: Study) -> type[StudyKind]:
+def kind_in_file(study: Study) -> type[StudyKind]:
     """The kind that a study file describes."""
-    return Ablation if study.arms else Search
+    return _named(study.kind or ("ablation" if study.arms else "search"))
+
+
+def _named(name: str) -> type[StudyKind]:
+    if name not in KINDS:
+        raise InputError(f"kind: {name!r} is no kind of study. {suggest(name, KINDS)}")
+    return KINDS[name]

@@ -14,9 +14,9 @@ from search.record import Record, Trial, ranking
 from search.study import Study
 from search.wording.ablation_answer import ablation_answer
 from search.wording.labels import seeds_text
-from search.wording.next_steps import Step, resume_command
-from search.wording.outlook import seeds_to_settle
+from search.wording.next_steps import NextStep, resume_command
 from search.wording.sentences import uneven_sentences
+from search.wording.undecided import seeds_to_settle
 
 log = logging.getLogger(__name__)
 
@@ -27,15 +27,17 @@ class Ablation(StudyKind):
     name, command = "ablation", "ablate"
     unused_keys = {"space", "confirm"}
     keeps_optimizer = False
-    has_many_comparisons = True
+    corrects_for_comparisons = True
 
     @classmethod
     def prepare(cls, study: Study, previous: Record | None) -> Study:
-        count = len(study.arms) * _most_seeds(study)
+        if not study.arms:
+            raise InputError("kind is ablation, but the study has no `arms`. Give it some, or remove `kind`.")
+        count = len(study.arms) * study.most_seeds
         already_recorded = len(previous.trials) if previous else 0
         if count > max(MOST_TRIALS, already_recorded):
             raise InputError(
-                f"arms: {len(study.arms):,} arms with {_most_seeds(study)} seeds are {count:,} trials, and an ablation "
+                f"arms: {len(study.arms):,} arms with {study.most_seeds} seeds are {count:,} trials, and an ablation "
                 f"has at most {MOST_TRIALS:,}. Lower seeds or max_seeds, or search among the arms with `space`."
             )
         return study
@@ -46,7 +48,7 @@ class Ablation(StudyKind):
             raise InputError(
                 "targets: An ablation reports on test images, and no target has any. Give one the role split or test."
             )
-        if "select" not in parts and _most_seeds(study) > study.seeds:
+        if "select" not in parts and study.most_seeds > study.seeds:
             log.warning("No target has selection images to judge the seeds' spread on, so max_seeds adds none.")
 
     @classmethod
@@ -69,7 +71,7 @@ class Ablation(StudyKind):
 
     def candidates(self) -> Groups:
         """Each arm of the study as it is now, with the seeds that it asks for."""
-        trials, groups = ranking.of_kind(self.record, "arm"), {}
+        trials, groups = ranking.trials_of_kind(self.record, "arm"), {}
         for name, arm in self.study.arms.items():
             first = int(arm.get("train.seed", self.study.trial.train.seed))
             by_index = {(trial.settings.train.seed - first) % 2**31: trial for trial in trials if trial.name == name}
@@ -82,12 +84,12 @@ class Ablation(StudyKind):
 
     @property
     def most_seeds(self) -> int:
-        return _most_seeds(self.study)
+        return self.study.most_seeds
 
     def seeds_for(self, first: Trial, count: int) -> list[TrialRequest]:
         return self._arm_seeds(first.name, count)
 
-    def _stages(self, seeds: int) -> dict[str, Work]:
+    def stages(self, seeds: int) -> dict[str, Work]:
         requests = self._seed_by_seed(seeds)
         already_tuned = [replace(request, tune={}) for request in requests]
         test = work_of(self.manifest, already_tuned, "test", train=False)
@@ -96,7 +98,7 @@ class Ablation(StudyKind):
     def pairs_to_compare(self, groups: Groups, winner: str | None) -> list[Pair]:
         return self.study.pairs()
 
-    def _verdict_settings(self) -> list[Any]:
+    def verdict_inputs(self) -> list[Any]:
         study = self.study
         return [study.pairs(), [study.seeds, study.max_seeds] if study.max_seeds else study.seeds]
 
@@ -106,19 +108,21 @@ class Ablation(StudyKind):
             ended = sum(not trial.unfinished for trial in trials)
             return [f"{ended} of {counted(len(trials), 'trial')} have ended, and no arms have been compared."]
         seeds = seeds_text(self.least_seeds, max(map(len, self.candidates().values())))
-        return ablation_answer(self.record, verdict, seeds) + uneven_sentences(ranking.of_kind(self.record, "arm"))
+        return ablation_answer(self.record, verdict, seeds) + uneven_sentences(
+            ranking.trials_of_kind(self.record, "arm")
+        )
 
-    def next_steps(self) -> list[Step]:
+    def next_steps(self) -> list[NextStep]:
         verdict, command = self.current_verdict(), resume_command(self.record, self.command)
         if verdict is None or not self.manifest.source:
             return []
         if self.most_seeds == 1:
-            return [Step("To see whether the result holds for other seeds:", f"{command} --set seeds=3")]
+            return [NextStep("To see whether the result holds for other seeds:", f"{command} --set seeds=3")]
         seeds = max(map(len, verdict.groups.values()))
         needed = [seeds_to_settle(each, seeds) for each in verdict.overall if each.is_open]
         if fewest := min(filter(None, needed), default=None):
             return [
-                Step("To add the seeds that may settle an undecided comparison:", f"{command} --set seeds={fewest}")
+                NextStep("To add the seeds that may settle an undecided comparison:", f"{command} --set seeds={fewest}")
             ]
         return []
 
@@ -127,7 +131,3 @@ class Ablation(StudyKind):
 
     def _reported(self) -> Groups:
         return self.candidates()  # also before the verdict, with the arms that an earlier one tested
-
-
-def _most_seeds(study: Study) -> int:
-    return max(study.seeds, study.max_seeds or 0)

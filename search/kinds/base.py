@@ -13,10 +13,12 @@ from search.design.work import Work, work_of
 from search.record import Comparison, Record, Trial, Verdict, ranking
 from search.record.entries import TrialKind
 from search.study import Study
-from search.wording.next_steps import Step
+from search.wording.next_steps import NextStep
 
 Groups = dict[str, list[Trial]]  # an arm's or a finalist's name → its trials, one per seed
 Pair = tuple[str, str]  # the name of a group, and of the group that it is compared against
+
+KINDS: dict[str, type["StudyKind"]] = {}  # every subclass, by its `name`
 
 
 class StudyKind(ABC):
@@ -26,9 +28,9 @@ class StudyKind(ABC):
     """
 
     name: ClassVar[str]
-    """As `study.json` stores it."""
+    """As a study file's `kind` names it, and `study.json` stores it."""
     command: ClassVar[str]
-    """The subcommand of `cdcls` that runs it."""
+    """The subcommand of `cdcls` that runs it: `search`, `ablate` or `train`."""
     trial_kind: ClassVar[TrialKind] = "arm"
     """Of the trials that the study is for, as against its controls and confirmations."""
     unused_keys: ClassVar[set[str]] = {"arms", "seeds", "published"}
@@ -37,8 +39,11 @@ class StudyKind(ABC):
     """If false, its trials run in the driver's own process."""
     keeps_optimizer: ClassVar[bool] = True
     """Whether the winner's optimiser state is kept, so that `cdcls train` can add epochs."""
-    has_many_comparisons: ClassVar[bool] = False
-    """If true, the intervals are corrected for their number, and figures show only those over all targets."""
+    corrects_for_comparisons: ClassVar[bool] = False
+    """If true, the intervals are widened for their number (Bonferroni)."""
+
+    def __init_subclass__(cls) -> None:
+        KINDS[cls.name] = cls
 
     def __init__(self, record: Record) -> None:
         self.record, self.manifest, self.study = record, record.manifest, record.manifest.study
@@ -78,7 +83,7 @@ class StudyKind(ABC):
 
     @abstractmethod
     def opening_trials(self) -> list[TrialRequest]:
-        """The trials that the study names itself. They are added first."""
+        """The trials that the study names itself. They are added first, and no two may share both name and seed."""
 
     def has_trials_to_suggest(self) -> bool:
         """Whether the sampler is to be asked for another trial."""
@@ -121,7 +126,7 @@ class StudyKind(ABC):
 
     @abstractmethod
     def candidates(self) -> Groups:
-        """The groups that compete to win."""
+        """The groups that compete to win, by their trials' name. A resume drops unfinished arms that are in none."""
 
     @property
     def least_seeds(self) -> int:
@@ -145,11 +150,12 @@ class StudyKind(ABC):
         """The candidate whose comparisons alone are worth further seeds, if there is one."""
         return None
 
-    def forecast(self, seeds: int | None = None) -> dict[str, Work]:
-        """The expected work of each stage, if every candidate gets so many seeds. By default, none are added."""
-        return self._stages(seeds or self.least_seeds)
+    def forecast(self) -> dict[str, Work]:
+        """The expected work of each stage, if no seeds are added."""
+        return self.stages(self.least_seeds)
 
-    def _stages(self, seeds: int) -> dict[str, Work]:
+    def stages(self, seeds: int) -> dict[str, Work]:
+        """The expected work of each stage, if every candidate gets so many seeds."""
         return {"arms": self._work_with_baselines(self.opening_trials())}
 
     def _work_with_baselines(self, requests: list[TrialRequest]) -> Work:
@@ -168,20 +174,22 @@ class StudyKind(ABC):
         return self.candidates()
 
     def pairs_to_compare(self, groups: Groups, winner: str | None) -> list[Pair]:
+        """The groups whose difference on the test images gets an interval."""
         return []
 
     def confidence_level(self, comparisons: int) -> float:
         """The level of each interval in a family of so many. The correction is Bonferroni's."""
-        return 1 - 0.05 / comparisons if self.has_many_comparisons else 0.95
+        return 1 - 0.05 / comparisons if self.corrects_for_comparisons else 0.95
 
     def verdict_key(self) -> str:
         """A hash that changes whenever a verdict has to be reached anew."""
         trials = [trial for trial in self.record.trials if trial.kind != "confirm"]
         standing = [trial.number for trial in trials if trial.state not in ("failed", "dropped")]
         cuts = self.manifest.cuts.model_dump(exclude_defaults=True, exclude={"search_ended"})
-        return digest([standing, *self._verdict_settings(), *cuts.items()])
+        return digest([standing, *self.verdict_inputs(), *cuts.items()])
 
-    def _verdict_settings(self) -> list[Any]:
+    def verdict_inputs(self) -> list[Any]:
+        """The study's own pairs, if it has any, and its numbers of seeds. A change in them asks for a new verdict."""
         return [None, self.study.confirm.model_dump(exclude_none=True)]
 
     def current_verdict(self) -> Verdict | None:
@@ -223,7 +231,7 @@ class StudyKind(ABC):
     def answer(self) -> list[str]:
         """The study's result in short paragraphs. The first says what won, the second by how much and how surely."""
 
-    def next_steps(self) -> list[Step]:
+    def next_steps(self) -> list[NextStep]:
         """The commands that would tell more once the study has finished."""
         return []
 
@@ -237,7 +245,7 @@ class StudyKind(ABC):
 
     def expected_trials(self) -> int:
         """How many trials of `trial_kind` it will have."""
-        return len(ranking.of_kind(self.record, self.trial_kind))
+        return len(ranking.trials_of_kind(self.record, self.trial_kind))
 
     def leaderboard_settings(self) -> list[str]:
         """The settings that tell its trials apart, beside their names."""

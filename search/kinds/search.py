@@ -7,19 +7,20 @@ from itertools import chain, product
 from typing import Any
 
 from cdcls.adapt import episode_count
+from cdcls.errors import InputError
 from cdcls.settings import AFTER_TRAINING, TrialSettings
 from search.design.controls import controls
 from search.design.keys import identity
 from search.design.requests import FRESH_SEEDS, TrialRequest, reseeded, tuning_grid
 from search.design.work import Work, typical_trial, work_at_rungs, work_of, work_on_one_model, work_with_pruning
 from search.kinds.base import Groups, Pair, StudyKind
-from search.record import Trial, ranking
-from search.record.entries import STOCK_CONTROLS
+from search.record import Record, Trial, ranking
+from search.record.entries import UNTUNED_CONTROLS
 from search.study import Study
 from search.study.space import extremes, size
 from search.wording.early_scores import early_score_cautions
 from search.wording.labels import axis_text, params_text, seeds_text, value_text
-from search.wording.next_steps import Step, folder_text, new_folder_text, resume_command
+from search.wording.next_steps import NextStep, folder_text, new_folder_text, resume_command
 from search.wording.search_answer import search_answer
 
 log = logging.getLogger(__name__)
@@ -28,6 +29,12 @@ log = logging.getLogger(__name__)
 class Search(StudyKind):
     name = command = "search"
     trial_kind = "search"
+
+    @classmethod
+    def prepare(cls, study: Study, previous: Record | None) -> Study:
+        if study.arms:
+            raise InputError("kind is search, but the study has `arms`. Remove one of the two.")
+        return study
 
     @classmethod
     def with_comparable_episodes(cls, study: Study) -> Study:
@@ -57,7 +64,7 @@ class Search(StudyKind):
     def _controls(self) -> list[TrialRequest]:
         requests = []
         for name, settings in controls(self.study, self.manifest.as_exported, proxy=True).items():
-            tune = {} if name in STOCK_CONTROLS else tuning_grid(self.study, settings)
+            tune = {} if name in UNTUNED_CONTROLS else tuning_grid(self.study, settings)
             requests.append(TrialRequest(name, "control", settings, tune=tune))
         return requests
 
@@ -87,7 +94,7 @@ class Search(StudyKind):
         count = min(self.study.confirm.finalists, self.manifest.cuts.finalists or sys.maxsize)
         if not count:
             return []
-        complete = [trial for trial in ranking.of_kind(self.record, "control") if trial.state == "complete"]
+        complete = [trial for trial in ranking.trials_of_kind(self.record, "control") if trial.state == "complete"]
         return complete + ranking.ranked(self._searched())[:count]
 
     def confirmations(self) -> list[TrialRequest]:
@@ -111,7 +118,7 @@ class Search(StudyKind):
         if not finalists:
             return []
         expected = []
-        for control in ranking.of_kind(self.record, "control"):
+        for control in ranking.trials_of_kind(self.record, "control"):
             if not ranking.seeds_of(self.record, control) and (control.unfinished or control.state == "complete"):
                 expected += reseeded(self.manifest, self.at_full_size(control), FRESH_SEEDS, seeds)
         leaders = [trial for trial in self._finalists() if trial.kind == "search"][:finalists]
@@ -130,7 +137,7 @@ class Search(StudyKind):
         return [each for settings in groups for each in reseeded(self.manifest, settings, FRESH_SEEDS, count)]
 
     def _searched(self) -> list[Trial]:
-        return ranking.of_kind(self.record, "search")
+        return ranking.trials_of_kind(self.record, "search")
 
     def candidates(self) -> Groups:
         return {trial.name: ranking.seeds_of(self.record, trial) for trial in self._finalists()}
@@ -154,10 +161,10 @@ class Search(StudyKind):
         """The best searched finalist. Two controls get no seeds to settle their own order."""
         return ranking.best_searched(self.record, self.candidates())
 
-    def _stages(self, seeds: int) -> dict[str, Work]:
+    def stages(self, seeds: int) -> dict[str, Work]:
         """The work of each stage, with searched settings at their defaults and pruning at its average rate."""
         manifest, study, of_controls = self.manifest, self.study, self._controls()
-        typical, trials = typical_trial(manifest), min(study.search.trials, size(study.space))
+        typical, trials = typical_trial(manifest), min(self.expected_trials(), size(study.space))
         one_model = all(name.startswith(AFTER_TRAINING) for name in study.space)
         stages = {"controls": work_of(manifest, of_controls, "select") + work_at_rungs(manifest, of_controls)}
         if one_model:
@@ -182,7 +189,7 @@ class Search(StudyKind):
 
     def groups_to_test(self) -> Groups:
         """The controls, and the best searched finalist whether it wins or not."""
-        groups, of_controls = self.candidates(), ranking.of_kind(self.record, "control")
+        groups, of_controls = self.candidates(), ranking.trials_of_kind(self.record, "control")
         if ranking.best_group(groups) is None:  # there was no confirmation, or it failed
             best = ranking.ranked(self._searched())[:1]
             groups = {trial.name: [trial] for trial in of_controls + best}
@@ -192,9 +199,9 @@ class Search(StudyKind):
     def pairs_to_compare(self, groups: Groups, winner: str | None) -> list[Pair]:
         if winner is None:
             return []
-        names = [control.name for control in ranking.of_kind(self.record, "control")]
+        names = [control.name for control in ranking.trials_of_kind(self.record, "control")]
         pairs = [(winner, control) for control in names if control != winner]
-        stock = next(control for control in names if control in STOCK_CONTROLS)
+        stock = next(control for control in names if control in UNTUNED_CONTROLS)
         if "tuned" in names and winner not in ("tuned", stock):
             pairs.append(("tuned", stock))  # the share of the gain that needs no training
         searched = ranking.best_searched(self.record, groups)
@@ -203,21 +210,21 @@ class Search(StudyKind):
         return pairs
 
     def _best_so_far(self) -> list[Trial]:
-        return ranking.ranked(ranking.of_kind(self.record, "control") + self._searched())[:1]
+        return ranking.ranked(ranking.trials_of_kind(self.record, "control") + self._searched())[:1]
 
     def answer(self) -> list[str]:
         best = self.best_trial()
         return search_answer(self.record, best, self.current_verdict()) if best else ["No trial has completed."]
 
-    def next_steps(self) -> list[Step]:
+    def next_steps(self) -> list[NextStep]:
         record, best, steps = self.record, self.best_trial(), []
         if best and ranking.original(record, best).kind == "search":
             command = f"cdcls ablate --from {folder_text(record)} --out {new_folder_text(record, 'ablation')}"
-            steps.append(Step("To measure what each of the winner's settings is worth:", command))
+            steps.append(NextStep("To measure what each of the winner's settings is worth:", command))
         trials = self.study.search.trials
         if trials <= len(self._searched()) and trials < size(self.study.space):
             command = f"{resume_command(record, self.command)} --set search.trials={2 * trials}"
-            steps.append(Step("To search on, with twice the trials:", command))
+            steps.append(NextStep("To search on, with twice the trials:", command))
         return steps
 
     def cautions(self) -> list[str]:
@@ -231,7 +238,7 @@ class Search(StudyKind):
         stopping = f"stopped early at epochs {self.rungs()}" if self.rungs() else "not stopped early"
         lines = [
             f"Controls:   {', '.join(request.name for request in self._controls())}",
-            f"Search:     {study.search.trials} trials by {study.search.sampler}, {stopping}",
+            f"Search:     {self.expected_trials()} trials by {study.search.sampler}, {stopping}",
         ]
         for name, axis in study.space.items():
             lines.append(f"  {name}: {axis_text(axis)}")
@@ -243,7 +250,7 @@ class Search(StudyKind):
         return [*lines, f"Confirm:    {study.confirm.finalists} finalists, {seeds}"]
 
     def expected_trials(self) -> int:
-        return self.study.search.trials
+        return max(self.study.search.trials, len(self.study.search.first))
 
     def leaderboard_settings(self) -> list[str]:
         return list(self.study.space)

@@ -5,7 +5,7 @@ from search.kinds.base import Groups, StudyKind
 from search.record import Record, ranking
 from search.study import Study
 from search.wording.labels import settings_text
-from search.wording.next_steps import Step, resume_command
+from search.wording.next_steps import NextStep, resume_command
 from search.wording.sentences import tuned_values, uneven_sentences
 
 
@@ -30,7 +30,7 @@ class SingleTraining(StudyKind):
         return given if fits else None
 
     def candidates(self) -> Groups:
-        return {"trial": ranking.of_kind(self.record, "arm")[-1:]}
+        return {"trial": ranking.trials_of_kind(self.record, "arm")[-1:]}
 
     @property
     def needs_verdict(self) -> bool:
@@ -48,7 +48,7 @@ class SingleTraining(StudyKind):
             limit += f" Tuning chose its features and head on the selection images: {settings_text(tuned)}."
         return [f"{text}.", limit, *uneven_sentences([trial])]
 
-    def next_steps(self) -> list[Step]:
+    def next_steps(self) -> list[NextStep]:
         if self.study.test or not self.manifest.has("test"):
             return []
-        return [Step("To score it on the test images too:", f"{resume_command(self.record, self.command)} --test")]
+        return [NextStep("To score it on the test images too:", f"{resume_command(self.record, self.command)} --test")]

@@ -14,6 +14,7 @@ from search.record import Record
 from search.runner.cluster import Cluster
 from search.runner.node_check import NodeCheck
 from search.runner.resources import ResourceBundle, slots
+from search.schedule.retention import LEADERS
 from search.wording.labels import axis_text, duration_text
 
 START_AND_END_SECONDS = 50  # for imports, Ray's start, the report and MLflow
@@ -28,7 +29,7 @@ def describe_plan(
         "ended": sum(not trial.unfinished for trial in previous.trials) if previous else 0,
         "nodes": _nodes(cluster) if cluster else [],
         "speed": {"node": node, "device": device, **speed._asdict()},
-        "disk": _disk(plan, kind, kind.forecast(kind.most_seeds), at_a_time),
+        "disk": _disk(plan, kind, kind.stages(kind.most_seeds), at_a_time),
     }
 
 
@@ -40,7 +41,7 @@ def describe_costs(kind: StudyKind, speed: Speed, share: ResourceBundle, at_a_ti
         return {"trainings": round(work.trainings), "image_passes": round(work.images), "seconds": seconds + extra}
 
     manifest, stages = kind.manifest, kind.forecast()
-    at_most = kind.forecast(kind.most_seeds) if kind.adds_seeds else stages
+    at_most = kind.stages(kind.most_seeds) if kind.adds_seeds else stages
     return {
         "kind": manifest.kind,
         "study": manifest.study.model_dump(mode="json"),
@@ -109,7 +110,7 @@ def _nodes(cluster: Cluster) -> list[dict[str, Any]]:
 def _disk(plan: Plan, kind: StudyKind, stages: dict[str, Work], at_a_time: int) -> dict[str, int]:
     study, size = plan.manifest.study, plan.manifest.study.trial.backbone.image_size
     weights = max(sum(tensor.nbytes for tensor in backbone.tensors.values()) for backbone in plan.backbones.values())
-    leaders = max(study.confirm.finalists, 3)
+    leaders = max(study.confirm.finalists, LEADERS)
     kept = sum(min(work.trainings, leaders) if name == "search" else work.trainings for name, work in stages.items())
     if kind.keeps_optimizer:  # until the end, each trial that may win also keeps Adam's two moments
         kept += 2 * min(kept, leaders + study.confirm.finalists + 4)

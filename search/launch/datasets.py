@@ -9,12 +9,12 @@ import numpy as np
 from cdcls.data import BUILTIN_PREFIX, Dataset, DataSpec, open_dataset
 from cdcls.data.benchmark_sets import benchmark_set
 from cdcls.data.copies import survey_near_copies
-from cdcls.data.published import seen_in_pretraining
+from cdcls.data.published_counts import seen_in_pretraining
 from cdcls.digests import digest
 from cdcls.errors import InputError, counted, first_few
 from cdcls.fewshot import Target, split_target
 from cdcls.settings import Part
-from search.launch.inheritance import inheritance_of
+from search.launch.inherited_images import inheritance_of
 from search.record import DatasetInfo, Record
 from search.record.formats import tracks_used_images
 from search.record.images import UsedImages
@@ -83,7 +83,7 @@ def describe_dataset(name: str, dataset: Dataset, study: Study, target: Target |
     if not dataset.spec.path.startswith(BUILTIN_PREFIX):  # advice is for data that the user can change
         info.notes += dataset.enlargement(study.trial.backbone.image_size)
         if target:
-            info.notes += seen_in_pretraining(dataset.classes) + _on_near_copies(target)
+            info.notes += seen_in_pretraining(dataset.classes) + _near_copy_notes(target)
     if target:
         info.skipped_classes = target.skipped_classes
         info.parts = {part: len(pool.rows) for part, pool in target.pools.items()}
@@ -100,7 +100,7 @@ def describe_dataset(name: str, dataset: Dataset, study: Study, target: Target |
     return info
 
 
-def _on_near_copies(target: Target) -> list[str]:
+def _near_copy_notes(target: Target) -> list[str]:
     """A note on the near copies that no group covers. The split does not follow them, so that it stays the seed's."""
     copies = survey_near_copies(target.dataset)
     if not (sets := copies.ungrouped()):

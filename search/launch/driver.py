@@ -13,7 +13,7 @@ from cdcls.data import evaluation_pixels, training_pixels
 from cdcls.errors import InputError
 from search.errors import StudyFailed
 from search.exporting import write_best
-from search.kinds import StudyKind, default_kind
+from search.kinds import StudyKind, kind_in_file
 from search.launch.cost import describe_plan, refuse_short_budget
 from search.launch.opening import check_out_folder, open_record, refuse_incomparable
 from search.launch.plan import Plan, make_plan
@@ -40,7 +40,6 @@ def drive(
     folder: Path,
     *,
     address: str | None = None,
-    kind: type[StudyKind] | None = None,
     accept_code: bool = False,
     reuse: Sequence[Path] = (),
     stop: Stop | None = None,
@@ -49,11 +48,11 @@ def drive(
 ) -> None:
     """Run, resume or extend a study. `reuse` names other studies to take finished trainings from.
 
-    Without `ray`, the trials run one after the other in this process. Without `views`, only the record is written: no
-    progress, no report and nothing to MLflow.
+    Tests switch off `ray`, so that the trials run one after the other in this process, and `views`, so that only the
+    record is written: no progress, no report and nothing to MLflow.
     """
     stop = stop or Stop(study.search.time)
-    kind = kind or default_kind(study)
+    kind = kind_in_file(study)
     check_out_folder(folder)
     if views:
         check_tracking(folder)
@@ -100,11 +99,10 @@ def dry_run(
     folder: Path,
     *,
     address: str | None = None,
-    kind: type[StudyKind] | None = None,
     accept_code: bool = False,
 ) -> dict[str, object]:
     """Make every check of `drive`, and describe the work and its cost. Nothing is left in `folder`."""
-    kind = kind or default_kind(study)
+    kind = kind_in_file(study)
     check_out_folder(folder)
     check_tracking(folder)
     previous = Record.open(folder, lenient=True) if is_study(folder) else None
@@ -244,7 +242,7 @@ def _run_on_ray(coordinator: Coordinator, cluster: Cluster | None, share: Resour
         else:
             stack.enter_context(local_ray(local_resources()))
         here = slots(local_resources(), share)
-        from search.runner.tune import run_tune  # Ray is imported only once its environment is set
+        from search.runner.ray_tune import run_tune  # Ray is imported only once its environment is set
 
         stack.enter_context(stop.on_signals(at_once=False))
         driver_env = cluster.driver_env if cluster else None

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from cdcls import __version__
-from cdcls.canonical import ARITHMETIC
+from cdcls.effective_settings import ARITHMETIC_VERSION
 from cdcls.errors import InputError, first_few
 from search.kinds import kind_of
 from search.launch.plan import Plan
@@ -78,7 +78,7 @@ def open_record(plan: Plan, folder: Path, previous: Record | None, launched: flo
         name: version(name) for name in _LIBRARIES
     }
     record.manifest.launches.append(
-        Launch(id=uuid.uuid4().hex, started=launched, versions=versions, arithmetic=ARITHMETIC)
+        Launch(id=uuid.uuid4().hex, started=launched, versions=versions, arithmetic=ARITHMETIC_VERSION)
     )
     record.save_manifest()  # first, because it is what makes the folder a study
 

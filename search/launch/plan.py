@@ -11,14 +11,14 @@ from cdcls.model import Backbone, load_backbone
 from cdcls.plugins import code_digests, use_imports
 from cdcls.training.inspection import methods_that_lose_parameters
 from search.kinds import StudyKind
-from search.launch.adoption import adopt_model, stored_backbone
 from search.launch.checks import check_settings, check_targets, check_tune, settings_to_check
 from search.launch.datasets import StudyData, describe_dataset, open_data
-from search.launch.resolving import with_possible_cluster_counts, with_recorded_values
+from search.launch.filling_in import with_possible_cluster_counts, with_recorded_values
+from search.launch.starting_model import adopt_model, stored_backbone
 from search.record import Manifest, Record
 from search.record.entries import backbone_key
 from search.record.formats import FORMAT, with_original_reader
-from search.results.cautions import on_dropped_parameters, on_used_images
+from search.results.cautions import dropped_parameter_cautions, used_image_cautions
 from search.study import Study
 
 log = logging.getLogger(__name__)
@@ -88,6 +88,6 @@ def make_plan(study: Study, kind: type[StudyKind], folder: Path, previous: Recor
         backbones={key: backbone.digest for key, backbone in backbones.items()},
         code={reference: code_digests(reference) for reference in sorted(user_code)},
     )
-    for caution in [*on_used_images(manifest), *on_dropped_parameters(manifest)]:
+    for caution in [*used_image_cautions(manifest), *dropped_parameter_cautions(manifest)]:
         log.warning("%s", caution)
     return Plan(manifest, data, {backbone.digest: backbone for backbone in backbones.values()})

@@ -11,7 +11,7 @@ from search.record.formats import FORMAT, with_cause, with_original_reader
 from search.study import Study
 
 # The controls that are never tuned. The first of these that a search has is its starting model.
-STOCK_CONTROLS = ("untrained", "export", "prototypes")
+UNTUNED_CONTROLS = ("untrained", "export", "prototypes")
 CLUSTERING_BASELINE = "clustering baseline"  # the name of a control that is only there for its clusters
 
 StudyState = Literal["running", "interrupted", "finished", "failed"]
@@ -140,7 +140,10 @@ class Comparison(BaseModel):
 
 
 class Verdict(BaseModel):
-    """The winner and the pairs to test, saved before the test images are used, and then their comparisons."""
+    """A study's result: its winner, and the comparisons on the test images, each of which has a verdict of its own.
+
+    It is saved before the test images are used, so they cannot change who won. The comparisons are added afterwards.
+    """
 
     basis: str  # `StudyKind.verdict_key()` when it was reached: a digest of the trials and settings
     time: float
@@ -203,7 +206,7 @@ class Manifest(BaseModel):
     first_format: int = 1  # of the release that started it, whose shipped studies it goes on with
     id: str
     name: str
-    kind: str  # the name of its class in `search.kinds`
+    kind: str  # its `StudyKind.name`
     state: StudyState = "running"
     error: str | None = None
     study: Study

@@ -163,6 +163,10 @@ class Record:
             return self.file(training.weights)
         return None
 
+    def has_final_weights(self, trial: Trial) -> bool:
+        """Whether the trial's model can be built: it needs no training, or its last epoch's file is there."""
+        return not trial.settings.train.epochs or self.weights_of(trial) is not None
+
 
 def _trial_path(folder: Path, number: int) -> Path:
     return folder / "trials" / f"{number:04}.json"

@@ -7,7 +7,7 @@ from search.record.entries import CLUSTERING_BASELINE, Trial, Verdict
 from search.record.folder import Record
 
 
-def of_kind(record: Record, kind: str) -> list[Trial]:
+def trials_of_kind(record: Record, kind: str) -> list[Trial]:
     trials = [trial for trial in record.trials if trial.kind == kind]
     return [trial for trial in trials if kind != "control" or trial.name != CLUSTERING_BASELINE]
 
@@ -32,7 +32,7 @@ def best_group(groups: dict[str, list[Trial]]) -> str | None:
 
 def best_searched(record: Record, groups: dict[str, list[Trial]]) -> str | None:
     """The best of the groups that are no control's."""
-    controls = {control.name for control in of_kind(record, "control")}
+    controls = {control.name for control in trials_of_kind(record, "control")}
     return best_group({name: trials for name, trials in groups.items() if name not in controls})
 
 

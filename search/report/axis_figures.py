@@ -74,7 +74,7 @@ def _doubt(record: Record, finished: int, fitted: Effects) -> str | None:
 
 def _axis_chart(record: Record, name: str, effect: Effect | None, doubt: str | None) -> Chart | None:
     axis = record.manifest.study.space[name]
-    searched = [trial for trial in ranking.of_kind(record, "search") if trial.state in ("complete", "pruned")]
+    searched = [trial for trial in ranking.trials_of_kind(record, "search") if trial.state in ("complete", "pruned")]
     values = axis_values(record, name, searched)
     if not (tried := tried_values(axis, values)):
         return None

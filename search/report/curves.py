@@ -28,7 +28,7 @@ CURVES: dict[str, Callable[[Trial], Curve]] = {SCORE: attrgetter("scores"), "tra
 
 def trial_curves(record: Record) -> Plot:
     """A search's trials and controls. Pruned trials are drawn first, so that they hide no other."""
-    trials = ranking.of_kind(record, "search") + ranking.of_kind(record, "control")
+    trials = ranking.trials_of_kind(record, "search") + ranking.trials_of_kind(record, "control")
     trials.sort(key=lambda trial: trial.state != "pruned")
     charts = []
     for label, curve_of in CURVES.items():

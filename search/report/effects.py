@@ -44,7 +44,7 @@ class Effects(NamedTuple):
 
 def final_scores(record: Record) -> Scores:
     """The searched trials that finished, best first. Scores at rungs are left out: a late winner is behind there."""
-    trials = ranking.ranked(ranking.of_kind(record, "search"))
+    trials = ranking.ranked(ranking.trials_of_kind(record, "search"))
     values = {name: axis_values(record, name, trials) for name in record.manifest.study.space}
     return Scores(np.array([trial.score for trial in trials]), values)
 

@@ -15,7 +15,7 @@ from search.wording.sentences import coverage_text, level_text
 def all_plots(record: Record) -> dict[str, Plot]:
     """The study's plots that have a chart, the most telling first."""
     plots = {"differences": _differences(record)}
-    if ranking.of_kind(record, "arm"):
+    if ranking.trials_of_kind(record, "arm"):
         plots |= {"sweep": sweep_plot(record), "curves": arm_curves(record)}
     else:
         plots |= axis_plots(record)

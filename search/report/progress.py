@@ -83,7 +83,7 @@ class Progress:
 
     def _standing(self) -> str:
         record, best = self.record, kind_of(self.record).best_trial()
-        searched = ranking.of_kind(record, self.kind.trial_kind)
+        searched = ranking.trials_of_kind(record, self.kind.trial_kind)
         total = self.kind.expected_trials()
         parts = [f"{sum(not trial.unfinished for trial in searched)}/{total} trials"]
         if best:

@@ -70,7 +70,7 @@ def _pairs_chart(pairs: list[ScorePair], early: str, final: str) -> Chart:
 
 
 def parallel_plot(record: Record) -> Plot:
-    space, searched = record.manifest.study.space, ranking.of_kind(record, "search")
+    space, searched = record.manifest.study.space, ranking.trials_of_kind(record, "search")
     complete, pruned = ranking.ranked(searched), [trial for trial in searched if trial.state == "pruned"]
     title = "Each trial's settings"
     if len(space) < 2 or not complete:
@@ -140,7 +140,7 @@ def compute_plot(record: Record) -> Plot:
     stairs.x.append(minutes[-1])
     stairs.y.append(best)
     series = [Series("line", BLUE, [stairs], "best so far", weight=1.4), Series("dots", BLUE, dots, opacity=0.5)]
-    for control in ranking.ranked(ranking.of_kind(record, "control")):
+    for control in ranking.ranked(ranking.trials_of_kind(record, "control")):
         level = Points([0, minutes[-1]], [control.results["select"].score] * 2, control.number)
         series.append(Series("dashes", trial_group(control)[1], [level], control.name))
     score = f"proxy {SCORE}" if record.manifest.study.search.proxy else SCORE

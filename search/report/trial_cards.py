@@ -6,14 +6,14 @@ from typing import Any
 from search.kinds import kind_of
 from search.record import Record, Trial
 from search.report.curves import CURVES, rounded_values
-from search.wording.fate import fates
 from search.wording.labels import params_text, score_text
 from search.wording.next_steps import export_step
+from search.wording.trial_history import histories
 
 
 def trial_cards(record: Record) -> dict[str, Any]:
     """The study's fixed settings, and a card for each trial with the settings in which it differs."""
-    fixed, told = record.manifest.study.trial.dotted(), fates(record, kind_of(record).current_verdict())
+    fixed, told = record.manifest.study.trial.dotted(), histories(record, kind_of(record).current_verdict())
     cards = []
     for trial in record.trials:
         own = {name: value for name, value in trial.settings.dotted().items() if name not in trial.untuned}

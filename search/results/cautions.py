@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 
-from cdcls.data.published import seen_in_pretraining
+from cdcls.data.published_counts import seen_in_pretraining
 from cdcls.errors import counted, first_few
 from search.kinds import kind_of
 from search.record import Manifest, Record, ranking
@@ -14,18 +14,18 @@ from search.wording.labels import value_text
 
 def cautions(record: Record) -> list[str]:
     return [
-        *_on_trials(record),
-        *_on_seeds(record),
-        *_on_budget(record.manifest),
-        *_on_code(record),
-        *on_dropped_parameters(record.manifest),
-        *on_used_images(record.manifest),
-        *_on_data(record),
-        *_on_space(record),
+        *_trial_cautions(record),
+        *_seed_cautions(record),
+        *_budget_cautions(record.manifest),
+        *_code_cautions(record),
+        *dropped_parameter_cautions(record.manifest),
+        *used_image_cautions(record.manifest),
+        *_data_cautions(record),
+        *_space_cautions(record),
     ]
 
 
-def _on_trials(record: Record) -> Iterator[str]:
+def _trial_cautions(record: Record) -> Iterator[str]:
     if record.manifest.error:
         yield record.manifest.error
     endings: dict[str, list[int]] = {}
@@ -43,7 +43,7 @@ def _on_trials(record: Record) -> Iterator[str]:
             yield f"{name} is judged without {lost} of its {counted(len(seeds), 'seed')}, which may flatter it."
 
 
-def _on_seeds(record: Record) -> Iterator[str]:
+def _seed_cautions(record: Record) -> Iterator[str]:
     verdict = kind_of(record).current_verdict()
     if record.manifest.source and verdict and verdict.comparisons and not verdict.varies_seeds:
         yield (
@@ -52,7 +52,7 @@ def _on_seeds(record: Record) -> Iterator[str]:
         )
 
 
-def _on_budget(manifest: Manifest) -> Iterator[str]:
+def _budget_cautions(manifest: Manifest) -> Iterator[str]:
     cuts, asked, limits = manifest.cuts, manifest.study.confirm, []
     if cuts.finalists and cuts.finalists < asked.finalists:
         limits.append(f"only {counted(cuts.finalists, 'finalist')} of {asked.finalists}")
@@ -64,7 +64,7 @@ def _on_budget(manifest: Manifest) -> Iterator[str]:
         yield f"The budget left time for {', and '.join(limits)}. Raise search.budget to go on."
 
 
-def _on_code(record: Record) -> Iterator[str]:
+def _code_cautions(record: Record) -> Iterator[str]:
     if modules := record.manifest.accepted_changes:
         changed = first_few(modules)
         yield f"Your code changed while the study ran ({changed}), so earlier and later trials may not compare."
@@ -72,7 +72,7 @@ def _on_code(record: Record) -> Iterator[str]:
         yield "An upgrade changed the arithmetic of cdcls while the study ran, so earlier and later trials may differ."
 
 
-def on_dropped_parameters(manifest: Manifest) -> Iterator[str]:
+def dropped_parameter_cautions(manifest: Manifest) -> Iterator[str]:
     for name in manifest.dropped_at_evaluation:
         yield (
             f"{name} learns parameters of its own, and evaluation and exports leave them out. If they should stay, "
@@ -80,7 +80,7 @@ def on_dropped_parameters(manifest: Manifest) -> Iterator[str]:
         )
 
 
-def on_used_images(manifest: Manifest) -> Iterator[str]:
+def used_image_cautions(manifest: Manifest) -> Iterator[str]:
     """Cautions on images that a model has met before it is scored on them."""
     for part, count in manifest.source_in_targets.items():
         if count:
@@ -96,7 +96,7 @@ def on_used_images(manifest: Manifest) -> Iterator[str]:
         yield f"{name} chose these settings but was not found, so its selection images may be among the test images."
 
 
-def _on_data(record: Record) -> Iterator[str]:
+def _data_cautions(record: Record) -> Iterator[str]:
     manifest = record.manifest
     if both := [name for name, target in manifest.study.targets.items() if target.role == "both"]:
         yield f"Selection and test share images (role `both`: {first_few(both)}), which flatters the winner."
@@ -117,8 +117,8 @@ def _on_data(record: Record) -> Iterator[str]:
             yield f"{name}: skipped {counted(described.skipped_images, 'image')} and {classes}."
 
 
-def _on_space(record: Record) -> Iterator[str]:
-    best, searched = kind_of(record).best_trial(), ranking.of_kind(record, "search")
+def _space_cautions(record: Record) -> Iterator[str]:
+    best, searched = kind_of(record).best_trial(), ranking.trials_of_kind(record, "search")
     if best is None or record.manifest.state != "finished":
         return
     winner, study = ranking.original(record, best), record.manifest.study

@@ -32,22 +32,9 @@ def status_of(record: Record) -> dict[str, Any]:
 
 
 def trial_status(trial: Trial) -> dict[str, Any]:
-    return trial.model_dump(
-        include={
-            "number",
-            "name",
-            "kind",
-            "state",
-            "params",
-            "of",
-            "proxy",
-            "error",
-            "seconds",
-            "images",
-            "peak_memory",
-            "nodes",
-        }
-    ) | {
+    stored = {"number", "name", "kind", "state", "params", "of", "proxy", "error"}
+    cost = {"seconds", "images", "peak_memory", "nodes"}
+    return trial.model_dump(include=stored | cost) | {
         "seed": trial.settings.train.seed,
         "epochs": len(trial.curve),
         "score": trial.score,
@@ -66,7 +53,7 @@ def status_text(record: Record, *, most_rows: int | None = 20) -> str:
             continue
         rows = table.rows
         if name == "leaderboard" and most_rows:
-            named = {trial.name for trial in ranking.of_kind(record, "control")}
+            named = {trial.name for trial in ranking.trials_of_kind(record, "control")}
             rows = [row for place, row in enumerate(rows) if place < most_rows or row[1] in named]
         hidden = len(table.rows) - len(rows)
         more = f"\n… and {hidden} more: `cdcls status --all`" if hidden else ""

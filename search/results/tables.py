@@ -27,7 +27,7 @@ class Table(NamedTuple):
 
 def all_tables(record: Record) -> dict[str, Table]:
     """The study's tables that have rows, the most telling first."""
-    if kind_of(record).has_many_comparisons:
+    if record.manifest.study.arms:
         tables = {
             "arm-settings": arm_settings(record),
             "arms": accuracies(record, "arm"),
@@ -142,7 +142,7 @@ def transfer(record: Record) -> Table:
         [_target_text(each.target), each.name, *map(score_text, (each.score, each.stock, each.best))]
         for each in leave_one_target_out(record)
     ]
-    header = ["left out", "the others choose", "its score", "stock model", "best of any trial"]
+    header = ["left out", "the others choose", "its score", "starting model", "best of any trial"]
     return Table("Leaving one target out", header, rows, CAVEAT)
 
 
@@ -171,7 +171,7 @@ def comparisons(record: Record) -> Table:
         [each.name, each.against, _target_text(each.target), *interval, f"{each.episode_ci95:.2f}"]
         for each, interval in zip(shown, cells, strict=True)
     ]
-    note = _on_intervals(record)
+    note = _interval_note(record)
     note += ' "episodes ±" is the customary 95% interval, which covers only the sampling of episodes.'
     header = ["name", "against", "target", *columns, "episodes ±"]
     return Table("Paired differences on the test images", header, rows, note)
@@ -182,7 +182,7 @@ def contrasts(record: Record) -> Table:
     columns, cells = _intervals(shown)
     rows = [[each.name, each.against, *interval] for each, interval in zip(shown, cells, strict=True)]
     title = "Arm against arm, over all targets and shots"
-    return Table(title, ["arm", "against", *columns], rows, _on_intervals(record))
+    return Table(title, ["arm", "against", *columns], rows, _interval_note(record))
 
 
 def _intervals(shown: list[Comparison]) -> tuple[list[str], list[list[str]]]:
@@ -195,9 +195,11 @@ def _intervals(shown: list[Comparison]) -> tuple[list[str], list[list[str]]]:
     return ["difference", "low", "high", "verdict", "level"], with_levels
 
 
-def _on_intervals(record: Record) -> str:
+def _interval_note(record: Record) -> str:
     corrected = (
-        ", and is corrected for the number of comparisons (Bonferroni)" if kind_of(record).has_many_comparisons else ""
+        ", and is corrected for the number of comparisons (Bonferroni)"
+        if kind_of(record).corrects_for_comparisons
+        else ""
     )
     return f"The interval covers {coverage_text(kind_of(record).current_verdict())}{corrected}."
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from cdcls.score import mean_accuracy
 from search.record import Record, Trial, ranking
-from search.record.entries import STOCK_CONTROLS
+from search.record.entries import UNTUNED_CONTROLS
 
 CAVEAT = (
     "The sampler, early stopping and tuning saw all the targets, so this flatters what a new domain would get. "
@@ -24,12 +24,12 @@ class LeftOut(NamedTuple):
 
 def leave_one_target_out(record: Record) -> list[LeftOut]:
     targets = [name for name, info in record.manifest.targets.items() if "select" in info.parts]
-    trials = ranking.ranked(ranking.of_kind(record, "control") + ranking.of_kind(record, "search"))
+    trials = ranking.ranked(ranking.trials_of_kind(record, "control") + ranking.trials_of_kind(record, "search"))
     if len(targets) < 2 or len(trials) < 2:
         return []
     trials.sort(key=lambda trial: trial.number)  # or a tie would go to the better on all targets
     scores = [{target: _score(trial, target) for target in targets} for trial in trials]
-    stock = next((each for trial, each in zip(trials, scores, strict=True) if trial.name in STOCK_CONTROLS), {})
+    stock = next((each for trial, each in zip(trials, scores, strict=True) if trial.name in UNTUNED_CONTROLS), {})
     rows = []
     for target in targets:
         elsewhere = [fmean(score for name, score in each.items() if name != target) for each in scores]

@@ -34,9 +34,8 @@ def local_resources() -> ResourceBundle:
         return ResourceBundle(cores, 1)
     if os.environ.get("CDCLS_DEVICE") == "cpu":
         return ResourceBundle(cores, 0)
-    return ResourceBundle(
-        cores, torch.cuda.device_count()
-    )  # also those that PyTorch cannot use, so that the user is told
+    gpus = torch.cuda.device_count()  # also those that PyTorch cannot use, so that the user is told
+    return ResourceBundle(cores, gpus)
 
 
 @contextmanager

@@ -10,9 +10,9 @@ import psutil
 import torch
 
 from cdcls import hardware
-from cdcls.canonical import token_form
 from cdcls.data import Dataset, DataSpec, evaluation_pixels, open_dataset
 from cdcls.digests import digest
+from cdcls.effective_settings import token_key_fields
 from cdcls.errors import InputError
 from cdcls.fewshot import Evaluator, Pool, split_target, uneven_evaluation
 from cdcls.fewshot.tuning import scored_combinations
@@ -112,7 +112,7 @@ class Worker:
         self._in_training = False
         pools = self.pools(job.part)
         # Trials that differ in features.* and adapt.* alone share what was embedded.
-        key = digest([training.key, token_form(settings), settings.train.precision, job.part])
+        key = digest([training.key, token_key_fields(settings), settings.train.precision, job.part])
         if self._evaluator is None or self._evaluator[0] != key:
             model, _ = restore_model(self.backbone(settings), settings, weights)
             model.halvings = job.halvings

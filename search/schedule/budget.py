@@ -1,6 +1,6 @@
 """`search.budget`: ending the search, and limiting the confirmation, so that the verdict comes on time.
 
-These decisions depend on the clock. So each is stored in the manifest's `cuts`, and `next_step` reads it from there:
+These decisions depend on the clock. So each is stored in the manifest's `cuts`, and `next_action` reads it from there:
 a resumed study goes on as it would have.
 """
 
@@ -34,9 +34,9 @@ class Budget:
         assert self.manifest.study.search.budget
         return self.manifest.study.search.budget - time_used(self.manifest) - CLOSING_SECONDS
 
-    def allows_suggestion(self) -> bool:
+    def admit_suggestion(self) -> bool:
         """Whether one more trial could run to its end. If none ever will, this ends the search."""
-        searched, pace = ranking.of_kind(self.record, "search"), self._pace()
+        searched, pace = ranking.trials_of_kind(self.record, "search"), self._pace()
         running = [trial for trial in searched if trial.unfinished]
         if not running and not ranking.ranked(searched) and self.left() > 0:  # a verdict needs one
             return True
@@ -51,14 +51,14 @@ class Budget:
 
     def overdue_trials(self) -> list[Trial]:
         """The searched trials to give up, because they would take the time that the confirmation needs."""
-        searched = ranking.of_kind(self.record, "search")
+        searched = ranking.trials_of_kind(self.record, "search")
         running = [trial for trial in searched if trial.unfinished]
         if not running or not ranking.ranked(searched) or self._reserve(self._pace()) < self.left():
             return []
         self._cut(search_ended=True)
         return running
 
-    def limits_confirmation(self) -> bool:
+    def cut_confirmation_to_fit(self) -> bool:
         """Cut the finalists, and then their seeds, until they fit. Returns whether anything was cut."""
         cuts, pace = self.manifest.cuts, self._pace()
         finalists, seeds = asked = cuts.finalists or self.confirm.finalists, self.kind.least_seeds
@@ -70,7 +70,7 @@ class Budget:
             self._cut(finalists=finalists, seeds=seeds)
         return (finalists, seeds) != asked
 
-    def allows_seeds(self, requests: list[TrialRequest]) -> bool:
+    def admit_seeds(self, requests: list[TrialRequest]) -> bool:
         """Whether these added seeds fit. If not, no more will be asked for."""
         pace = self._pace()
         earlier = [trial.settings for seeds in self.kind.groups_to_test().values() for trial in seeds]

@@ -1,14 +1,15 @@
-"""Carries out each next step of a running study, and records what the workers report."""
+"""Carries out each next action of a running study, and records what the workers report."""
 
 import logging
 import time
 from collections import Counter
 from collections.abc import Sequence
 from itertools import zip_longest
+from typing import Any
 
 from safetensors import safe_open
 
-from cdcls.canonical import inert_settings
+from cdcls.effective_settings import inert_settings
 from cdcls.errors import is_full_disk
 from cdcls.settings import Part, TrialSettings
 from cdcls.training import cluster_classes
@@ -22,13 +23,7 @@ from search.record.entries import CLUSTERING_BASELINE, Activity, Cause, TrialSta
 from search.record.folder import new_attempt
 from search.record.repair import repair_training
 from search.schedule import verdict
-from search.schedule.budget import Budget
-from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
-from search.schedule.pruning import should_prune
-from search.schedule.retention import delete_unneeded_checkpoints
-from search.schedule.reuse import reuse_checkpoint
-from search.schedule.sampler import Sampler
-from search.schedule.steps import (
+from search.schedule.actions import (
     AddSeeds,
     AddTrials,
     AssignClusters,
@@ -38,14 +33,21 @@ from search.schedule.steps import (
     GiveUp,
     RunJob,
     Signal,
-    next_step,
+    next_action,
 )
+from search.schedule.budget import Budget
+from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
+from search.schedule.pruning import should_prune
+from search.schedule.retention import delete_unneeded_checkpoints
+from search.schedule.reuse import reuse_checkpoint
+from search.schedule.sampler import Sampler
 from search.schedule.watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 MOST_LOSSES = 5  # of a trial's worker in a row, without an epoch finished in between
 MOST_HALVINGS = 8  # of the images in a pass; by then there is one
+_ACTIVITIES: dict[type, Activity] = {Trained: "epoch", Scored: "rung"}  # any other report ends an evaluation
 
 
 class Coordinator:
@@ -66,14 +68,14 @@ class Coordinator:
         self._enforced = 0.0
 
     def advance(self) -> RunJob | None:
-        """Take every step that needs no worker. Returns the next that does, unless all have to wait."""
+        """Take every action that needs no worker. Returns the next that does, unless all have to wait."""
         while True:
-            match step := next_step(self.record, self.opening, self.running.keys(), self.workers):
-                case ConfirmFinalists() if self.budget and self.budget.limits_confirmation():
-                    continue
-                case AddSeeds(requests) if self.budget and not self.budget.allows_seeds(requests):
-                    continue
-                case Signal.SUGGEST if self.budget and not self.budget.allows_suggestion():
+            match action := next_action(self.record, self.opening, self.running.keys(), self.workers):
+                case ConfirmFinalists() if self.budget and self.budget.cut_confirmation_to_fit():
+                    continue  # the cut is in the record now, so the next action follows it
+                case AddSeeds(requests) if self.budget and not self.budget.admit_seeds(requests):
+                    continue  # so is this refusal
+                case Signal.SUGGEST if self.budget and not self.budget.admit_suggestion():
                     if not self.manifest.cuts.search_ended:
                         return None  # a running trial may yet be pruned, and leave time for another
                 case AddTrials(requests):
@@ -100,16 +102,16 @@ class Coordinator:
                 case GiveUp(reason):
                     raise StudyFailed(reason)
                 case RunJob():
-                    return step
+                    return action
                 case _:
-                    if step is Signal.DONE and not self.done:
+                    if action is Signal.DONE and not self.done:
                         self.done = True
                         delete_unneeded_checkpoints(self.record, done=True)
                     return None
 
     def next_job(self) -> Job | None:
-        step = self.advance()
-        return self._start(step.trial, step.part) if step else None
+        action = self.advance()
+        return self._start(action.trial, action.part) if action else None
 
     def handle_report(self, number: int, report: AnyReport) -> bool:
         """Record a worker's report, and say whether its job goes on."""
@@ -129,12 +131,14 @@ class Coordinator:
                 trial.curve[-1].score = report.score
                 study = self.manifest.study
                 if should_prune(trial, report.score, self.record.trials, self.kind.rungs(), study.search.reduction):
-                    return self._end(trial, "pruned")
+                    self._end(trial, "pruned")
+                    return False
             case Evaluated(result=result):
                 if result:
                     earlier = trial.results.get(job.part, result)  # there is one where a lost file is replaced
                     trial.results[job.part] = result.model_copy(update={"chosen": earlier.chosen})
-                return self._end(trial, "complete")
+                self._end(trial, "complete")
+                return False
             case Failed(out_of_memory=True) if job.halvings < MOST_HALVINGS:
                 self._halvings[number] += 1
                 log.warning("Trial %d ran out of memory, and goes on with half as many images in a pass.", number)
@@ -144,7 +148,8 @@ class Coordinator:
                 if report.in_training and trial.unfinished:
                     failure = {"error": report.reason, "cause": report.cause}
                     self.record.save_training(training.model_copy(update=failure))
-                return self._give_up_on(trial, report.reason, report.cause)
+                self._give_up_on(trial, report.reason, report.cause)
+                return False
         self.record.save_trial(trial)
         return True
 
@@ -209,7 +214,7 @@ class Coordinator:
             if ends_a_grid and self.sampler.suggest() is None:  # the budget was just enough
                 self._note_exhausted()
         else:
-            count = len(ranking.of_kind(self.record, "search"))
+            count = len(ranking.trials_of_kind(self.record, "search"))
             log.warning(
                 "The space is exhausted after %d trials: every other point repeats a trial or a control.", count
             )
@@ -289,21 +294,20 @@ class Coordinator:
         seconds = now - self._last_report.get(job.attempt, now - report.seconds)
         self._last_report[job.attempt] = now
         if not isinstance(report, Failed):
-            activity: Activity = (
-                "epoch" if report.kind == "trained" else "rung" if report.kind == "scored" else job.part
-            )
+            activity = _ACTIVITIES.get(type(report), job.part)
             count, total = trial.timings.get(activity, (0, 0.0))
             trial.timings[activity] = count + 1, total + seconds
         if report.hardware not in (hardware := self.manifest.launches[-1].hardware):
             hardware.append(report.hardware)
             self.record.save_manifest()
 
-    def _give_up_on(self, trial: Trial, reason: str, cause: Cause = "error") -> bool:
+    def _give_up_on(self, trial: Trial, reason: str, cause: Cause = "error") -> None:
         """Fail the trial. One that is complete stays so, since its test decides nothing; the next launch retries it."""
         if trial.unfinished:
-            return self._end(trial, "failed", reason, cause)
-        where = "on the test images" if self.running[trial.number].part == "test" else "in replacing a lost file"
-        return self._end(trial, "complete", f"{where}: {reason}")
+            self._end(trial, "failed", reason, cause)
+        else:
+            where = "on the test images" if self.running[trial.number].part == "test" else "in replacing a lost file"
+            self._end(trial, "complete", f"{where}: {reason}")
 
     def _release(self, trial: Trial) -> None:
         del self.running[trial.number]
@@ -312,15 +316,17 @@ class Coordinator:
             trial.state = "interrupted"
         self.record.save_trial(trial)
 
-    def _end(self, trial: Trial, state: TrialState, error: str | None = None, cause: Cause = "error") -> bool:
+    def _end(self, trial: Trial, state: TrialState, error: str | None = None, cause: Cause = "error") -> None:
         self.running.pop(trial.number, None)
         self.watchdog.forget(trial.number)
         if trial.unfinished and (selected := trial.results.get("select")) and selected.chosen:
-            trial.settings = trial.settings.replace(selected.chosen)
-            inert = {name for name in inert_settings(trial.settings) if name.startswith("adapt.")}
-            trial.params = {
-                name: value for name, value in (trial.params | selected.chosen).items() if name not in inert
-            }
+            _adopt_tuned_settings(trial, selected.chosen)
         self.record.end_trial(trial, state, error, cause)
         delete_unneeded_checkpoints(self.record, done=False)
-        return False
+
+
+def _adopt_tuned_settings(trial: Trial, chosen: dict[str, Any]) -> None:
+    """Make what tuning chose the trial's own settings, which its test and its export then use."""
+    trial.settings = trial.settings.replace(chosen)
+    inert = {name for name in inert_settings(trial.settings) if name.startswith("adapt.")}
+    trial.params = {name: value for name, value in (trial.params | chosen).items() if name not in inert}

@@ -35,7 +35,7 @@ class Job(BaseModel):
         return epoch in self.rungs or (self.score_every > 0 and epoch % self.score_every == 0)
 
 
-class Report(BaseModel):
+class WorkerReport(BaseModel):
     seconds: float = 0
     images: int = 0
     peak_memory: int = 0
@@ -43,31 +43,31 @@ class Report(BaseModel):
     hardware: str = ""
 
 
-class Trained(Report):
-    kind: Literal["trained"] = "trained"
+class Trained(WorkerReport):
+    event: Literal["trained"] = "trained"
     epoch: int
     point: EpochResult
     weights: str
     optimizer: str | None
 
 
-class Scored(Report):
-    kind: Literal["scored"] = "scored"
+class Scored(WorkerReport):
+    event: Literal["scored"] = "scored"
     score: float
 
 
-class Evaluated(Report):
-    kind: Literal["evaluated"] = "evaluated"
+class Evaluated(WorkerReport):
+    event: Literal["evaluated"] = "evaluated"
     result: EvalResult | None  # None where the study has no such images
 
 
-class Failed(Report):
-    kind: Literal["failed"] = "failed"
+class Failed(WorkerReport):
+    event: Literal["failed"] = "failed"
     reason: str
     cause: Cause = "error"
     in_training: bool
     out_of_memory: bool = False
 
 
-AnyReport = Annotated[Trained | Scored | Evaluated | Failed, Field(discriminator="kind")]
+AnyReport = Annotated[Trained | Scored | Evaluated | Failed, Field(discriminator="event")]
 parse_report = TypeAdapter[AnyReport](AnyReport).validate_json

@@ -28,10 +28,7 @@ class OutcomeReader:
         for (target, shot), (episodes, labels, units) in self._pools.items():
             key = outcome_key(self.record.manifest.targets, target, shot)
             ours, theirs = (np.stack([seed[key] for seed in side]) for side in sides)
-            shared = min(ours.shape[1], theirs.shape[1])  # finetuning runs fewer episodes
-            cells[target].append(
-                PairedOutcomes(episodes.first(shared), labels, units, theirs[:, :shared], ours[:, :shared])
-            )
+            cells[target].append(PairedOutcomes(episodes, labels, units, theirs, ours))
         return cells
 
     def _outcomes(self, trial: Trial) -> dict[str, np.ndarray]:

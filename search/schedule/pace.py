@@ -45,7 +45,7 @@ class Pace:
         """Whether that estimate would still do if none of the trials to come were pruned, or that is known by now."""
         if not self.kind.has_trials_to_suggest() or len(self._ended()) >= _ENOUGH_SEARCHED:
             return True
-        to_come = self.record.manifest.study.search.trials - len(ranking.of_kind(self.record, "search"))
+        to_come = self.record.manifest.study.search.trials - len(ranking.trials_of_kind(self.record, "search"))
         return (to_come * self.searched_trial() - self._suggestions_left()) / self.workers < 0.4 * time_left
 
     def unfinished(self, *extra: float) -> float:
@@ -83,13 +83,15 @@ class Pace:
         return whole - done * self._time("epoch", settings)
 
     def _ended(self) -> list[Trial]:
-        return [trial for trial in ranking.of_kind(self.record, "search") if not trial.unfinished and trial.timings]
+        return [
+            trial for trial in ranking.trials_of_kind(self.record, "search") if not trial.unfinished and trial.timings
+        ]
 
     def _suggestions_left(self) -> float:
         """The workers' time for the trials that the sampler has yet to suggest."""
         if not self.kind.has_trials_to_suggest():
             return 0
-        search, searched = self.record.manifest.study.search, ranking.of_kind(self.record, "search")
+        search, searched = self.record.manifest.study.search, ranking.trials_of_kind(self.record, "search")
         if len(ended := self._ended()) >= _ENOUGH_SEARCHED:
             each = fmean(
                 sum(seconds for _, seconds in trial.timings.values())

@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Sequence
 from pathlib import Path
 
-from cdcls.canonical import ARITHMETIC
+from cdcls.effective_settings import ARITHMETIC_VERSION
 from cdcls.settings import TrialSettings
 from cdcls.storage import atomic_write
 from search.design.keys import training_key
@@ -64,7 +64,7 @@ def _leads_to(trial: Trial, other_study: Record, other: Trial) -> bool:
 
 def _computes_alike(other_study: Manifest, manifest: Manifest, settings: TrialSettings) -> bool:
     """Whether two studies agree in what a training's key leaves out, because it cannot differ within a study."""
-    if any(launch.arithmetic != ARITHMETIC for launch in other_study.launches if launch.hardware):
+    if any(launch.arithmetic != ARITHMETIC_VERSION for launch in other_study.launches if launch.hardware):
         return False
     own = settings.own_code() - {settings.adapt.method}
     if own and (

@@ -16,7 +16,7 @@ from cdcls.settings import TrialSettings
 from search.design.keys import identity
 from search.design.requests import searched_values, tuning_grid
 from search.record import Record, Trial
-from search.record.ranking import of_kind
+from search.record.ranking import trials_of_kind
 from search.study import Axis, Range
 from search.study.space import contains, every_value, rounded, size
 
@@ -33,6 +33,8 @@ optuna.logging.set_verbosity(optuna.logging.ERROR)
 
 
 class Sampler:
+    """Suggests the settings of a search's next trial, from the scores in its record."""
+
     def __init__(self, record: Record) -> None:
         self.record, self.space = record, record.manifest.study.space
         self.distributions = {name: _distribution(axis) for name, axis in self.space.items()}
@@ -66,7 +68,7 @@ class Sampler:
 
     def optuna_study(self) -> optuna.Study:
         study = optuna.create_study(direction="maximize", sampler=self._sampler())
-        trials = [self._frozen(trial) for trial in of_kind(self.record, "search")]
+        trials = [self._frozen(trial) for trial in trials_of_kind(self.record, "search")]
         if self.record.manifest.study.search.sampler == "gp":
             trials = self._for_gp(trials)
         study.add_trials(trials)
@@ -99,7 +101,7 @@ class Sampler:
         if storage and name in optuna.get_all_study_names(storage):
             optuna.delete_study(study_name=name, storage=storage)
         study = optuna.create_study(storage=storage, study_name=name, direction="maximize")
-        study.add_trials(self._frozen(trial) for trial in of_kind(self.record, "search"))
+        study.add_trials(self._frozen(trial) for trial in trials_of_kind(self.record, "search"))
         return study
 
     def _identity(self, settings: TrialSettings) -> str:
@@ -111,13 +113,13 @@ class Sampler:
         Were every axis drawn each time, one that is mostly harmful (`cls.block`) would hide the others' effects.
         """
         study = self.record.manifest.study
-        first = len(of_kind(self.record, "search")) < _FIRST_TRIALS
+        first = len(trials_of_kind(self.record, "search")) < _FIRST_TRIALS
         if not first or study.search.start == "uniform" or study.search.sampler == "random":
             return {}
         return {name: value for name, value in self._encoded(study.trial.dotted()).items() if rng.random() < 0.5}
 
     def _seed(self) -> int:
-        entropy = [self.record.manifest.study.search.seed, len(of_kind(self.record, "search"))]
+        entropy = [self.record.manifest.study.search.seed, len(trials_of_kind(self.record, "search"))]
         return int(np.random.SeedSequence(entropy).generate_state(1)[0])
 
     def _sampler(self) -> optuna.samplers.BaseSampler:

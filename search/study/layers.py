@@ -57,8 +57,18 @@ def with_parents(
 
 
 def merge(base: Layer, layer: Layer) -> Layer:
-    dropped = {"space", "search", "confirm"} if "arms" in layer else {"arms", "seeds"} if "space" in layer else set()
-    dropped |= {"source"} if layer.get("model") else {"model"} if layer.get("source") else set()
+    """One layer over another. It drops the keys of the lower one that cannot go with its own."""
+    dropped = set()
+    if "arms" in layer:
+        dropped |= {"space", "search", "confirm"}
+    elif "space" in layer:
+        dropped |= {"arms", "seeds"}
+    if dropped & base.keys() & {"space", "arms"}:
+        dropped.add("kind")
+    if layer.get("model"):
+        dropped.add("source")
+    elif layer.get("source"):
+        dropped.add("model")
     base = {key: value for key, value in base.items() if key not in dropped}
     # A setting is fixed, searched or tuned, whichever was said last.
     varied = [name for key in _AXES for name in _mapping(layer, key)]

@@ -53,9 +53,8 @@ def _build(tree: Layer, overrides: Iterable[str], origin: str) -> Study:
 
 def _lent(basis: Study) -> Layer:
     keys = {"source", "model", "targets", "trial", "evaluation", "resources", "imports"}
-    return basis.model_dump(
-        mode="json", include=keys, exclude={"trial": {"cls": {"seed"}}}
-    )  # a method has no lucky token
+    lucky_token = {"trial": {"cls": {"seed"}}}  # an ablation judges the method, so each seed draws its own
+    return basis.model_dump(mode="json", include=keys, exclude=lucky_token)
 
 
 def _refuse_fixed_axes(layer: Layer, origin: str) -> None:

@@ -114,6 +114,8 @@ class Resources(Settings):
 class Study(Settings):
     description: str = ""
     """One line, shown by `cdcls spaces` and in MLflow."""
+    kind: str | None = None
+    """`search`, `ablation` or `train`. By default a study with `arms` is an ablation, and any other a search."""
     source: DataSpec | None = None
     """The dataset to train on."""
     model: str | None = None
@@ -239,6 +241,10 @@ class Study(Settings):
             raise ValueError("search.proxy needs confirmation at full size. Set confirm.finalists to 1 or more.")
 
     @property
+    def most_seeds(self) -> int:
+        return max(self.seeds, self.max_seeds or 0)
+
+    @property
     def searched_trial(self) -> TrialSettings:
         """The fixed settings under the proxy, if there is one."""
         return self.trial.replace(self.search.proxy, "search.proxy") if self.search.proxy else self.trial
@@ -288,7 +294,7 @@ class Study(Settings):
     def without_variation(self, **changes: Any) -> Self:
         """The study without its space and its arms, for a single training."""
         search = self.search.model_copy(update={"first": (), "proxy": {}, "budget": None})
-        return self.updated(space={}, arms={}, search=search, **changes)
+        return self.updated(kind=None, space={}, arms={}, search=search, **changes)
 
     def taken_from(self, folder: Path) -> Self:
         """The study, with a note that the study in this folder chose its settings."""

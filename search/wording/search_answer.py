@@ -3,8 +3,8 @@
 from cdcls.errors import counted
 from cdcls.settings import AFTER_TRAINING
 from search.record import Comparison, Record, Trial, Verdict, ranking
-from search.record.entries import STOCK_CONTROLS
-from search.wording.credit import credit_sentences
+from search.record.entries import UNTUNED_CONTROLS
+from search.wording.attribution import credit_sentences
 from search.wording.early_scores import proxy_sentence
 from search.wording.labels import duration_text, settings_text
 from search.wording.names import CONTROLS, Names
@@ -73,7 +73,7 @@ def _so_far_sentences(best: Trial) -> str:
 
 
 def _budget_sentence(record: Record) -> str:
-    search, tried = record.manifest.study.search, len(ranking.of_kind(record, "search"))
+    search, tried = record.manifest.study.search, len(ranking.trials_of_kind(record, "search"))
     budget = duration_text(search.budget or 0)
     return f"The budget of {budget} ended the search after {tried} of {counted(search.trials, 'trial')}."
 
@@ -82,14 +82,14 @@ def _comparison_sentences(record: Record, trial: Trial, verdict: Verdict, names:
     own = [each for each in verdict.overall if each.name == trial.name]
     against = "Against" if trial.name == verdict.winner else f"Trial {trial.number} against"
     sentences = [f"{against} {names.introduce(each.against)}: {verdict_text(each, verdict)}" for each in own]
-    for control in ranking.of_kind(record, "control"):
+    for control in ranking.trials_of_kind(record, "control"):
         if control.name == "baseline" and any(each.against == "baseline" for each in own):
             sentences += credit_sentences(record, trial, control, is_winner=trial.name == verdict.winner)
     return sentences
 
 
 def _best_searched_sentences(record: Record, verdict: Verdict, names: Names) -> list[str]:
-    for trial in ranking.of_kind(record, "search"):
+    for trial in ranking.trials_of_kind(record, "search"):
         score = ranking.test_score(record, verdict.groups.get(trial.name, []))
         if score is not None:
             scored = f"The best searched finalist, {_described(trial, names)}, has {score:.2f} on the test images."
@@ -98,7 +98,7 @@ def _best_searched_sentences(record: Record, verdict: Verdict, names: Names) -> 
 
 
 def _why_a_control(record: Record, control: Trial, verdict: Verdict | None) -> list[str]:
-    searched = ranking.ranked(ranking.of_kind(record, "search"))
+    searched = ranking.ranked(ranking.trials_of_kind(record, "search"))
     if not searched:
         return []
     confirmations = [ranking.seeds_of(record, trial) for trial in searched]
@@ -112,7 +112,7 @@ def _why_a_control(record: Record, control: Trial, verdict: Verdict | None) -> l
 
 def _gain_sentences(record: Record, overall: list[Comparison]) -> list[str]:
     """How the winner's lead over the stock model divides into what tuning gave, and the rest."""
-    tuning = next((each for each in overall if each.name == "tuned" and each.against in STOCK_CONTROLS), None)
+    tuning = next((each for each in overall if each.name == "tuned" and each.against in UNTUNED_CONTROLS), None)
     rest = next((each for each in overall if each.against == "tuned"), None)
     if tuning is None:
         return []

@@ -6,7 +6,7 @@ from typing import Any
 
 from cdcls.settings import Part
 from search.record import Comparison, Trial, Verdict
-from search.wording.outlook import outlook
+from search.wording.undecided import outlook
 
 
 def verdict_text(comparison: Comparison, verdict: Verdict) -> str:

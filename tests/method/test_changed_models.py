@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
-from cdcls.canonical import training_form
+from cdcls.effective_settings import training_key_fields
 from cdcls.model import load_model
 from cdcls.training import restore_model
 from tests.toys import PROTONET, TRAINING, timm_vit
@@ -110,7 +110,7 @@ def test_a_parametrization_learns_at_its_methods_rate(trainer):
 
 def test_the_rank_and_the_choice_of_parameters_count_only_where_they_act():
     def key(change):
-        return training_form(TRAINING.replace(change), 6)
+        return training_key_fields(TRAINING.replace(change), 6)
 
     assert key({"train.lora_rank": 2}) == key({}) != key(NORMS) == key(NORMS | {"train.lora_rank": 2})
     assert key(LORA) != key(LORA | {"train.lora_rank": 4})

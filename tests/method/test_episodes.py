@@ -6,7 +6,7 @@ from scipy.stats import chisquare
 
 from cdcls import InputError
 from cdcls.data.episodes import sample_episodes
-from cdcls.data.partition import halve
+from cdcls.data.halving import halve
 
 
 @given(st.lists(st.integers(5, 12), min_size=3, max_size=7), st.integers(2, 3), st.integers(1, 2), st.integers(0, 99))

@@ -6,7 +6,7 @@ from PIL import Image
 
 from cdcls import InputError
 from cdcls.data import DataSpec, open_dataset
-from cdcls.data.partition import halve
+from cdcls.data.halving import halve
 from tests.toys import cli
 
 RNG = np.random.default_rng(0)

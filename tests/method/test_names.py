@@ -4,8 +4,8 @@ from typing import Literal, get_args, get_origin
 
 import pytest
 
-from cdcls.canonical import evaluation_forms, training_form
 from cdcls.digests import digest
+from cdcls.effective_settings import evaluation_key_fields, training_key_fields
 from cdcls.schema import Settings
 from cdcls.settings import TrialSettings
 from tests.toys import PROBE, PROTONET
@@ -34,7 +34,7 @@ NAMED_BY_THEIR_TENSORS = {"backbone.name", "backbone.weights"}
 
 
 def name_of(settings):
-    return digest([training_form(settings, 6), *evaluation_forms(settings)])
+    return digest([training_key_fields(settings, 6), *evaluation_key_fields(settings)])
 
 
 def other_value(name, value):

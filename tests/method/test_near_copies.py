@@ -7,7 +7,7 @@ from sklearn.neighbors import NearestNeighbors
 
 from cdcls.data import DataSpec, open_dataset
 from cdcls.data.copies import find_near_copies, finding, neighbours, survey_near_copies
-from cdcls.data.partition import halve
+from cdcls.data.halving import halve
 from tests.shots import nut, objects_of, shot, surface, write_shots
 from tests.toys import cli, run_here, sample, write_backbone, write_study
 

@@ -1,6 +1,6 @@
 """Every shipped ablation's arms train as they did in the first release. That release wrote the figures.
 
-A change that has to move them also raises `cdcls.canonical.ARITHMETIC`.
+A change that has to move them also raises `cdcls.effective_settings.ARITHMETIC_VERSION`.
 """
 
 import json
@@ -10,9 +10,9 @@ import pytest
 import torch
 from safetensors.numpy import load_file
 
-from cdcls.canonical import training_form
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
 from cdcls.digests import digest
+from cdcls.effective_settings import training_key_fields
 from cdcls.model import load_model
 from cdcls.training import Source, Trainer
 from search.study import load_study
@@ -37,7 +37,7 @@ def trained_arms(name, toys, folder):
     study, trainings, arms = load_study(name), {}, {}
     for arm in study.arms:
         settings = study.arm_settings(arm).replace(TOY)
-        count, key = settings.domains.count, digest(training_form(settings, 6))
+        count, key = settings.domains.count, digest(training_key_fields(settings, 6))
         if count != "classes" and count > 6:
             continue
         if key not in trainings:

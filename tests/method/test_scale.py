@@ -11,7 +11,6 @@ from PIL import Image
 import cdcls
 import search
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset, read_image
-from search.kinds import SingleTraining
 from tests.toys import cli, run_here, write_study
 
 
@@ -114,7 +113,7 @@ def test_an_export_keeps_the_scale_and_a_released_study_its_own(tmp_path, toys):
     root, out = write_levels(tmp_path / "data", 770, 3080), tmp_path / "out"
     changes = {"evaluation.way": 2, "trial.train.epochs": 1}
     study = write_study(tmp_path / "study.yaml", toys, changes, targets={"deep": str(root)}, space=None)
-    run_here(study, out, kind=SingleTraining)
+    run_here(study, out, kind="train")
     encoder, path = cdcls.load(search.export(out, tmp_path / "model")), root / "dim" / "0.png"
     scaled = np.rint(np.array(Image.open(path)) / 4095 * 255).astype(np.uint8)
     np.testing.assert_array_equal(encoder.embed([path]), encoder.embed([scaled]))
@@ -124,11 +123,11 @@ def test_an_export_keeps_the_scale_and_a_released_study_its_own(tmp_path, toys):
     # The same study as format 1 wrote it: without `rules` and scales, and with masks that it read.
     for number in range(2):
         Image.new("L", (20, 20), number).save(root / "dim" / f"{number}_mask.png")
-    run_here(study, out := tmp_path / "old", "targets.deep.rules=1", kind=SingleTraining)
+    run_here(study, out := tmp_path / "old", "targets.deep.rules=1", kind="train")
     head = json.loads((out / "study.json").read_text())
     del head["first_format"], head["study"]["targets"]["deep"]["rules"], head["targets"]["deep"]["scale"]
     (out / "study.json").write_text(json.dumps(head))
-    assert run_here(study, out, kind=SingleTraining).manifest.targets["deep"].images == 22
+    assert run_here(study, out, kind="train").manifest.targets["deep"].images == 22
     encoder = cdcls.load(search.export(out, tmp_path / "old-model"))
     np.testing.assert_array_equal(encoder.embed([path]), encoder.embed([read_image(path)]))
 
@@ -139,7 +138,7 @@ def test_a_study_of_format_2_resumes_on_the_classes_that_it_started_with(tmp_pat
     (root / "dim").rename(root / "bright ")
     changes = {"evaluation.way": 2, "trial.train.epochs": 1}
     study = write_study(tmp_path / "study.yaml", toys, changes, targets={"deep": str(root)}, space=None)
-    run_here(study, out, "targets.deep.rules=2", kind=SingleTraining)
+    run_here(study, out, "targets.deep.rules=2", kind="train")
     head = json.loads((out / "study.json").read_text())
     (out / "study.json").write_text(json.dumps(head | {"first_format": 2}))
-    assert run_here(study, out, kind=SingleTraining).manifest.targets["deep"].classes == ["bright", "bright "]
+    assert run_here(study, out, kind="train").manifest.targets["deep"].classes == ["bright", "bright "]

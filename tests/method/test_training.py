@@ -7,7 +7,7 @@ from torch.nn import functional as F
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as TF
 
-from cdcls.canonical import training_form
+from cdcls.effective_settings import training_key_fields
 from cdcls.training import cluster_classes
 from cdcls.training.augment import augment_batch, augment_image, coefficients, draw, restyle
 from cdcls.training.objectives import episode_logits
@@ -93,7 +93,7 @@ def test_each_group_moves_at_its_own_rate(trainer):
 def test_a_setting_changes_the_weights_and_their_name(trainer, change):
     assert torch.equal(weights(trainer(change)), weights(trainer(change)))
     assert not torch.equal(weights(trainer(change)), weights(trainer()))
-    assert training_form(TRAINING.replace(change), 6) != training_form(TRAINING, 6)
+    assert training_key_fields(TRAINING.replace(change), 6) != training_key_fields(TRAINING, 6)
 
 
 @pytest.mark.parametrize(
@@ -112,7 +112,7 @@ def test_a_setting_changes_the_weights_and_their_name(trainer, change):
     ids=str,
 )
 def test_what_the_name_drops_really_is_inert(trainer, common, inert):
-    assert training_form(TRAINING.replace(common | inert), 6) == training_form(TRAINING.replace(common), 6)
+    assert training_key_fields(TRAINING.replace(common | inert), 6) == training_key_fields(TRAINING.replace(common), 6)
     assert torch.equal(weights(trainer(common | inert)), weights(trainer(common)))
 
 

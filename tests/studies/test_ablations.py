@@ -6,13 +6,13 @@ import torch
 
 import search
 from cdcls.adapt import make_head
-from search.explain import explaining_study
 from search.exporting import export_of
 from search.kinds import kind_of
 from search.launch import driver
 from search.record import ranking
 from search.results import tables
 from search.study import load_study, shipped_studies
+from search.winner_ablation import explaining_study
 from tests.toys import ROOT, cli, mlflow_runs, run_here, write_backbone, write_study
 
 
@@ -178,7 +178,7 @@ def test_shipped_searches_run_at_toy_size(toys, deep, tmp_path, name):
         "search.trials=3",
         "confirm.seeds=1",
     )
-    assert [trial.state for trial in ranking.of_kind(record, "search")] == ["complete"] * 3
+    assert [trial.state for trial in ranking.trials_of_kind(record, "search")] == ["complete"] * 3
     assert record.manifest.verdicts[0].comparisons
 
 
@@ -196,7 +196,7 @@ def test_a_winner_is_explained_by_putting_each_setting_back(toys, tmp_path):
     space = {"cls.block": [1], "cls.init": ["pretrained"], "adapt.normalize": ["center"]}
     record = run_here(write_study(tmp_path / "s.yaml", toys, space=space), tmp_path / "search")
     record.manifest.verdicts = []
-    for control in ranking.of_kind(record, "control"):  # so that the searched trial wins
+    for control in ranking.trials_of_kind(record, "control"):  # so that the searched trial wins
         control.state = "dropped"
     explained = run_here(explaining_study(record), tmp_path / "out", "seeds=1")
     arms = {
@@ -229,7 +229,7 @@ def test_the_example_loss_term_is_searched_and_left_out_of_the_controls(toys, tm
         "space.losses.centre.options.margin={low: 0, high: 0.001}",
     )
     assert "own/centre" not in record.trials[1].curve[0].losses
-    for trial in ranking.of_kind(record, "search"):
+    for trial in ranking.trials_of_kind(record, "search"):
         losses, weight = trial.curve[0].losses, trial.params["losses.centre.weight"]
         assert losses["own/centre"] > 0
         assert losses["total"] == pytest.approx(

@@ -25,7 +25,9 @@ def test_a_researcher_gets_from_a_method_to_a_table(toys, tmp_path, monkeypatch)
     dry_run, searched, ablated, _, compared, _ = said
     assert "at most, with max_seeds" in dry_run.out and "Leaving one target out" in searched.out
     assert (
-        ranking.of_kind(Record.open(tmp_path / "runs/search"), "search")[0].params["methods.dropout.options.share"]
+        ranking.trials_of_kind(Record.open(tmp_path / "runs/search"), "search")[0].params[
+            "methods.dropout.options.share"
+        ]
         == 0.5
     )
     assert "takes epoch 1 from trial 1" in ablated.err and "interval" in compared.out

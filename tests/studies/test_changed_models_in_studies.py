@@ -3,7 +3,6 @@
 import pytest
 
 import search
-from search.kinds import SingleTraining
 from search.study import load_study
 from tests.toys import ROOT, TUNE, cli, run_here, write_study
 
@@ -31,7 +30,7 @@ def test_a_search_over_what_learns_exports_each_trials_score(toys, tmp_path):
 @pytest.mark.parametrize(("name", "cautioned"), [("Dropped", True), ("DroppedOnPurpose", False)])
 def test_parameters_that_evaluation_drops_get_a_caution(toys, tmp_path, name, cautioned):
     study = write_study(tmp_path / "study.yaml", toys, OWN | {"trial.methods.adapter.class": f"tests.terms:{name}"})
-    run_here(study, tmp_path / "out", kind=SingleTraining)
+    run_here(study, tmp_path / "out", kind="train")
     cautions = search.status(tmp_path / "out")["cautions"]
     assert any(text.startswith("methods.adapter learns parameters") for text in cautions) == cautioned
 
@@ -47,7 +46,7 @@ def test_a_model_that_cannot_be_folded_is_refused_before_any_training(toys, tmp_
 def test_a_tuned_winner_goes_to_timm_with_what_that_costs(toys, tmp_path):
     tune = {"features.parts": TUNE["features.parts"]}
     study = write_study(tmp_path / "study.yaml", toys, {"trial.train.epochs": 0}, tune=tune)
-    (trial,) = run_here(study, tmp_path / "out", kind=SingleTraining).trials
+    (trial,) = run_here(study, tmp_path / "out", kind="train").trials
     assert trial.settings.features.parts != ("cls",)
     plain = score_of(toys, search.export(tmp_path / "out", tmp_path / "whole"), "--parts", "cls")
     said = f"it then scores {plain:.2f} instead of {trial.score:.2f}"

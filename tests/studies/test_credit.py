@@ -6,12 +6,12 @@ import pytest
 
 import search
 from search.design.keys import identity
-from search.explain import explaining_study
-from search.kinds import SingleTraining, kind_of
+from search.kinds import kind_of
 from search.record import Record, ranking
 from search.report import sheets
 from search.results.tables import all_tables
 from search.runner.stopping import Stop
+from search.winner_ablation import explaining_study
 from tests.stand_in import scoring
 from tests.toys import PROBE, cli, run_here, without_ray, write_study
 
@@ -75,7 +75,7 @@ def test_when_a_control_wins_the_best_finalist_is_tested_and_gets_the_seeds(toys
         return {1: 64 + luck, 0: 20, "classes": 60 + 2 * luck}[settings.domains.count]
 
     record = searched(toys, tmp_path, {"domains.count": [1]}, score_of, {"confirm.max_seeds": 4})
-    verdict, (finalist,) = kind_of(record).current_verdict(), ranking.of_kind(record, "search")
+    verdict, (finalist,) = kind_of(record).current_verdict(), ranking.trials_of_kind(record, "search")
     seeds = {name: len(numbers) for name, numbers in verdict.groups.items()}
     assert verdict.winner == "untrained" and seeds == {"baseline": 2, "paper": 2, "untrained": 1, finalist.name: 4}
     assert {(finalist.name, "untrained"), (finalist.name, "baseline")} <= set(verdict.pairs)
@@ -121,7 +121,7 @@ def test_an_export_keeps_its_features_and_head_and_is_a_control(toys, tmp_path):
     own = {"features.blocks": "all", "features.parts": ["cls", "mean"], "adapt.method": "ridge", "train.epochs": 1}
     changes = {f"trial.{name}": value for name, value in own.items()}
     (trained,) = run_here(
-        write_study(tmp_path / "a.yaml", toys, changes, space={}), tmp_path / "a", kind=SingleTraining
+        write_study(tmp_path / "a.yaml", toys, changes, space={}), tmp_path / "a", kind="train"
     ).trials
     export = search.export(tmp_path / "a", tmp_path / "export")
 

@@ -4,10 +4,10 @@ import pytest
 from optuna.trial import TrialState
 
 import search
-from search.explain import explaining_study
 from search.kinds import kind_of
 from search.schedule.sampler import Sampler
 from search.study import load_study
+from search.winner_ablation import explaining_study
 from tests.stand_in import scoring
 from tests.toys import cli, faulty, run_here, write_study
 

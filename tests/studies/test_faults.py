@@ -10,9 +10,9 @@ from safetensors.numpy import load_file
 import search
 from cdcls import InputError
 from cdcls.model import ClsViT
-from search.kinds import SingleTraining, kind_of
+from search.kinds import kind_of
 from search.launch import driver
-from search.launch.request import requested_study
+from search.launch.requested_study import requested_study
 from search.record import Record, is_study
 from search.results.cautions import cautions
 from search.schedule import watchdog
@@ -95,15 +95,15 @@ def test_a_users_errors_and_exits_fail_their_trial_alone(toys, tmp_path):
     kinds = [trial.error and trial.error.partition(":")[0] for trial in record.trials[3:]]
     assert (record.manifest.state, kinds) == ("finished", ["FileNotFoundError", "SystemExit", "RuntimeError", None])
     with pytest.raises(search.StudyFailed, match=r"SystemExit.*terms.py"):
-        run_here(study, tmp_path / "single", kind=SingleTraining)
+        run_here(study, tmp_path / "single", kind="train")
 
 
 def test_a_gpu_error_keeps_the_checkpoint(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys, faulty("ecc", tmp_path / "marker"))
     with pytest.raises(OSError, match=r"The GPU failed.*ECC"):
-        run_here(study, tmp_path / "out", kind=SingleTraining)
+        run_here(study, tmp_path / "out", kind="train")
     (before,) = Record.open(tmp_path / "out").trials
-    (after,) = run_here(study, tmp_path / "out", kind=SingleTraining).trials
+    (after,) = run_here(study, tmp_path / "out", kind="train").trials
     assert (before.state, after.state, after.curve[:1]) == ("interrupted", "complete", before.curve)
 
 
@@ -149,7 +149,7 @@ def test_memory_that_runs_out_anywhere_costs_no_result(toys, tmp_path, monkeypat
         {"trial.adapt.method": "finetune", "trial.adapt.steps": 2} if place == "finetuning" else {}
     )
     study = write_study(tmp_path / "s.yaml", toys, changes)
-    whole = run_here(study, tmp_path / "whole", kind=SingleTraining)
+    whole = run_here(study, tmp_path / "whole", kind="train")
     step, after_join, steps = torch.optim.AdamW.step, ClsViT.after_join, []
 
     def step_once_short(optimizer):
@@ -166,7 +166,7 @@ def test_memory_that_runs_out_anywhere_costs_no_result(toys, tmp_path, monkeypat
         monkeypatch.setattr(torch.optim.AdamW, "step", step_once_short)
     else:
         monkeypatch.setattr(ClsViT, "after_join", after_join_of_few)
-    record = run_here(study, tmp_path / "out", kind=SingleTraining)
+    record = run_here(study, tmp_path / "out", kind="train")
     assert len(record.trials[0].nodes) > 1 and record.trials[0].score == pytest.approx(whole.trials[0].score, abs=0.1)
     ours, theirs = (load_file(each.weights_of(each.trials[0])) for each in (record, whole))
     np.testing.assert_allclose(ours["classifier"], theirs["classifier"], atol=1e-5)
@@ -210,7 +210,7 @@ def test_a_hanging_trial_is_dropped_between_launches(toys, tmp_path):
 def test_a_trial_that_works_for_too_long_fails(toys, tmp_path):
     study, out = hanging(toys, tmp_path)
     with pytest.raises(search.StudyFailed, match=r"search\.trial_time, 1 s"):
-        run_here(study, out, f"trial.{FAULT}=hang", "search.trial_time=1s", kind=SingleTraining)
+        run_here(study, out, f"trial.{FAULT}=hang", "search.trial_time=1s", kind="train")
 
 
 def test_tuning_needs_selection_images(toys, tmp_path):

@@ -110,7 +110,7 @@ def test_an_axis_with_a_late_winner_follows_the_final_scores(toys, tmp_path):
     gain = re.match(r"cls.block=1 finishes (\S+) points above cls.block=2", block.caption)
     assert float(gain[1]) == pytest.approx(3.5, abs=0.4) and weight.caption.startswith("Cannot tell")
 
-    searched = ranking.of_kind(record, "search")
+    searched = ranking.trials_of_kind(record, "search")
     dots = {dot.trial: dot.y[0] for dot in points(block, "dots") if dot.trial is not None}
     assert dots == {trial.number: trial.score for trial in searched if trial.state == "complete"}
     crosses = points(block, "crosses")

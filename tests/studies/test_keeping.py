@@ -10,7 +10,7 @@ import search
 from cdcls import InputError
 from cdcls.model import write_tensors
 from cdcls.training import Trainer
-from search.kinds import SingleTraining, kind_of
+from search.kinds import kind_of
 from search.runner import checkpoints
 from tests.stand_in import favouring
 from tests.toys import faulty, launch_here, run_here, write_study
@@ -66,7 +66,7 @@ def test_a_checkpoint_that_is_written_meanwhile_is_whole_and_of_its_own_epoch(to
 def test_a_fault_in_the_next_epoch_does_not_lose_the_one_being_written(toys, tmp_path, slow_disk):
     study = write_study(tmp_path / "s.yaml", toys, faulty("ecc", tmp_path / "marker"))
     with pytest.raises(OSError, match="The GPU failed"):
-        run_here(study, tmp_path / "out", kind=SingleTraining)
+        run_here(study, tmp_path / "out", kind="train")
     assert search.status(tmp_path / "out")["trials"][0]["epochs"] == 1 and slow_disk == [True]
 
 

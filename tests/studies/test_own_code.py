@@ -8,7 +8,6 @@ import pytest
 import search
 from cdcls import InputError
 from search.design.controls import controls
-from search.kinds import SingleTraining
 from search.record import ranking
 from search.results.cautions import cautions
 from search.study import load_study
@@ -58,7 +57,7 @@ def test_a_resume_after_the_code_changed_is_refused_until_it_is_accepted(study, 
     assert "my_constants changed" in refused and "--accept-code" in refused
     run_here(study, out, "search.trials=3", accept_code=True)
     record = run_here(study, out, "search.trials=3")
-    assert len({trial.training for trial in ranking.of_kind(record, "search")}) == 3
+    assert len({trial.training for trial in ranking.trials_of_kind(record, "search")}) == 3
     assert any("Your code changed while the study ran (my_constants)" in text for text in cautions(record))
 
 
@@ -74,7 +73,7 @@ def test_code_that_no_trial_has_run_may_change_but_not_during_a_launch(study, tm
 @pytest.mark.slow
 def test_a_change_of_our_arithmetic_is_a_caution(study, tmp_path, monkeypatch):
     run_here(study, out := tmp_path / "out")
-    monkeypatch.setattr("search.launch.opening.ARITHMETIC", 1000)
+    monkeypatch.setattr("search.launch.opening.ARITHMETIC_VERSION", 1000)
     assert not any("arithmetic" in text for text in cautions(run_here(study, out)))  # there was nothing to do
     assert any("arithmetic" in text for text in cautions(run_here(study, out, "search.trials=2")))
 
@@ -130,7 +129,7 @@ def test_the_examples_run(toys, tmp_path, name):
     else:
         toy += [f"source={toys.source}", f"trial.backbone.name={toys.backbone}", "trial.train.epochs=1", "keep=all"]
     record = run_here(tmp_path / "examples" / f"{name}.yaml", tmp_path / "out", *toy)
-    trials = ranking.of_kind(record, "search")
+    trials = ranking.trials_of_kind(record, "search")
     assert [trial.state for trial in trials] == ["complete"] * 2 and list(record.manifest.code.popitem()[1]) == [name]
     assert exported_score(toys, record, trials[0], tmp_path / "model") == pytest.approx(trials[0].score, abs=1e-9)
     assert trials[0].score > 50
@@ -164,7 +163,7 @@ def test_a_hook_that_returns_the_wrong_thing_is_named(toys, tmp_path, hook, faul
     method = {"class": "tests.terms:Wrong", "options": {"hook": hook, "fault": fault}}
     study = write_study(tmp_path / "s.yaml", toys, {"trial.methods.mine": method, "trial.domains.count": 0}, space={})
     with pytest.raises(search.StudyFailed, match=rf"methods\.mine: {hook}.* returned {message}"):
-        run_here(study, tmp_path / "out", kind=SingleTraining)
+        run_here(study, tmp_path / "out", kind="train")
 
 
 @pytest.mark.parametrize(("fault", "message"), [("narrow", r"a tensor of shape \(60, 9, 2\)"), ("nan", "NaN")])
@@ -172,4 +171,4 @@ def test_a_head_that_returns_the_wrong_thing_gets_no_score(toys, tmp_path, fault
     head = {"method": "tests.terms:WrongHead", "options": {"fault": fault}}
     study = write_study(tmp_path / "s.yaml", toys, {"trial.adapt": head, "trial.train.epochs": 0})
     with pytest.raises(search.StudyFailed, match=f"tests.terms:WrongHead: logits returned {message}"):
-        run_here(study, tmp_path / "out", kind=SingleTraining)
+        run_here(study, tmp_path / "out", kind="train")

@@ -7,7 +7,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import search
-from search.kinds import SingleTraining, kind_of
+from search.kinds import kind_of
 from search.record import Record
 from search.results import tables
 from tests.stand_in import favouring
@@ -53,7 +53,7 @@ def test_a_winner_trains_on_where_that_gives_the_same_weights(toys, tmp_path, sc
     assert (winner.number, trial.clusters) == (3, winner.clusters)
     assert (moments(trial)[:2] == moments(winner)) == (schedule == "constant")
     assert status["trials"][0]["test_score"] and "on the test images" in status["answer"]
-    fresh = run_here(record.manifest.study, tmp_path / "fresh", kind=SingleTraining)
+    fresh = run_here(record.manifest.study, tmp_path / "fresh", kind="train")
     np.testing.assert_equal(*(load_file(each.weights_of(each.trials[0])) for each in (record, fresh)))
 
 
@@ -62,10 +62,10 @@ def test_a_training_that_ran_other_code_or_saw_other_styles_is_not_taken(toys, t
     study = write_study(
         tmp_path / "s.yaml", toys, faulty("none") | {"trial.train.epochs": 1, "trial.train.styles": ["near"]}
     )
-    lender = run_here(study, tmp_path / "lender", kind=SingleTraining)
+    lender = run_here(study, tmp_path / "lender", kind="train")
 
     def takes(name, *overrides):
-        record = run_here(study, tmp_path / name, *overrides, kind=SingleTraining, reuse=[lender.folder])
+        record = run_here(study, tmp_path / name, *overrides, kind="train", reuse=[lender.folder])
         assert record.trials[0].training == lender.trials[0].training
         return moments(record.trials[0]) == moments(lender.trials[0])
 

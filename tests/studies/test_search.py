@@ -27,7 +27,7 @@ def story(record):
 
 
 def test_controls_are_never_pruned_and_optuna_knows_who_was(searched):
-    controls, trials = (ranking.of_kind(searched, kind) for kind in ("control", "search"))
+    controls, trials = (ranking.trials_of_kind(searched, kind) for kind in ("control", "search"))
     assert {trial.name: (trial.state, len(trial.curve)) for trial in controls} == {
         "baseline": ("complete", 3),
         "paper": ("complete", 3),
@@ -69,7 +69,7 @@ def test_clusters_come_from_the_trained_baseline_also_in_confirmation(searched):
 def test_only_the_needed_weights_are_kept(searched):
     kept = [trial for trial in searched.trials if searched.weights_of(trial)]
     assert [trial for trial in kept if trial.kind == "search"] == sorted(
-        ranking.ranked(ranking.of_kind(searched, "search"))[:3], key=lambda trial: trial.number
+        ranking.ranked(ranking.trials_of_kind(searched, "search"))[:3], key=lambda trial: trial.number
     )
     assert sorted(searched.folder.rglob("attempts/*/weights-*")) == sorted(map(searched.weights_of, kept))
     best = kind_of(searched).best_trial()
@@ -80,7 +80,7 @@ def test_only_the_needed_weights_are_kept(searched):
 def test_the_winner_is_picked_over_fresh_seeds_and_only_then_tested(searched):
     status = search.status(searched.folder)
     confirms = [trial for trial in status["trials"] if trial["kind"] == "confirm"]
-    leaders = [trial.number for trial in ranking.ranked(ranking.of_kind(searched, "search"))[:2]]
+    leaders = [trial.number for trial in ranking.ranked(ranking.trials_of_kind(searched, "search"))[:2]]
     assert Counter(trial["of"] for trial in confirms) == {0: 2, 1: 2, 2: 1, leaders[0]: 2, leaders[1]: 2}
     assert not {trial["seed"] for trial in confirms} & {0}
     means = {of: np.mean([trial["score"] for trial in confirms if trial["of"] == of]) for of in (0, 1, 2, *leaders)}
@@ -159,7 +159,7 @@ def test_a_small_space_is_exhausted_without_a_repeat(toys, tmp_path, sampler):
         tmp_path / "out",
     )
     # With no domains λ is inert, and one of the other four is the paper control.
-    assert len(ranking.of_kind(record, "search")) == 4 and record.manifest.exhausted
+    assert len(ranking.trials_of_kind(record, "search")) == 4 and record.manifest.exhausted
 
 
 @pytest.mark.slow
@@ -178,7 +178,7 @@ def test_the_gp_sampler_goes_past_its_random_start(toys, tmp_path):
     record = run_here(
         write_study(tmp_path / "s.yaml", toys, {"search.sampler": "gp", "search.trials": 12}), tmp_path / "out"
     )
-    assert len({trial.identity for trial in ranking.of_kind(record, "search")}) == 12
+    assert len({trial.identity for trial in ranking.trials_of_kind(record, "search")}) == 12
 
 
 @pytest.mark.slow
@@ -258,7 +258,7 @@ def test_trials_that_need_a_failed_baseline_fail_with_its_reason(toys, tmp_path)
 
 @pytest.mark.slow
 def test_a_model_study_trains_nothing_and_keeps_the_models_token(toys, searched, tmp_path):
-    trial = ranking.ranked(ranking.of_kind(searched, "search"))[0]
+    trial = ranking.ranked(ranking.trials_of_kind(searched, "search"))[0]
     search.export(searched.folder, tmp_path / "model", trial=trial.number)
     data = [
         f"model={tmp_path / 'model'}",
@@ -269,10 +269,10 @@ def test_a_model_study_trains_nothing_and_keeps_the_models_token(toys, searched,
     record = run_here(
         "adapt", tmp_path / "out", *data, *evaluation, "confirm.finalists=1", "tune.features.blocks=[all]"
     )
-    stock, *others = ranking.of_kind(record, "control")
+    stock, *others = ranking.trials_of_kind(record, "control")
     assert (stock.score, [each.name for each in [stock, *others]]) == (trial.score, ["export", "prototypes", "tuned"])
-    assert len(ranking.of_kind(record, "search")) == 3 and not record.trainings
-    passes = {(each.params["features.views"], each.images // 59) for each in ranking.of_kind(record, "search")}
+    assert len(ranking.trials_of_kind(record, "search")) == 3 and not record.trainings
+    passes = {(each.params["features.views"], each.images // 59) for each in ranking.trials_of_kind(record, "search")}
     assert {("one", 1), ("flip", 2)} <= passes  # of the selection images
     search.export(tmp_path / "out", tmp_path / "adapted")
     again = cli(

@@ -9,10 +9,10 @@ from PIL import Image
 from search.exporting import export_of
 from search.kinds import kind_of
 from search.launch import driver
-from search.launch.request import requested_study
+from search.launch.requested_study import requested_study
 from search.record import Comparison, Verdict, ranking
 from search.study import load_study
-from search.wording.outlook import outlook
+from search.wording.undecided import outlook
 from tests.stand_in import scoring
 from tests.toys import launch_here, run_here, write_dataset, write_study
 

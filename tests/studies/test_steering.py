@@ -18,7 +18,7 @@ UNTRAINED = {"trial.train.epochs": 0}
 def suggested(study, out):
     coordinator, _ = launch_here(study, out)
     list(iter(coordinator.next_job, None))
-    return ranking.of_kind(coordinator.record, "search")
+    return ranking.trials_of_kind(coordinator.record, "search")
 
 
 def test_points_come_first_and_a_list_of_them_costs_one_use_of_the_test_images(toys, tmp_path):
@@ -99,6 +99,6 @@ def test_python_gives_mappings_and_gets_a_frame_and_an_optuna_study(toys, search
         search.optuna_study(searched.folder, storage)
     stored, best = (
         optuna.load_study(study_name=None, storage=storage),
-        ranking.ranked(ranking.of_kind(searched, "search"))[0],
+        ranking.ranked(ranking.trials_of_kind(searched, "search"))[0],
     )
     assert (len(stored.trials), stored.best_value, stored.best_params) == (14, best.score, best.params)

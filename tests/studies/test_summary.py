@@ -5,7 +5,7 @@ import shlex
 import pytest
 
 import search
-from search.kinds import SingleTraining, kind_of
+from search.kinds import kind_of
 from search.record import Record
 from search.record.entries import BudgetCuts
 from search.results import tables
@@ -83,7 +83,7 @@ def test_a_budgets_cut_is_told_with_the_command_that_goes_on(toys, tmp_path):
 def test_the_steps_of_a_single_training_run(toys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     study = write_study(tmp_path / "study.yaml", toys, space={})
-    record = run_here(study, tmp_path / "out", kind=SingleTraining, reports=1)
+    record = run_here(study, tmp_path / "out", kind="train", reports=1)
     assert run_step(record.folder, "interrupted").manifest.state == "finished"
     assert "on the test images" in summary_of(run_step(record.folder, "test images")).lead[0]
     run_step(record.folder, "save")

@@ -9,15 +9,15 @@ import search
 from cdcls import InputError
 from cdcls.fewshot import Evaluator, accuracy
 from search.design.work import Work
-from search.explain import explaining_study
 from search.exporting import write_best
 from search.kinds import kind_of
-from search.launch.request import requested_study
+from search.launch.requested_study import requested_study
 from search.record import Record, ranking
 from search.record.formats import FORMAT
 from search.study import load_study
 from search.tracking.mirror import Mirror
 from search.tracking.store import Store
+from search.winner_ablation import explaining_study
 from tests.toys import ROOT, TUNE, cli, launch_here, mlflow_runs, run_here, write_study
 
 
@@ -29,13 +29,13 @@ def tuned(toys, tmp_path_factory):
 
 
 def control(record, name):
-    return next(trial for trial in ranking.of_kind(record, "control") if trial.name == name)
+    return next(trial for trial in ranking.trials_of_kind(record, "control") if trial.name == name)
 
 
 @pytest.mark.slow
 def test_the_forecast_counts_each_tuning(tuned):
     work = sum(kind_of(tuned).forecast().values(), Work())
-    searched, rungs = ranking.of_kind(tuned, "search"), tuned.manifest.study.rungs()
+    searched, rungs = ranking.trials_of_kind(tuned, "search"), tuned.manifest.study.rungs()
     assert rungs == [1] and work.rung_tunings == len(searched) + len(["baseline", "paper"])
     assert work.tunings == pytest.approx(sum(bool(trial.tune and trial.results) for trial in tuned.trials), abs=1)
 

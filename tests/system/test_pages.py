@@ -230,7 +230,7 @@ def test_an_open_page_follows_an_interrupt_and_an_extension(browser, toys, tmp_p
     search_here(*shlex.split(page.locator("#next pre").last.inner_text())[2:], after_reports={1: expect_no_old_result})
     expect_the_record_and_the_readers_place("finished")
     page.locator("#curves").scroll_into_view_if_needed()
-    searched = {trial.number for trial in ranking.of_kind(Record.open(out), "search")}
+    searched = {trial.number for trial in ranking.trials_of_kind(Record.open(out), "search")}
     drawn = "box => box.data?.flatMap(trace => trace.customdata) ?? []"
     assert len(searched) == 4 and wait_for(lambda: searched <= set(page.locator("#curves-chart-0").evaluate(drawn)))
     page.close()

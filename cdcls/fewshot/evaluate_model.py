@@ -6,11 +6,11 @@ from typing import Any, Literal
 import numpy as np
 
 from cdcls.data import Dataset
-from cdcls.data.partition import usable_classes
+from cdcls.data.halving import usable_classes
 from cdcls.errors import InputError, counted, first_few
 from cdcls.fewshot.episodes import uneven_evaluation
 from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
-from cdcls.fewshot.splits import Pool
+from cdcls.fewshot.targets import Pool
 from cdcls.model import Encoder
 from cdcls.settings import EvaluationSettings
 
@@ -28,12 +28,12 @@ def choose_rows(dataset: Dataset, splits: dict[str, Any], part: PartChoice | Non
         reason = f"has no {part} images in this model's study" if own else "is not one of this model's own targets"
         raise InputError(f"--part {part}: {dataset.spec.path} {reason}. Use --part all.")
     rows = np.arange(len(dataset)) if part == "all" else np.array(stored[part]["rows"])
-    for caution in on_used_rows(dataset, splits, rows, part):
+    for caution in used_row_cautions(dataset, splits, rows, part):
         log.warning("%s", caution)
     return rows, part
 
 
-def on_used_rows(dataset: Dataset, splits: dict[str, Any], rows: np.ndarray, part: PartChoice) -> list[str]:
+def used_row_cautions(dataset: Dataset, splits: dict[str, Any], rows: np.ndarray, part: PartChoice) -> list[str]:
     """A caution, if the model has met some of the images that it is to be tested on."""
     used = used_digests(splits)
     count = sum(dataset.digests[row] in used for row in rows)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from cdcls.data.names import is_split, split_called, split_in, words
+from cdcls.data.name_heuristics import is_split, split_called, split_in, words
 from cdcls.data.spec import DataSpec
 from cdcls.data.tree import Tree
 from cdcls.errors import InputError, first_few

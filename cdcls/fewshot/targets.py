@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from cdcls.data import Dataset
-from cdcls.data.partition import halve, usable_classes
+from cdcls.data.halving import halve, usable_classes
 from cdcls.fewshot.episodes import Episodes, evaluation_episodes
 from cdcls.settings import EvaluationSettings, Part, Role
 

@@ -11,7 +11,7 @@ from search.kinds import kind_of
 from search.record import Manifest, Record, ranking
 from search.record.formats import drops_arms_without_effect
 from search.study import Study
-from search.wording.credit import CD_CLS, methods_in
+from search.wording.attribution import CD_CLS, methods_in
 from search.wording.labels import value_text
 
 Arms = dict[str, dict[str, Any]]
@@ -24,7 +24,7 @@ def explaining_study(record: Record, number: int | None = None, started: Manifes
     """
     study = record.manifest.study
     subject = kind_of(record).best_trial() if number is None else record.trial(number)
-    if subject is None or not ranking.of_kind(record, "control"):
+    if subject is None or not ranking.trials_of_kind(record, "control"):
         raise InputError(f"{record.folder} is not a search with a complete trial. Name a study to ablate.")
     name = "winner" if number is None else f"trial {number}"
     fixed, settings = study.trial.dotted(), kind_of(record).at_full_size(subject)

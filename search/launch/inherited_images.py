@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from cdcls.errors import InputError
-from cdcls.fewshot.benchmark import used_digests
+from cdcls.fewshot.evaluate_model import used_digests
 from cdcls.model.loading import find_export
 from search.record import Record, is_study, read_manifest
 from search.record.images import all_used_images, read_used_images

@@ -1,4 +1,4 @@
-"""`next_step`: the pure function that decides, from the record alone, what a study does next."""
+"""`next_action`: what a study does next, given its record and its workers. It writes nothing."""
 
 from collections.abc import Iterator, Set
 from dataclasses import dataclass
@@ -67,10 +67,10 @@ class Signal(Enum):
     DONE = auto()
 
 
-Step = AddTrials | RunJob | AssignClusters | CopyResults | FailTrial | GiveUp | Signal
+Action = AddTrials | RunJob | AssignClusters | CopyResults | FailTrial | GiveUp | Signal
 
 
-def next_step(record: Record, opening: list[TrialRequest], running: Set[int], workers: int = 1) -> Step:
+def next_action(record: Record, opening: list[TrialRequest], running: Set[int], workers: int = 1) -> Action:
     """What to do next. `opening` are the trials that the study names itself, and `running` those with a worker."""
     kind = kind_of(record)
     if reason := _failures_in_a_row(record):
@@ -81,8 +81,8 @@ def next_step(record: Record, opening: list[TrialRequest], running: Set[int], wo
     waiting = [trial for trial in record.trials if trial.unfinished and trial.number not in running]
     # A confirmation that was added early gives way to the trials that the others wait for.
     for trial in sorted(waiting, key=lambda trial: trial.kind == "confirm"):
-        if step := _advance(record, trial, running):
-            return step
+        if action := _advance(record, trial, running):
+            return action
     if kind.has_trials_to_suggest():
         return Signal.SUGGEST if len(waiting) < max(MOST_WAITING, 3 * len(running)) else Signal.WAIT
     if any(trial.unfinished and trial.kind != "confirm" for trial in record.trials):
@@ -101,7 +101,7 @@ def next_step(record: Record, opening: list[TrialRequest], running: Set[int], wo
     return Signal.COMPARE if verdict and verdict.comparisons is None else Signal.DONE
 
 
-def _towards_verdict(record: Record, running: Set[int], workers: int) -> Step:
+def _towards_verdict(record: Record, running: Set[int], workers: int) -> Action:
     """Confirm the finalists, add seeds where they are needed, and then decide."""
     kind = kind_of(record)
     if requests := missing(record.trials, kind.confirmations()):
@@ -123,14 +123,14 @@ def _towards_verdict(record: Record, running: Set[int], workers: int) -> Step:
 def _remaining_jobs(record: Record, verdict: Verdict | None) -> Iterator[tuple[Trial, Part]]:
     """What complete trials still have to deliver: the winner its weights if they were lost, and each its test."""
     best = kind_of(record).best_trial()
-    if best and not _is_trained(record, best):
+    if best and not record.has_final_weights(best):
         yield best, "select"
     for trial in ranking.trials_in(record, verdict) if verdict and record.manifest.has("test") else ():
         if "test" not in trial.results or not trial.results["test"].outcomes:
             yield trial, "test"
 
 
-def _advance(record: Record, trial: Trial, running: Set[int]) -> Step | None:
+def _advance(record: Record, trial: Trial, running: Set[int]) -> Action | None:
     """What takes an unfinished trial further, unless it has to wait."""
     if trial.training is None:
         assert trial.clusters_from is not None
@@ -148,7 +148,7 @@ def _advance(record: Record, trial: Trial, running: Set[int]) -> Step | None:
         if (twin.training, twin.identity) == (trial.training, trial.identity) and twin is not trial:
             if twin.number in running:
                 return None
-            if twin.state == "complete" and _is_trained(record, trial):
+            if twin.state == "complete" and record.has_final_weights(trial):
                 return CopyResults(trial, twin)
     return _run(record, trial, "select", running)
 
@@ -156,15 +156,11 @@ def _advance(record: Record, trial: Trial, running: Set[int]) -> Step | None:
 def _run(record: Record, trial: Trial, part: Part, running: Set[int]) -> RunJob | None:
     """A job for the trial, unless another job is training the same weights."""
     shared = any(record.trials[number].training == trial.training for number in running)
-    return None if trial.number in running or (shared and not _is_trained(record, trial)) else RunJob(trial, part)
-
-
-def _is_trained(record: Record, trial: Trial) -> bool:
-    return trial.settings.train.epochs == 0 or record.weights_of(trial) is not None
+    return None if trial.number in running or (shared and not record.has_final_weights(trial)) else RunJob(trial, part)
 
 
 def _main_trials(record: Record) -> list[Trial]:
-    return ranking.of_kind(record, kind_of(record).trial_kind)
+    return ranking.trials_of_kind(record, kind_of(record).trial_kind)
 
 
 def _has_succeeded(record: Record) -> bool:

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
-from cdcls.data.locate import Listed, locate
-from cdcls.data.rows import MAX_BYTES, read_label_bytes, read_label_text, suffix_of
+from cdcls.data.labels.cells import MAX_BYTES, read_label_bytes, read_label_text, suffix_of
+from cdcls.data.labels.image_paths import Listed, locate
 from cdcls.data.spec import DataSpec, Listing
 from cdcls.data.tree import Tree
 from cdcls.errors import InputError

@@ -1,10 +1,17 @@
-"""Which of a dataset's listed images are used: those that can be decoded and are no masks."""
+"""From a dataset's listed files to its images: without unreadable ones and masks, grouped and on one grey scale."""
 
 import os
 from typing import NamedTuple
 
 from cdcls.data import format2
-from cdcls.data.derived import Row, find_copies, find_masks, is_called_augmented, may_have_copies, vocabulary
+from cdcls.data.derived import (
+    ScannedImage,
+    find_augmented_copies,
+    find_masks,
+    is_called_augmented,
+    may_have_copies,
+    vocabulary,
+)
 from cdcls.data.layouts import list_images
 from cdcls.data.scale import Levels, Scale, plain_kind
 from cdcls.data.scan import scan_files
@@ -12,13 +19,13 @@ from cdcls.data.spec import DataSpec, Listing
 from cdcls.errors import counted
 
 
-class Selection(NamedTuple):
+class UsableImages(NamedTuple):
     listing: Listing
-    rows: list[Row]
+    rows: list[ScannedImage]
     scale: Scale
 
 
-def select_images(spec: DataSpec, *, as_source: bool) -> Selection:
+def usable_images(spec: DataSpec, *, as_source: bool) -> UsableImages:
     listing = list_images(spec, as_source=as_source)
     rows = readable_rows(listing, spec)
     words = vocabulary(entry.path for entry, _ in rows)
@@ -26,15 +33,15 @@ def select_images(spec: DataSpec, *, as_source: bool) -> Selection:
         rows = _without_masks(rows, words, listing.notes)
     if spec.group_column != "none" and may_have_copies(words) and not any(entry.group for entry, _ in rows):
         rows = _with_copies_grouped(rows, listing.notes)
-    levels = deep_levels(rows) if spec.rules >= 3 else format2.measured_levels(rows)
+    levels = deep_levels(rows) if spec.uses_format3_rules else format2.measured_levels(rows)
     scale = given_scale(levels, spec)
     if scale is None:
         scale = Scale.of(levels)
-        listing.notes += _on_black_images(rows, scale)
-    return Selection(listing, rows, scale)
+        listing.notes += _black_image_notes(rows, scale)
+    return UsableImages(listing, rows, scale)
 
 
-def readable_rows(listing: Listing, spec: DataSpec) -> list[Row]:
+def readable_rows(listing: Listing, spec: DataSpec) -> list[ScannedImage]:
     """The images that can be decoded. The others are added to the listing's problems."""
     rows, scans = [], scan_files([entry.path for entry in listing.entries], spec.path)
     for entry, scan in zip(listing.entries, scans, strict=True):
@@ -45,7 +52,7 @@ def readable_rows(listing: Listing, spec: DataSpec) -> list[Row]:
     return rows
 
 
-def deep_levels(rows: list[Row]) -> list[Levels]:
+def deep_levels(rows: list[ScannedImage]) -> list[Levels]:
     """The range of each image that has more than eight bits."""
     return [Levels(*scan.levels) for _, scan in rows if scan.levels]
 
@@ -58,7 +65,7 @@ def given_scale(levels: list[Levels], spec: DataSpec) -> Scale | None:
     return Scale(spans=spans, fixed=bool(spans))
 
 
-def _on_black_images(rows: list[Row], scale: Scale) -> list[str]:
+def _black_image_notes(rows: list[ScannedImage], scale: Scale) -> list[str]:
     """A note if the scale leaves many images nearly black, as one 16-bit PNG does to 12-bit ones."""
     deep = [(entry.path, Levels(*scan.levels)) for entry, scan in rows if scan.levels]
     black = []
@@ -77,7 +84,7 @@ def _on_black_images(rows: list[Row], scale: Scale) -> list[str]:
     ]
 
 
-def _without_masks(rows: list[Row], words: set[str], notes: list[str]) -> list[Row]:
+def _without_masks(rows: list[ScannedImage], words: set[str], notes: list[str]) -> list[ScannedImage]:
     masks = find_masks(rows, words)
     if not masks:
         return rows
@@ -88,8 +95,8 @@ def _without_masks(rows: list[Row], words: set[str], notes: list[str]) -> list[R
     return [(entry, scan) for entry, scan in rows if entry.path not in masks]
 
 
-def _with_copies_grouped(rows: list[Row], notes: list[str]) -> list[Row]:
-    if photos := find_copies([entry for entry, _ in rows]):
+def _with_copies_grouped(rows: list[ScannedImage], notes: list[str]) -> list[ScannedImage]:
+    if photos := find_augmented_copies([entry for entry, _ in rows]):
         notes.append(
             f"By their names, {counted(len(photos), 'image')} are augmented copies of {len(set(photos.values())):,}, "
             f"such as {os.path.basename(min(photos))}. Each photo's copies form a group, which no split cuts. "

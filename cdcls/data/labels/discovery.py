@@ -3,22 +3,22 @@
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cdcls.data.file_lists import is_file_list, read_file_list
+from cdcls.data.labels.cells import JSON_SUFFIXES, TABLE_SUFFIXES, suffix_of
+from cdcls.data.labels.file_lists import is_file_list, read_file_list
+from cdcls.data.labels.tables import LabelTable, NoImages, NotUnderstood, open_table, read_table
+from cdcls.data.named_splits import choose_split, only
 from cdcls.data.packed import PICKLE_SUFFIXES, read_npz, read_parquet, read_pickle
-from cdcls.data.rows import JSON_SUFFIXES, TABLE_SUFFIXES, suffix_of
 from cdcls.data.spec import DataSpec, Listing
-from cdcls.data.splits import choose_split, only
-from cdcls.data.tables import LabelTable, NoImages, NotUnderstood, open_table, read_table
 from cdcls.data.tree import Tree
 from cdcls.errors import InputError
 
 
 @dataclass
 class LabelFiles:
-    sure: list[Path] = field(default_factory=list)  # of the most specific kind present
+    recognised: list[Path] = field(default_factory=list)  # of the most specific kind present
     guessed: list[Path] = field(default_factory=list)  # tables in which nothing is called a label
     complaints: list[str] = field(default_factory=list)  # about tables that were not understood
-    puzzling: bool = False  # one of those lists images
+    has_unread_table: bool = False  # one of those lists images
 
 
 def find_label_files(files: list[Path], spec: DataSpec, tree: Tree, *, packed: bool) -> LabelFiles:
@@ -32,20 +32,23 @@ def find_label_files(files: list[Path], spec: DataSpec, tree: Tree, *, packed: b
         if suffix in JSON_SUFFIXES and not spec.uses_heuristics:
             continue
         try:
-            tables += [open_table(file, spec, tree)] if suffix in TABLE_SUFFIXES and file not in lists else []
+            if suffix in TABLE_SUFFIXES and file not in lists:
+                tables.append(open_table(file, spec, tree))
         except NoImages as error:
-            found.complaints += [] if suffix in (".txt", *JSON_SUFFIXES) else [str(error)]
+            if suffix not in (".txt", *JSON_SUFFIXES):
+                found.complaints.append(str(error))
         except InputError as error:
             if not isinstance(error, NotUnderstood) and suffix != ".json":  # which is as likely some tool's settings
                 raise
             found.complaints.append(str(error))
-            found.puzzling |= suffix not in (".txt", ".json")
+            found.has_unread_table |= suffix not in (".txt", ".json")
     found.guessed = [table.file for table in tables if table.guessed]
     kinds = [{".parquet"}, PICKLE_SUFFIXES]
     if spec.uses_heuristics:
         kinds.append({".npz"})
     archives = [[file for file in files if packed and file.suffix.lower() in suffixes] for suffixes in kinds]
-    found.sure = next(filter(None, [lists, _best([table for table in tables if not table.guessed]), *archives]), [])
+    by_preference = [lists, _best([table for table in tables if not table.guessed]), *archives]
+    found.recognised = next((files for files in by_preference if files), [])
     return found
 
 

@@ -6,14 +6,12 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
-from itertools import takewhile
-from operator import eq
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from cdcls.data.names import is_of_masks, split_in
-from cdcls.data.rows import on_encoding
+from cdcls.data.labels.cells import encoding_notes
+from cdcls.data.name_heuristics import is_of_masks, split_in
 from cdcls.data.spec import DataSpec, Entry, Listing
 from cdcls.data.tree import Tree, is_image, stem_of
 from cdcls.errors import InputError, counted, first_few
@@ -30,14 +28,15 @@ class Listed(NamedTuple):
 
 
 def locate(rows: list[Listed], file: Path, spec: DataSpec, tree: Tree, layout: str, *, search_parent: bool) -> Listing:
+    """The images that the rows of a label `file` name. Rows that conflict or name no image become its problems."""
     if not rows:
         if spec.split:
             raise InputError(f"{file} lists no labelled images of the split {spec.split!r}. Name another with --split.")
         raise InputError(f"{file} lists no labelled images. Give it a row with a path and a label for each image.")
     root = _image_root(file, spec, search_parent)
     index = _Index(root)
-    listing = Listing(layout, [], notes=on_encoding(file, spec.encoding, (row.label for row in rows)))
-    match = index.match_any_spelling if spec.rules >= 3 else index.match
+    listing = Listing(layout, [], notes=encoding_notes(file, spec.encoding, (row.label for row in rows)))
+    match = index.match_any_spelling if spec.uses_format3_rules else index.match
     matches = [match(row.path) for row in rows]
     if not any(paths for _, paths in matches):
         matches = [(0, index.match_upload(row.path)) for row in rows]
@@ -169,7 +168,7 @@ class _Index:
         by_depth: dict[int, list[str]] = defaultdict(list)
         for path in namesakes:
             own_folders = _parts(path)[:-1]
-            shared = sum(takewhile(bool, map(eq, reversed(folders), reversed(own_folders))))
+            shared = _common_ending(folders, own_folders)
             # cat/1.jpg is not dog/1.jpg if there is a folder called cat: it is missing.
             elsewhere = shared < len(folders) and folders[-shared - 1] in self._folder_names
             if not elsewhere:
@@ -234,3 +233,11 @@ def _upload_name(name: str) -> str:
 def _parts(path: str) -> list[str]:
     parts = unicodedata.normalize("NFC", path).casefold().split("/")
     return [part for part in parts if part not in ("", ".")] or [""]
+
+
+def _common_ending(ours: list[str], theirs: list[str]) -> int:
+    """How many of their last items two lists share."""
+    count = 0
+    while count < min(len(ours), len(theirs)) and ours[-count - 1] == theirs[-count - 1]:
+        count += 1
+    return count

@@ -7,9 +7,16 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from cdcls.data.columns import dividing_columns, find_columns, image_columns, key_of, names_an_image, which_column
-from cdcls.data.locate import Listed, locate, named_images
-from cdcls.data.rows import SPACES, Rows, on_encoding, readings, suffix_of
+from cdcls.data.labels.cells import SPACES, Rows, candidate_parsers, encoding_notes, suffix_of
+from cdcls.data.labels.columns import (
+    dividing_columns,
+    find_columns,
+    image_columns,
+    key_of,
+    names_an_image,
+    which_column,
+)
+from cdcls.data.labels.image_paths import Listed, locate, named_images
 from cdcls.data.spec import DataSpec, Listing
 from cdcls.data.tree import Tree
 from cdcls.errors import InputError, counted, first_few, suggest
@@ -46,22 +53,22 @@ class LabelTable:
 
 def open_table(file: Path, spec: DataSpec, tree: Tree) -> LabelTable:
     """Find the delimiter or the sheet, the header and the columns."""
-    ways = readings(file, spec.encoding)
+    parsers = candidate_parsers(file, spec.encoding)
     workbook = suffix_of(file) == ".xlsx"
     if workbook and spec.sheet is not None:
-        if spec.sheet not in ways:
-            raise NoImages(f"{file} has no sheet {spec.sheet!r}. {suggest(spec.sheet, ways)}")
-        ways = {spec.sheet: ways[spec.sheet]}
+        if spec.sheet not in parsers:
+            raise NoImages(f"{file} has no sheet {spec.sheet!r}. {suggest(spec.sheet, parsers)}")
+        parsers = {spec.sheet: parsers[spec.sheet]}
     images = Tree(named_images(file, spec)) if spec.images else tree
-    tables = {way: table for way, read in ways.items() if way != SPACES and (table := _by_header(file, read, spec))}
+    tables = {way: table for way, read in parsers.items() if way != SPACES and (table := _by_header(file, read, spec))}
     if spec.uses_heuristics and not any(_lists_images(table, images) for table in tables.values()):
-        found = ((way, table) for way, read in ways.items() if (table := _by_content(file, read, spec, images)))
+        found = ((way, table) for way, read in parsers.items() if (table := _by_content(file, read, spec, images)))
         tables = dict(found if workbook else islice(found, 1)) or tables
     if workbook and len(tables) > 1:
         raise InputError(f"{file} has labels on the sheets {first_few(tables)}. Name one with --sheet or `sheet:`.")
     if tables:
         return next(iter(tables.values()))
-    top = [row for way, read in ways.items() if way != SPACES for row in _top(read())[:5]]
+    top = [row for way, read in parsers.items() if way != SPACES for row in _top(read())[:5]]
     raise NoImages(_no_header(file, max(top, key=len, default=[]), spec))
 
 
@@ -95,7 +102,7 @@ def _no_header(file: Path, start: list[str], spec: DataSpec) -> str:
         f"it starts with {first_few((repr(cell[:40]) for cell in start), 8) or 'nothing'}. Add a header, "
         "or name the columns with --path-column and --label-column (in a study, `path_column:`, `label_column:`)."
     )
-    return " ".join([message, *on_encoding(file, spec.encoding)])
+    return " ".join([message, *encoding_notes(file, spec.encoding)])
 
 
 def _lists_images(table: LabelTable, images: Tree) -> bool:

@@ -5,9 +5,9 @@ from search.record import Record, Trial, Verdict, ranking
 from search.wording.names import CONTROLS
 
 
-def fates(record: Record, verdict: Verdict | None) -> dict[int, list[str]]:
+def histories(record: Record, verdict: Verdict | None) -> dict[int, list[str]]:
     """Each trial's sentences, by its number."""
-    ranked = ranking.ranked(ranking.of_kind(record, "search"))
+    ranked = ranking.ranked(ranking.trials_of_kind(record, "search"))
     places = {trial.number: place for place, trial in enumerate(ranked, start=1)}
     confirmed = {trial.of for trial in record.trials}
     told = {}

@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection
 from typing import NamedTuple
 
-from cdcls.data.tables import CHEST_FINDINGS
+from cdcls.data.labels.tables import CHEST_FINDINGS
 
 _ISIC = {"mel": 1113, "nv": 6705, "bcc": 514, "akiec": 327, "bkl": 1099, "df": 115, "vasc": 142}
 _CHEST = dict(zip(map(str.lower, CHEST_FINDINGS), (4215, 1093, 3955, 9547, 2139, 2705, 2194), strict=True))

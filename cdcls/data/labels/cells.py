@@ -51,7 +51,7 @@ def read_label_text(path: Path, encoding: str | None) -> str:
     return decode_text(raw, path, _NAME_THE_ENCODING, encoding or assumed_encoding(raw))
 
 
-def on_encoding(path: Path, encoding: str | None, labels: Iterable[str] = ()) -> list[str]:
+def encoding_notes(path: Path, encoding: str | None, labels: Iterable[str] = ()) -> list[str]:
     """A note, with the labels as they were read, if a file was taken for Windows-1252."""
     if encoding or suffix_of(path) == ".xlsx" or assumed_encoding(read_label_bytes(path)) != WINDOWS:
         return []
@@ -63,7 +63,7 @@ def on_encoding(path: Path, encoding: str | None, labels: Iterable[str] = ()) ->
     ]
 
 
-def readings(path: Path, encoding: str | None) -> dict[str, Callable[[], Rows]]:
+def candidate_parsers(path: Path, encoding: str | None) -> dict[str, Callable[[], Rows]]:
     """The ways in which a file could be read: one per sheet of a workbook, or one per delimiter."""
     if suffix_of(path) == ".xlsx":
         return {sheet.title: partial(_sheet_rows, path, sheet) for sheet in _visible_sheets(path)}

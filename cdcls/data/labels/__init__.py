@@ -1,0 +1,1 @@
+"""Label files: finding them, reading their cells, and matching their rows to images."""
