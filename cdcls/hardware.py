@@ -47,6 +47,7 @@ def is_amd_cpu() -> bool:
 
 
 def resolve_precision(precision: Precision, device: torch.device) -> Literal["fp32", "bf16"]:
+    """`auto` is bf16 where the hardware has it, since that moves a score less than another seed does."""
     if precision == "auto":
         return "bf16" if has_bf16(device) else "fp32"
     return precision

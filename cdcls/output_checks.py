@@ -19,7 +19,9 @@ def check_shape(culprit: str, returned: object, shape: Shape) -> None:
 def check_finite(culprit: str, returned: Tensor) -> None:
     """Raise if a result holds NaN or infinity. On a GPU this waits for the result."""
     if not returned.isfinite().all():
-        raise FloatingPointError(f"{culprit} returned NaN or infinite values")
+        raise FloatingPointError(
+            f"{culprit} returned NaN or infinite values; check it for a division by zero, a log of zero or an overflow"
+        )
 
 
 def describe(returned: object) -> str:

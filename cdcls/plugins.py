@@ -45,7 +45,8 @@ def check_call(function: Any, where: str, /, *arguments: Any, **options: Any) ->
         inspect.signature(function).bind(*arguments, **options)
     except (TypeError, ValueError) as error:
         raise InputError(
-            f"{where} are {options}, which do not fit ({error}). Give the options that it takes."
+            f"{where} are {options}, which your class or function does not accept ({error}). Make them match its "
+            "keyword arguments."
         ) from None
 
 

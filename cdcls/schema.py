@@ -27,7 +27,10 @@ class Settings(BaseModel):
                 raise ValueError(f"unknown key {key!r}. {suggest(str(key), fields)}")
             annotation = fields[key].annotation
             if isinstance(value, bool) and bool not in (annotation, *get_args(annotation)):
-                raise ValueError(f"{key} cannot be {str(value).lower()}. Give it a value of its own type.")
+                raise ValueError(
+                    f"{key} cannot be {str(value).lower()}, because it is not a switch. Give it a number or text, as "
+                    "its default is."
+                )
         return given
 
     @classmethod

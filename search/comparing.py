@@ -76,9 +76,15 @@ def compare(
         if side.is_plain_backbone:
             _match(side.seeds[0], lead)
         if side.seeds[0].settings.train.epochs and not side.is_plain_backbone and len(side.seeds) == 1:
-            cautions.append(f"{side.name} has one seed, so the interval leaves out the variation between trainings.")
+            cautions.append(
+                f"{side.name} has one seed, so the interval leaves out the variation between trainings. To include "
+                "it, compare the folder of a study that kept several seeds of its winner."
+            )
         if uneven_evaluation(evaluation, side.seeds[0].settings.adapt):
-            cautions.append(f"{side.name} gains from balanced queries. Try --balance dirichlet too.")
+            cautions.append(
+                f"The head of {side.name} learns from the queries, and scores higher when every class has equally "
+                "many. Compare with --balance dirichlet too."
+            )
 
     seen, pools = [used_digests(side.seeds[0].splits) for side in (a, b)], {}
     for name, dataset in datasets.items():
@@ -86,8 +92,9 @@ def compare(
         for side, digests in zip((a, b), seen, strict=True):
             if count := sum(dataset.digests[row] in digests for row in pool.rows):
                 cautions.append(
-                    f"{name} has too few images that helped to choose neither, so all were used. "
-                    f"{counted(count, 'image')} helped to choose {side.name}, or to train it, which flatters it."
+                    f"{name} has too few images that are new to both models, so all its images were used. "
+                    f"{counted(count, 'image')} helped to choose or train {side.name}, which flatters it. Give new "
+                    "images with --data."
                 )
 
     (reference, about_a), (arm, about_b) = (_run(side, pools, evaluation, load) for side in (a, b))

@@ -76,8 +76,8 @@ def export_of(record: Record, trial: Trial) -> Export:
         reason = f"is {trial.state}"
         if trial.state == "complete":
             _name_lost_file(record, trial)
-            kept = "the winner keeps its own" if manifest.study.keep == "best" else "the best keep theirs"
-            reason = f"has no weights: under `keep: {manifest.study.keep}`, only {kept}"
+            kept = "the winner's" if manifest.study.keep == "best" else "those of controls, arms and leading trials"
+            reason = f"has no weights, because `keep: {manifest.study.keep}` keeps only {kept}"
         raise InputError(
             f"Trial {trial.number} {reason}. To train it again, run:\n"
             f"  cdcls train {shlex.quote(str(record.folder))} --trial {trial.number} --out NEW_FOLDER"

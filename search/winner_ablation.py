@@ -38,7 +38,8 @@ def explaining_study(record: Record, number: int | None = None, started: Manifes
         changes = _with_an_effect(record.manifest, settings, changes)
     if not changes:
         raise InputError(
-            f"The {name} of {record.folder} has the paper's settings. Try: cdcls ablate components --from …"
+            f"The {name} of {record.folder} has the paper's settings, so there is no difference to explain. To "
+            f"measure CD-CLS's parts, run: cdcls ablate components --from {record.folder} --out NEW_FOLDER"
         )
     # Seeds that neither the search nor its confirmation chose by.
     trial = study.trial.replace({"train.seed": study.trial.train.seed + 2 * FRESH_SEEDS})

@@ -64,8 +64,8 @@ def make_head(adapt: AdaptSettings) -> Head:
         return kind(**arguments)
     except (Exception, SystemExit) as error:  # a user's constructor
         raise InputError(
-            f"adapt.method: {adapt.method} cannot be made with {arguments} ({type(error).__name__}: {error}). "
-            "Fix it, or adapt.options."
+            f"adapt.method: {adapt.method} cannot be made with {arguments} ({type(error).__name__}: {error}). Fix its "
+            "constructor, or correct adapt.options."
         ) from None
 
 

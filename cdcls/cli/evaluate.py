@@ -10,7 +10,10 @@ from cdcls.cli import options as o
 from cdcls.cli.console import print_json, printable, text_table
 from cdcls.errors import InputError
 
-_NO_EPISODES = "draws no episodes. Give one --data, and no --way, --shot, --queries or --episodes."
+_NO_EPISODES = (
+    "uses no episodes. Give only one --data, and leave out --way, --shot, --queries, --balance, --episodes and "
+    "--[no-]disjoint-groups."
+)
 
 
 @o.reads_data
@@ -117,7 +120,7 @@ def _episodes_text(result: dict[str, Any]) -> str:
         if len(cells) > 1:
             rows[-1].append(f"{fmean(cell['accuracy'] for cell in cells):.2f}")
     lines = [text_table(header, rows), ""]
-    lines += [f"{c['data']}: part {c['part']}, {c['images']:,} images of {c['classes']} classes." for c in columns]
+    lines += [f"{c['data']}: {c['images']:,} images of {c['classes']} classes (--part {c['part']})." for c in columns]
     lines.append(
         f"Mean accuracy {result['accuracy']:.2f}%: {result['method']}, {result['episodes']:,} episodes, "
         f"{result['queries']} queries ({result['balance']}), {result['image_size']} px, {result['precision']}.\n"
@@ -125,7 +128,8 @@ def _episodes_text(result: dict[str, Any]) -> str:
     )
     if "uneven" in result:
         lines.append(
-            f"This method gains from balanced queries. On uneven ones it has {result['uneven']['accuracy']:.2f}%."
+            "This head scores higher when every class has equally many queries. With uneven numbers (--balance "
+            f"dirichlet), its accuracy is {result['uneven']['accuracy']:.2f}%."
         )
     return "\n".join(lines)
 
@@ -133,9 +137,9 @@ def _episodes_text(result: dict[str, Any]) -> str:
 def _fixed_text(result: dict[str, Any]) -> str:
     support = f"{result['support_images']:,} support images, " if "support_images" in result else ""
     return (
-        f"Accuracy {result['accuracy']:.2f}%, balanced accuracy {result['balanced_accuracy']:.2f}% "
-        f"(95% interval {result['low']:.1f} to {result['high']:.1f}): {result['method']}, {support}"
-        f"{result['images']:,} test images (part {result['part']}).\n\n{confusion_text(result)}"
+        f"Accuracy {result['accuracy']:.2f}%, balanced accuracy {result['balanced_accuracy']:.2f}% (95% interval "
+        f"{result['low']:.1f} to {result['high']:.1f}): {result['method']}, {support}{result['images']:,} test images "
+        f"(--part {result['part']}).\n\n{confusion_text(result)}"
     )
 
 

@@ -87,7 +87,7 @@ def _text(result: dict[str, Any], out: Path) -> str:
     """What `cdcls fit` prints. The answer comes last, so that it stays in view."""
     blocks = [confusion_text(result) if result["classes"] <= _MOST_IN_A_MATRIX else _weakest_classes(result)]
     if rows := [[row["least_score"], f"{row['kept']:.0f}%", f"{row['accuracy']:.1f}%"] for row in result["confidence"]]:
-        blocks.append(text_table(["score at least", "images kept", "right"], rows))
+        blocks.append(text_table(["score at least", "share of images", "accuracy on those"], rows))
     if rows := [[row["label"], row["predicted"], f"{row['score']:.2f}", row["path"]] for row in result["mislabelled"]]:
         table = text_table(["label", "looks like", "score", "image"], rows[:10])
         blocks.append(f"Most likely to be mislabelled:\n{table}")
@@ -96,11 +96,11 @@ def _text(result: dict[str, Any], out: Path) -> str:
     read = {name: settings[f"features.{name}"] for name in ("blocks", "parts")}
     shown = {name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in read.items()}
     blocks.append(
-        f"Chose {settings['adapt.method']} with penalty {settings['adapt.penalty']:g}, on blocks {shown['blocks']} "
-        f"and parts {shown['parts']}, from {result['images']:,} images of {result['classes']} classes.\n"
-        f"Balanced accuracy on new images of the same kind: {result['balanced_accuracy']:.1f}% "
-        f"(95% interval {result['low']:.1f} to {result['high']:.1f}). Plain accuracy: {result['accuracy']:.1f}%.\n"
-        f"Use it with: cdcls predict {shlex.quote(str(out))} IMAGE_OR_FOLDER"
+        f"From {result['images']:,} images of {result['classes']} classes, chose the head {settings['adapt.method']} "
+        f"with penalty {settings['adapt.penalty']:g}, and the features --blocks {shown['blocks']} --parts "
+        f"{shown['parts']}.\nBalanced accuracy on new images of the same kind: {result['balanced_accuracy']:.1f}% "
+        f"(95% interval {result['low']:.1f} to {result['high']:.1f}). Plain accuracy: {result['accuracy']:.1f}%.\nUse "
+        f"it with: cdcls predict {shlex.quote(str(out))} IMAGE_OR_FOLDER"
     )
     return "\n\n".join(blocks)
 

@@ -86,7 +86,7 @@ def _mark_unfamiliar(found: list[dict[str, Any]], unknown: str | None) -> None:
             each["label"] = unknown
     elif unfamiliar:
         log.warning(
-            "Unlike all training images: %s of %s (%s). Their labels may be wrong whatever the score. "
+            "%s of %s look unlike all training images (%s). Their labels may be wrong even if the score is high. "
             "About 5%% of ordinary images count as unfamiliar too. Mark them with --unknown LABEL.",
             f"{len(unfamiliar):,}",
             counted(len(found), "image"),

@@ -49,7 +49,7 @@ def usable_classes(
     where = " in each half (selection and test; groups and identical images stay together)" if halved else ""
     remedies = [fitting_episodes(counts[usable | too_small], evaluation)]
     if usable.sum() >= 2:
-        way_too = f", with way {usable.sum()}" if usable.sum() < evaluation.way else ""
+        way_too = f", and use --way {usable.sum()} (`evaluation.way`)" if usable.sum() < evaluation.way else ""
         remedies.append(f"Leave them out with --skip-small-classes (in a study, `skip_small_classes: true`){way_too}.")
     raise InputError(
         f"{dataset.spec.path}: {max(evaluation.shots)} shots and {evaluation.queries} queries need "
@@ -64,4 +64,4 @@ def fitting_episodes(counts: np.ndarray, evaluation: EvaluationSettings) -> str:
         return "No episode fits every class: that takes two classes, and two images in each. Add images."
     shot = min(max(evaluation.shots), max(smallest - evaluation.queries, smallest // 2))
     way, queries = min(evaluation.way, len(counts)), min(evaluation.queries, smallest - shot)
-    return f"Every class fits way {way}, shot {shot}, queries {queries}."
+    return f"Every class has enough images for {way}-way, {shot}-shot episodes with {queries} queries."

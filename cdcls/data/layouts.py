@@ -178,9 +178,9 @@ def _check_classes(folder: Path, classes: list[Path], spec: DataSpec, tree: Tree
     branching = any(sum(not is_of_masks(inner.name) for inner in tree.folders(path)) > 1 for path in classes)
     if branching and not any(map(tree.has_own_images, classes)) and not spec.labels_in_paths:
         raise InputError(
-            f"{folder}: {names} hold only further folders, so they may be datasets or classes. Give the path of one "
-            "dataset; or --class-depth 1 if they are the classes, and --class-depth 2 if the folders in them are "
-            "(in a study, `class_depth:`)."
+            f"{folder}: {names} hold only further folders, so they may be datasets or classes. If they are datasets, "
+            "give the path of one. If they are the classes, use --class-depth 1. If the folders in them are, use "
+            "--class-depth 2 (in a study, `class_depth:`)."
         )
 
 

@@ -32,8 +32,8 @@ def choose_split(
     chosen = by_split.get(wanted) or [path for path in paths if path.name.partition(".")[0] == wanted]
     if not chosen:
         raise InputError(
-            f"{place} has no {wanted!r} split, but {first_few(path.name for path in paths)}. "
-            "Name one with --split (in a study, `split:`), or give its path."
+            f"{place} has no {wanted!r} split. It has {first_few(path.name for path in paths)}. Name one with --split "
+            "(in a study, `split:`), or give its path."
         )
     others = first_few(path.name for path in paths if path not in chosen)
     note = f"Reading {chosen[0].name}, not {others}. Name another split with --split or `split:`."

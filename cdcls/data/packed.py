@@ -224,7 +224,10 @@ def _parquet_images(file: Path, spec: DataSpec) -> Iterator[_Packed]:
                 image, label, group = (row.get(columns.get(role)) for role in ("path", "label", "group"))
                 raw, name = (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
                 if not isinstance(raw, bytes):
-                    raise InputError(f"{file}: {columns['path']!r} holds no image bytes. List paths in a CSV.")
+                    raise InputError(
+                        f"{file}: the column {columns['path']!r} holds no image bytes. Name the column that does with "
+                        "--path-column. If it holds paths, save the table as CSV."
+                    )
                 if names and isinstance(label, int):
                     label = names[label] if 0 <= label < len(names) else None
                 label, group = (None if value is None else str(value) for value in (label, group))

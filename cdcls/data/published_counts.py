@@ -46,7 +46,10 @@ def compare_with_published(class_counts: dict[str, int]) -> BenchmarkMatch | Non
         remark = " A split with all 100 classes is not the benchmark's." if classes == 100 else ""
     else:
         return None
-    differs = f"Differs from the benchmark's {name}, which has {published}; this has {images:,} in {classes}.{remark}"
+    differs = (
+        f"Differs from the benchmark's {name}, which has {published}. This dataset has {images:,} images in {classes} "
+        f"classes, so do not compare its scores with published ones.{remark}"
+    )
     spelled = {name.lower(): name for name in (*CHEST_FINDINGS, *class_counts)}
     return BenchmarkMatch(
         f"Matches the benchmark's {name}: {published}." if equal else differs,

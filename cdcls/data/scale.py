@@ -80,7 +80,9 @@ class Scale(Settings):
         return np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8)
 
     def __str__(self) -> str:
-        spans = [f"{kind}s are scaled from {low:g}..{high:g}" for kind, (low, high) in self.spans.items()]
+        spans = [
+            f"{kind}s are read from {low:g} (black) to {high:g} (white)" for kind, (low, high) in self.spans.items()
+        ]
         return ", and ".join(spans) or f"each is {SIXTEEN_BIT_RULE}"
 
 

@@ -23,7 +23,10 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
     duplicates = [rows for rows in copies.values() if len(rows) > 1]
     if mixed := [rows for rows in duplicates if len(set(dataset.labels[rows])) > 1]:
         examples = first_few((dataset.paths[row] for row in mixed[0]), 3)
-        notes.append(f"Identical files have different labels in {counted(len(mixed), 'set')}, such as {examples}.")
+        notes.append(
+            f"Identical files have different labels in {counted(len(mixed), 'set')}, such as {examples}. Keep only "
+            "the file with the right label."
+        )
 
     near = survey_near_copies(dataset)
     if ungrouped := near.ungrouped():
@@ -34,7 +37,10 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
 
     episodes = dict.fromkeys(["all", "split"], "No episode fits.")
     if len(counts) < 2:
-        problems.append(f"There are usable images of {counted(len(counts), 'class')}, and two are needed.")
+        problems.append(
+            f"There are usable images of {counted(len(counts), 'class')}, and two are needed. Give a folder that has "
+            "a subfolder per class, or a table of paths and labels."
+        )
     else:
         selects = halve(dataset.labels, dataset.units, evaluation.seed)
         halves = [np.bincount(dataset.labels[side], minlength=len(counts)) for side in (selects, ~selects)]

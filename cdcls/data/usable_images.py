@@ -78,9 +78,10 @@ def _black_image_notes(rows: list[ScannedImage], scale: Scale) -> list[str]:
     path, levels = max(black, key=lambda image: image[1].high)
     brightest, its_levels = max(deep, key=lambda image: image[1].high)
     return [
-        f"The dataset's scale leaves {counted(len(black), 'image')} nearly black: {path} reaches {levels.high:g}, and "
-        f"{brightest} reaches {its_levels.high:g}. If the files differ in bit depth, save them all with the same. "
-        "Or set black and white with --grey-range LOW HIGH (in a study, `grey_range:`)."
+        f"All images are scaled to 8 bits alike, which leaves {counted(len(black), 'image')} nearly black: the "
+        f"brightest pixel is {levels.high:g} in {path}, but {its_levels.high:g} in {brightest}. If the files differ "
+        "in bit depth, save them all at the same depth. Or set black and white with --grey-range LOW HIGH (in a "
+        "study, `grey_range:`)."
     ]
 
 
@@ -98,9 +99,10 @@ def _without_masks(rows: list[ScannedImage], words: set[str], notes: list[str]) 
 def _with_copies_grouped(rows: list[ScannedImage], notes: list[str]) -> list[ScannedImage]:
     if photos := find_augmented_copies([entry for entry, _ in rows]):
         notes.append(
-            f"By their names, {counted(len(photos), 'image')} are augmented copies of {len(set(photos.values())):,}, "
-            f"such as {os.path.basename(min(photos))}. Each photo's copies form a group, which no split cuts. "
-            "If they are not copies, use --group-column none (in a study, `group_column: none`)."
+            f"By their names, {counted(len(photos), 'image')}, such as {os.path.basename(min(photos))}, are augmented "
+            f"copies of {counted(len(set(photos.values())), 'photo')}. Each photo's copies form a group, and stay on "
+            "the same side of every split. If they are not copies, use --group-column none (in a study, "
+            "`group_column: none`)."
         )
     if strays := [entry.path for entry, _ in rows if entry.path not in photos and is_called_augmented(entry.path)]:
         notes.append(

@@ -60,8 +60,9 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         adapt = encoder.adapt.replace(flatten({name: value for name, value in given.items() if value is not None}))
         if self.method is None and make_head(adapt).transductive:
             log.warning(
-                "This model was chosen with %s, whose label for an image depends on the other images. Using "
-                "prototypes instead. For many images of about equally common classes, ask for that method by name.",
+                "This model's head is %s, which labels an image depending on the other images, so prototypes are "
+                "used instead. If you label many images of about equally common classes, name that head with "
+                "--method (in Python, `method=`).",
                 adapt.method,
             )
             adapt = AdaptSettings(normalize=adapt.normalize)

@@ -40,7 +40,10 @@ def used_row_cautions(dataset: Dataset, splits: dict[str, Any], rows: np.ndarray
     if part == "select" or not count:
         return []
     images = counted(count, "image")
-    return [f"{dataset.spec.path}: {images} helped to choose this model, or to train it, which flatters it."]
+    return [
+        f"{dataset.spec.path}: {images} helped to choose or train this model, which flatters it. For a fair score, "
+        "give --data images that are new to it."
+    ]
 
 
 def used_digests(splits: dict[str, Any]) -> set[str]:
@@ -51,7 +54,12 @@ def used_digests(splits: dict[str, Any]) -> set[str]:
 def episode_pool(dataset: Dataset, rows: np.ndarray, evaluation: EvaluationSettings) -> Pool:
     usable = usable_classes(dataset, [rows], evaluation)
     if not usable.all():
-        log.warning("%s: left out the classes %s.", dataset.spec.path, first_few(np.array(dataset.classes)[~usable]))
+        log.warning(
+            "%s: left out the classes %s, which have too few images for these episodes. To keep them, lower --shot "
+            "or --queries, or add images.",
+            dataset.spec.path,
+            first_few(np.array(dataset.classes)[~usable]),
+        )
     return Pool(dataset, rows[usable[dataset.labels[rows]]])
 
 

@@ -45,7 +45,7 @@ def evaluate_labels(
     for shared, noun in ((images, "test image"), (groups, "test group")):
         if shared:
             some = f"{counted(len(shared), noun)} ({first_few(shared, 3)})"
-            log.warning("The classifier was fitted on %s, which flatters the result.", some)
+            log.warning("The classifier was fitted on %s, which flatters the result. Leave those out of --data.", some)
 
     truth = np.array([classes.index(name) for name in names])
     given = classifier.predict_proba([test.paths[row] for row in rows]).argmax(1)

@@ -45,7 +45,10 @@ def combinations(settings: TrialSettings, grid: Grid, depth: int) -> list[Combin
         effect = digest([pieces, each.features.crop, each.features.views, settings_in_effect(each.adapt)])
         distinct.setdefault(effect, Combination(chosen, each, {}))
     if not distinct:
-        raise ValueError(f"the features read only a CLS token, and before it joins at block {settings.cls.block}")
+        raise ValueError(
+            f"cls.block is {settings.cls.block}, but the features read only the CLS token of earlier blocks. Add a "
+            "later block to features.blocks, or add mean to features.parts."
+        )
     return list(distinct.values())
 
 

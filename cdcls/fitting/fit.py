@@ -49,8 +49,9 @@ def fit_classifier(
     images = Embedded(pieces, labels, copies.units() if join_copies else dataset.units[rows])
     if len(np.unique(images.units)) < _LEAST_UNITS:
         raise InputError(
-            f"{dataset.spec.path} shows fewer than {_LEAST_UNITS} objects, where near copies or a group count as one. "
-            "Add images of other objects, or use --ignore-near-copies, which flatters the estimate."
+            f"{dataset.spec.path} has fewer than {_LEAST_UNITS} independent images, because near copies count as one, "
+            "and so do the images of a group. Add images of other objects, or use --ignore-near-copies, which "
+            "flatters the estimate."
         )
     log.info("Cross-validating")
     fitted = cross_validate(images, list(features), seed)
@@ -96,8 +97,9 @@ def copy_cautions(copies: NearCopies, joined: bool) -> list[str]:
     if not joined:
         return [f"{copies.described(sets)}. They flatter the estimate. Leave out --ignore-near-copies."]
     cautions = [
-        f"{copies.described(sets)}. Each set of them stayed in one fold, so the estimate is for new objects. "
-        "Views from another side are not found: give those a group with --group-column or --group-pattern."
+        f"{copies.described(sets)}. Each set of them stayed in one fold, so the estimate is for new objects. Photos "
+        "of one object from different sides are not recognised as copies. Put those in one group with --group-column "
+        "or --group-pattern."
     ]
     objects = _units_per_class(dataset.labels[copies.rows], copies.units())
     if few := [
@@ -136,11 +138,15 @@ def usable_rows(dataset: Dataset) -> np.ndarray:
         if dataset.group_count:
             remedies.append("ignore the groups with --group-column none, which flatters the estimate")
         raise InputError(
-            f"{dataset.spec.path}: a class needs {_LEAST_UNITS} images, where copies or a group count as one. "
-            f"Too small: {small}. {', or '.join(remedies)}."
+            f"{dataset.spec.path}: a class needs {_LEAST_UNITS} independent images. Identical files count as one, and "
+            f"so do the images of a group. Too small: {small}. {', or '.join(remedies)}."
         )
     if small:
-        log.warning("%s: left out the classes %s.", dataset.spec.path, small)
+        log.warning(
+            "%s: left out the classes %s, which have too few images. To keep them, add images.",
+            dataset.spec.path,
+            small,
+        )
     return np.flatnonzero(usable[dataset.labels])
 
 

@@ -40,8 +40,14 @@ def affordable(features: Mapping[Pieces, FeatureSettings], images: int, width: i
     if not kept:
         raise InputError(
             f"The features of {images:,} images would take {min(map(len, features)) * piece_bytes / 1e9:.1f} GB, and "
-            f"fit holds at most {limit}. Read fewer with --blocks and --parts, or give fewer images."
+            f"`cdcls fit` holds at most {limit} in memory. Choose smaller features, as with --blocks last --parts "
+            "cls, or give fewer images."
         )
     if left_out := [str(settings.blocks) for pieces, settings in features.items() if pieces not in kept]:
-        log.info("Not trying the blocks %s: the features would take more than %s.", " or ".join(left_out), limit)
+        log.info(
+            "Not trying --blocks %s, because the features would take more than %s of memory. To try them, give fewer "
+            "images.",
+            " or ".join(left_out),
+            limit,
+        )
     return kept

@@ -98,7 +98,10 @@ class Architecture(Settings):
                 tensors["blocks.0.mlp.fc2.weight"].shape[1],
             )
         except KeyError as key:
-            raise InputError(f"{origin} is not a whole ViT: it has no tensor {key}.") from None
+            raise InputError(
+                f"{origin} is not a whole ViT: it has no tensor {key}. Give a checkpoint that holds all of a ViT's "
+                "weights."
+            ) from None
         if width not in (192, 384, 768, 1024, 1536):
             raise InputError(
                 f"{origin} has the width {width}, which does not tell its number of heads. "

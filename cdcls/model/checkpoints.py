@@ -53,8 +53,8 @@ def find_encoder(checkpoint: Any, origin: str) -> FoundEncoder:
     if "fc_norm.weight" in tensors and "norm.weight" not in tensors:
         tensors = {key.removeprefix("fc_") if "fc_norm." in key else key: value for key, value in tensors.items()}
         remarks.append(
-            f"{origin} pools its patch tokens, so its CLS token may know less than they do: try --parts mean. "
-            "Its fc_norm is taken for the last norm."
+            f"{origin} was trained on the mean of its patch tokens, so its CLS token may be a weak feature. Try "
+            "--parts mean (in a study, `features.parts: [mean]`). Its fc_norm is used as the final norm."
         )
     # A module beside the encoder is a head or a decoder. An unknown tensor within it, or a lone one, may take part.
     dropped = [
@@ -67,7 +67,9 @@ def find_encoder(checkpoint: Any, origin: str) -> FoundEncoder:
     owners = Counter(key.partition(".")[0] for key in dropped)
     summary = f"Loaded {counted(len(tensors), 'tensor')} from " + (f"{place[:-1]} in {origin}" if place else origin)
     if dropped:
-        summary += f"; dropped {first_few(f'{count} of {owner}' for owner, count in owners.most_common())}"
+        summary += (
+            f"; left out the tensors of {first_few(f'{owner} ({count})' for owner, count in owners.most_common())}"
+        )
     if others:
         summary += f"; passed over the ViT in {first_few(other[:-1] or 'its top level' for other in others)}"
     return FoundEncoder(tensors, dropped, f"{summary}.", remarks)

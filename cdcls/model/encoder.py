@@ -95,7 +95,9 @@ class Encoder:
                 read = self.module.read(images, pieces, views, None if tokens is None else tokens[batch])
                 found[:, batch] = read.transpose(0, 1)
         if not found.sum().isfinite():
-            raise FloatingPointError("the model's features are not finite (NaN); lower the learning rates")
+            raise FloatingPointError(
+                "the model's features are NaN or infinite; lower train.lr, or adapt.cls_lr if the head trains a token"
+            )
         return found
 
     def scaled_for(self, scale: Scale) -> "Encoder":

@@ -36,8 +36,8 @@ def pieces_of(features: FeatureSettings, depth: int, cls_block: int) -> list[Pie
     pieces = [Piece(block, part) for block in blocks for part in features.parts if part != "cls" or block >= cls_block]
     if not pieces:
         raise InputError(
-            f"features.blocks is {list(blocks)}, but the CLS token joins only at block {cls_block}. "
-            "Add a later block, or the part mean."
+            f"features.blocks is {list(blocks)}, but the CLS token joins only at block {cls_block}. Add block "
+            f"{cls_block} or a later one to features.blocks, or add mean to features.parts."
         )
     return pieces
 

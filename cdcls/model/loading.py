@@ -81,15 +81,15 @@ def _load(name: str | None, weights: str | None, seed: int) -> Backbone:
     if architecture is None:
         architecture = Architecture.of_tensors(tensors, origin)
         remarks.append(
-            f"{origin} is read by its shapes: width {architecture.width}, {architecture.depth} blocks, patch size "
-            f"{architecture.patch_size}. Assumed {architecture.heads} heads, {architecture.activation}, and ImageNet's "
-            "mean and deviation. If that is wrong, name a timm model or a folder with its config.json: with "
-            "--backbone, or in a study as a backbone.name other than the default."
+            f"The architecture of {origin} was inferred from its tensors' shapes: width {architecture.width}, "
+            f"{architecture.depth} blocks, patch size {architecture.patch_size}. Assumed {architecture.heads} heads, "
+            f"{architecture.activation}, and ImageNet's mean and deviation. If that is wrong, name a timm model or a "
+            "folder with its config.json: with --backbone, or in a study as a backbone.name other than the default."
         )
     if "cls_token" not in tensors and "domain_token" in dropped:
         remarks.append(
-            f"{origin} does not store its CLS token. Drawing a random one from seed {seed}. "
-            "To draw another, change the seed."
+            f"{origin} does not store its CLS token. Drawing a random one from seed {seed}. To draw another, change "
+            "--seed where the command has it (in a study, `train.seed`)."
         )
         tensors["cls_token"] = random_tokens(1, architecture.width, ClsSettings().init_std, seed, "cls")[None]
     backbone = Backbone.checked(architecture, tensors, origin)
@@ -172,7 +172,10 @@ def _download_weights(name: str) -> list[Path]:
         published = timm.models.get_pretrained_cfg(name)
         repository = published.hf_hub_id if published else None
     if not repository:
-        raise InputError(f"timm has no pretrained weights for {name}. Give a file with backbone.weights.")
+        raise InputError(
+            f"timm has no pretrained weights for {name}. Give a weights file as the model, with --backbone {name} (in "
+            "a study, set backbone.weights)."
+        )
     failure = _out_of_reach(name, "weights")
     for filename in _WEIGHT_FILES:
         try:

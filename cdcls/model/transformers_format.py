@@ -40,8 +40,9 @@ def read_architecture(config: dict[str, Any], preprocessor: dict[str, Any], orig
     architecture = Architecture.parse(described, origin)
     if not {"mean", "std"} <= described.keys() or not preprocessor.get("do_normalize", True):
         log.warning(
-            "%s has no preprocessor_config.json that normalises its images. Assumed the mean %s and the deviation %s. "
-            "If it was trained with others, as Google's ViTs with 0.5, give them there as image_mean and image_std.",
+            "%s has no preprocessor_config.json that normalises its images. Assumed the mean %s and the deviation "
+            "%s. If it was trained with others (Google's ViTs use 0.5), write them as image_mean and image_std in a "
+            "preprocessor_config.json beside its config.json.",
             *(origin, architecture.mean, architecture.std),
         )
     return architecture

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 Work: TypeAlias = Callable[..., dict[str, Tensor]]  # leaves gradients on the parameters, and returns the losses
 
-STEPS_WORTH_COMPILING = 2_000
+STEPS_WORTH_COMPILING = 2_000  # on a GPU. A CPU is never compiled for: it gains 10%, for over a minute a shape
 
 
 def can_use_cuda_graphs(device: torch.device) -> bool:
@@ -75,14 +75,19 @@ class CudaGraphStep:
         except Exception as error:  # the compiler needs Triton and a C compiler, and has no common type of error
             if not self.compiles or hardware.is_out_of_memory(error):
                 raise
-            log.warning("torch.compile failed, so training goes on without it: %s", str(error).partition("\n")[0])
+            log.warning(
+                "torch.compile failed (%s), so training goes on more slowly without it. Check that Triton, a C "
+                "compiler and Python's headers are installed.",
+                str(error).partition("\n")[0],
+            )
             self.compiles = False
             self._warm_up(work)
         if self.user_code and self._waits_for_the_gpu(work):
             self.recordable = False
             log.warning(
                 "%s says that it is replayable, but it waits for the GPU, as an `if` on a tensor or `.item()` does. "
-                "This trial trains without a CUDA graph.",
+                "This trial trains without a CUDA graph, which is slower. Remove that wait, or remove its "
+                "`replayable`.",
                 self.user_code,
             )
             return
@@ -101,7 +106,10 @@ class CudaGraphStep:
                 raise WrongReturnError(
                     f"{self.user_code} cannot be recorded as a CUDA graph ({first_line}). Remove its `replayable`."
                 ) from None
-            raise RuntimeError(f"Recording a CUDA graph failed. CDCLS_CUDA_GRAPHS=0 does without: {error}") from error
+            raise RuntimeError(
+                "Recording a CUDA graph failed. To train without one, set the environment variable "
+                f"CDCLS_CUDA_GRAPHS=0. The error was: {error}"
+            ) from error
         self.graph, self.gradients = graph, [parameter.grad for parameter in self.parameters]
 
     def _waits_for_the_gpu(self, work: Work) -> bool:

@@ -114,7 +114,9 @@ class Trainer:
             yield
         self.epoch_losses = {name: total.item() / images for name, total in totals.items()}  # the epoch's only wait
         if not all(map(math.isfinite, self.epoch_losses.values())):
-            raise FloatingPointError(f"the loss became NaN or infinite in epoch {self.epoch}")
+            raise FloatingPointError(
+                f"the loss became NaN or infinite in epoch {self.epoch}; lower train.lr or train.backbone_lr_scale"
+            )
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         batch = self.methods.batch(batch)

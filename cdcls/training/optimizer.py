@@ -21,7 +21,10 @@ def build_optimizer(groups: list[dict[str, Any]], methods: Sequence[Hooks]) -> O
     if not chosen:
         return torch.optim.AdamW(groups, fused=True)
     if len(chosen) > 1:
-        raise WrongReturnError(f"{' and '.join(chosen)} each return an optimizer. Switch all but one off.")
+        raise WrongReturnError(
+            f"{' and '.join(chosen)} each return an optimizer, and a trial can use only one. Set `enabled: false` on "
+            "all but one."
+        )
     ((key, optimizer),) = chosen.items()
     if not isinstance(optimizer, Optimizer):
         raise WrongReturnError(f"{key}: optimizer returned {describe(optimizer)}. Return a torch.optim.Optimizer.")

@@ -80,7 +80,10 @@ def ablate(
 
     overrides = _with_budget(overrides, budget)
     if study and trial is not None:
-        raise InputError(f"--trial makes the arms itself, so it cannot go with {study}. Remove one of the two.")
+        raise InputError(
+            f"--trial builds the arms from that trial's settings, but {study} has its own arms. Leave out --trial or "
+            f"{study}."
+        )
     if study and from_folder:
         loaded = requested_study(study, out, overrides or (), read_manifest(from_folder).study).taken_from(from_folder)
     elif study:
@@ -137,7 +140,7 @@ def drop(
     from search.record.dropping import drop_trial
 
     if drop_trial(folder, trial):
-        log.info("Dropped trial %d. The study's command goes on without it.", trial)
+        log.info("Dropped trial %d. Run the study's command again to go on without it.", trial)
     else:
         log.info("The running study has been asked to drop trial %d.", trial)
 
@@ -179,7 +182,10 @@ def _with_budget(overrides: list[str] | None, budget: str | None) -> list[str]:
 
 def _price(study: "Study", gpus: int | None, speed: float | None, *, dry_run: bool, as_json: bool) -> None:
     if not dry_run or not gpus:
-        raise InputError("--gpus and --gpu-speed only price a study. Give --dry-run --gpus N, or leave them out.")
+        raise InputError(
+            "--gpus and --gpu-speed only estimate a study's time. Give --dry-run --gpus N, or leave them out. The "
+            "GPUs that a trial uses are set by resources.gpus."
+        )
     from search.cli.plan_text import plan_text
     from search.kinds import kind_in_file
     from search.launch.pricing import price

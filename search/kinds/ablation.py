@@ -49,7 +49,10 @@ class Ablation(StudyKind):
                 "targets: An ablation reports on test images, and no target has any. Give one the role split or test."
             )
         if "select" not in parts and study.most_seeds > study.seeds:
-            log.warning("No target has selection images to judge the seeds' spread on, so max_seeds adds none.")
+            log.warning(
+                "max_seeds adds no seeds, because it decides on selection images, and no target has any. Give a "
+                "target `role: split`, or raise `seeds`."
+            )
 
     @classmethod
     def fixed_settings(cls, study: Study) -> dict[str, TrialSettings]:

@@ -40,7 +40,11 @@ class Search(StudyKind):
     def with_comparable_episodes(cls, study: Study) -> Study:
         episodes = min(episode_count(study.evaluation, adapt) for adapt in study.adaptations())
         if episodes < study.evaluation.episodes:
-            log.warning("Trials may train a token, so all are scored on evaluation.finetune_episodes: %d.", episodes)
+            log.warning(
+                "Some trials' heads train a token in every episode, which is slow. So that scores compare, all "
+                "trials are scored on only %d episodes. For more, raise evaluation.finetune_episodes.",
+                episodes,
+            )
         return study.updated(evaluation=study.evaluation.replace({"episodes": episodes}))
 
     @classmethod
@@ -230,7 +234,10 @@ class Search(StudyKind):
     def cautions(self) -> list[str]:
         cautions = early_score_cautions(self.record)
         if not self.manifest.has("test"):
-            cautions.append("No target has test images, so nothing checks the winner, whose score is flattered.")
+            cautions.append(
+                "No target has test images, so the winner is scored only on the images that chose it, which flatters "
+                "it. Give a target `role: split` or `role: test`, and run the study with a new --out."
+            )
         return cautions
 
     def design_lines(self) -> list[str]:

@@ -57,7 +57,10 @@ def check_tune(study: Study) -> None:
         if make_head(corner.replace(chosen).adapt).trains_tokens:
             raise InputError(f"tune: {chosen} would train a token in every episode. Set trial.adapt.cls: fix.")
     if study.tune and len(tuned) < len(corners):
-        log.warning("Trials whose head trains a token are not tuned.")
+        log.warning(
+            "`tune` skips the trials whose head trains a token in every episode. To tune those with adapt.method: "
+            "finetune too, give them adapt.cls: fix."
+        )
 
 
 def check_settings(

@@ -91,7 +91,7 @@ def _tuning_lines(kind: StudyKind) -> list[str]:
     if not kind.study.tune:
         return []
     axes = [f"  {name}: {axis_text(choices)}" for name, choices in kind.study.tune.items()]
-    return ["Tune:       every training, over these", *axes]
+    return ["Tune:       each trained model is scored with every combination of these, and keeps the best", *axes]
 
 
 def _nodes(cluster: Cluster) -> list[dict[str, Any]]:

@@ -49,7 +49,10 @@ def refuse_missing_data(specs: list[DataSpec]) -> None:
         else:
             lines.append(f"{spec.path} does not exist. Give a folder of images or a label file.")
     if any(benchmark_set(spec.path) for spec in filter(is_missing, specs)):
-        lines.append("CDCLS_DATA names the folder that holds them. `--dry-run --gpus 8` gives the cost without them.")
+        lines.append(
+            "Set the environment variable CDCLS_DATA to the folder that holds these datasets. To see the study's "
+            "cost without them, add `--dry-run --gpus 8`."
+        )
     if lines:
         raise InputError("\n".join(lines))
 
@@ -89,9 +92,15 @@ def describe_dataset(name: str, dataset: Dataset, study: Study, target: Target |
         info.parts = {part: len(pool.rows) for part, pool in target.pools.items()}
         if target.moved:
             info.split = digest(target.pools["test"].rows.tolist())
-            info.notes.append(f"Kept {counted(target.moved, 'image')} out of the test that trained or chose the model.")
+            info.notes.append(
+                f"Moved {counted(target.moved, 'image')} from the test images to the selection images, because images "
+                "that trained or chose the starting model cannot test it fairly."
+            )
         if target.skipped_classes:
-            info.notes.append(f"Skipped the classes that are too small: {first_few(target.skipped_classes)}.")
+            info.notes.append(
+                f"Skipped the classes that are too small for the episodes: {first_few(target.skipped_classes)}. To "
+                "keep them, lower evaluation.shots or evaluation.queries."
+            )
         if pool := target.pools.get("test"):
             class_of_each_group = np.unique([pool.labels, pool.units], axis=1)[0]
             info.fewest_groups = int(np.unique(class_of_each_group, return_counts=True)[1].min())
@@ -110,4 +119,7 @@ def _near_copy_notes(target: Target) -> list[str]:
         selects, tests = (set(target.pools[part].rows.tolist()) for part in ("select", "test"))
         crossing = sum(len(tests.intersection(rows)) for rows in sets if not selects.isdisjoint(rows))
         note += f" Test images with a near copy among the selection images: {crossing:,}."
-    return [f"{note} Give each object a group, with `group_column` or `group_pattern`, and set `disjoint_groups`."]
+    return [
+        f"{note} Give the images of one object the same group, with this target's `group_column` or `group_pattern`, "
+        "and set `evaluation.disjoint_groups: true`."
+    ]

@@ -75,7 +75,7 @@ def drive(
         if previous is None:  # only now, so that a refused study leaves no folder behind
             stack.enter_context(driver_lock(folder))
             if is_study(folder):
-                raise InputError(f"{folder} was just taken by another driver. Choose another --out.")
+                raise InputError(f"Another cdcls command has just started a study in {folder}. Choose another --out.")
 
         record = open_record(plan, folder, previous, stop.launched)
         coordinator = Coordinator(record, reusable)
@@ -222,7 +222,7 @@ def _coordinated(coordinator: Coordinator, stop: Stop) -> Iterator[None]:
     if stop.signalled and not coordinator.done:
         raise KeyboardInterrupt
     if not coordinator.done:
-        log.warning("Stopped at search.time. The same command goes on.")
+        log.warning("The study paused, because it has run for search.time. Run the same command again to go on.")
 
 
 def _cache_pixels(plan: Plan) -> None:

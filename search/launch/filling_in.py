@@ -38,5 +38,10 @@ def with_possible_cluster_counts(study: Study, classes: int) -> Study:
         name: arm for name, arm in study.arms.items() if name == reference or not too_many(arm.get("domains.count"))
     }
     if dropped := dropped + [name for name in study.arms if name not in arms]:
-        log.warning("Dropped the cluster counts above the source's %d classes: %s.", classes, first_few(dropped))
+        log.warning(
+            "domains.count cannot exceed the source's %d classes, so these values or arms are left out: %s. To try "
+            "them, use a source with more classes.",
+            classes,
+            first_few(dropped),
+        )
     return study.updated(space=space, arms=arms)

@@ -32,14 +32,21 @@ def inheritance_of(study: Study, previous: Record | None) -> Inheritance:
         elif export := find_export(name):
             images |= used_digests(export.splits)
         elif name in study.chosen_by and not _was_read(name, previous):
-            log.warning("chosen_by: %s is neither a study's folder nor an export, so its images are unknown.", name)
+            log.warning(
+                "chosen_by: %s is neither a study's folder nor an export, so the images that it used cannot be kept "
+                "out of the test. Correct the path.",
+                name,
+            )
             unread.append(name)
     if previous and previous.trials:
         try:
             images |= read_used_images(previous.folder, previous.manifest).inherited
         except InputError as error:
             if len(images) < previous.manifest.inherited_images:
-                raise InputError(f"{error} That needs the study or the export that this one started from.") from None
+                raise InputError(
+                    f"{error} To compute it again, first put the study or export that this one started from back at "
+                    "its path (see `chosen_by`, `model` and `backbone` in study.json)."
+                ) from None
     return Inheritance(images, unread)
 
 

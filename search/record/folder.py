@@ -175,7 +175,7 @@ def _trial_path(folder: Path, number: int) -> Path:
 def _lost_trial(manifest: Manifest, number: int) -> Trial:
     gone = {
         "state": "dropped",
-        "error": "because the record's file was lost",
+        "error": "because its file in trials/ was lost",
         "created": time.time(),
         "ended": time.time(),
     }

@@ -28,7 +28,9 @@ RENEWAL_SECONDS, LEASE_SECONDS = 2.0, 60.0
 
 class StudyInUseError(InputError):
     def __init__(self, folder: Path) -> None:
-        super().__init__(f"{folder} is in use by {_read_lease(folder) or 'another driver'}. Wait for it, or stop it.")
+        super().__init__(
+            f"{folder} is in use by {_read_lease(folder) or 'another cdcls command'}. Wait for it, or stop it."
+        )
 
 
 class _Lease(NamedTuple):
@@ -93,7 +95,10 @@ def lost_lease(folder: Path) -> bool:
 def confirm_lease(folder: Path) -> None:
     """Raise unless this driver still holds the lease. It is called before each write to the record."""
     if lost_lease(folder):
-        raise OSError(f"{folder} is no longer this driver's: another took it over, or it was moved. This one stops.")
+        raise OSError(
+            f"{folder} was moved, or another cdcls command took it over, so this command stops. See with `cdcls "
+            "status` whether the study is still running."
+        )
 
 
 @contextmanager

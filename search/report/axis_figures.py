@@ -49,9 +49,9 @@ def axis_plots(record: Record) -> dict[str, Plot]:
 
     note = "A dot is the final score of a trial in which the setting has an effect."
     if study.search.proxy:
-        note += " These trials ran under the proxy, and a setting may do otherwise at full size."
+        note += " These trials ran under the proxy, and a setting may have another effect at full size."
     if pruned:
-        note += " Pruned trials were stopped early and have none, so their crosses show only their value."
+        note += " Pruned trials have no final score, so their crosses show only which value they tried."
     if doubt:
         remedy = "set `search.early_stopping: none` in a new search" if pruned else "raise `search.trials`"
         note += f" To measure a setting, run `cdcls ablate --from` on this study, or {remedy}."
@@ -68,7 +68,7 @@ def _doubt(record: Record, finished: int, fitted: Effects) -> str | None:
     if agreement(proxy_pairs(record)).misleads:
         return "the proxy put most confirmed trials in the wrong order"
     if finished < FEWEST_TO_RANK:
-        return f"only {counted(finished, 'trial')} finished, and it takes {FEWEST_TO_RANK}"
+        return f"only {counted(finished, 'trial')} finished, and at least {FEWEST_TO_RANK} are needed"
     return None if fitted.ranked else "no setting stands out from the noise"
 
 
@@ -188,7 +188,12 @@ def _ranking(finished: int, fitted: Effects) -> Plot:
         gain, low, high = fitted.of_axes[name].size()
         rows.append((name, gain, low, high, BLUE if low > 0 else GREY))
     note = (
-        f"Fitted to {counted(finished, 'finished trial')}, the curves explain {fitted.explained:.0%} of the variance "
-        "of held-out ones. Grey 99% intervals include zero, and the order among those means nothing."
+        f"The curves were fitted to {counted(finished, 'finished trial')}, and explain {fitted.explained:.0%} of the "
+        "variance in the scores of held-out trials. Bars are 99% intervals. Grey ones include zero, and their order "
+        "means nothing."
     )
-    return Plot("Which setting matters most", note, [interval_chart("best value over worst (points)", rows, 6.4)])
+    return Plot(
+        "Which setting matters most",
+        note,
+        [interval_chart("score of the best value minus the worst (points)", rows, 6.4)],
+    )

@@ -32,7 +32,7 @@ def with_margins(record: Record, table: Table) -> list[Table]:
                 with_seeds[row, column] = f"{half_width(by_target):.2f}"
                 customary[row, column] = f"{half_width([each.mean(0, keepdims=True) for each in by_target]):.2f}"
 
-    limit = "It leaves out that the images are a sample too, so judge a lead by the paired differences."
+    limit = "It does not cover the variation between samples of images, so judge a lead by the paired differences."
     if len({row for row, _ in with_seeds}) < len(groups):
         limit += " A row has no interval if it has one episode, or if its files in attempts/ are missing."
     over_episodes = table._replace(margins=customary, note=f"Mean ± the 95% interval over episodes. {limit}")

@@ -38,8 +38,9 @@ def rungs_plot(record: Record) -> Plot:
         _pairs_chart(each, f"score at epoch {rung} (%)", final) for rung, each in by_rung.items() if len(each) > 1
     ]
     note = (
-        "Early stopping trusts the scores at these epochs, its rungs. If it is right to, the dots rise to the right. "
-        "Only trials that finished are here, so this cannot show a slow starter that was pruned."
+        "Early stopping judges trials by their scores at these epochs, the rungs. If those predict the final scores, "
+        "the dots rise from left to right. Only trials that finished are here, so this cannot show a slow starter "
+        "that was pruned."
     )
     return Plot("Did early scores predict the final ones?", note, charts)
 
@@ -96,7 +97,10 @@ def parallel_plot(record: Record) -> Plot:
     across.limits = -0.2, len(space) - 0.6
     chart = Chart(across, Scale(ticks=[], limits=(-0.06, 1.06)), series, width=width, height=3.6)
     return Plot(
-        title, "A line per trial, coloured by its final score. It skips settings without effect in it.", [chart]
+        title,
+        "Each line is a trial, coloured by its final score. A line skips the settings that have no effect in "
+        "that trial.",
+        [chart],
     )
 
 
@@ -144,5 +148,5 @@ def compute_plot(record: Record) -> Plot:
         level = Points([0, minutes[-1]], [control.results["select"].score] * 2, control.number)
         series.append(Series("dashes", trial_group(control)[1], [level], control.name))
     score = f"proxy {SCORE}" if record.manifest.study.search.proxy else SCORE
-    chart = Chart(Scale("minutes in workers, controls included"), Scale(score), series, width=6.4)
+    chart = Chart(Scale("minutes of work, summed over trials and controls"), Scale(score), series, width=6.4)
     return Plot(title, "The best of many noisy scores rises even when no trial is better.", [chart])

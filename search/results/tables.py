@@ -63,7 +63,10 @@ def leaderboard(record: Record) -> Table:
     ]
     header = ["trial", "name", "state", "epochs", "score", *map(setting_text, shown)]
     winner = [row for row, trial in enumerate(trials) if best and trial.name == best.name and trial.state == "complete"]
-    note = "A score is the accuracy (%) on the selection images, after so many epochs. Only complete trials rank."
+    note = (
+        "A score is the accuracy (%) on the selection images, after the number of epochs shown. Only complete trials "
+        "are ranked."
+    )
     if study.search.proxy:
         note += " All these ran under the proxy, so their scores do not compare with the confirmed ones."
     return Table("Leaderboard", header, rows, note, _whole_rows(winner, header))
@@ -133,7 +136,10 @@ def uneven(record: Record) -> Table:
         for part, result in trial.results.items()
         if result.uneven
     ]
-    note = "These heads learn from the queries, and so gain from balanced ones. Real queries seldom are."
+    note = (
+        "These heads learn from the queries, and so score higher when every class has equally many. Real data are "
+        "seldom that balanced."
+    )
     return Table("Transductive trials", ["trial", "name", "images", "balanced", "uneven"], rows, note)
 
 

@@ -49,7 +49,10 @@ def joined(address: str, manifest: Manifest, folder: Path, stop: Stop) -> Iterat
             if ours:
                 ray.init(address=address, log_to_driver=False, logging_level=logging.CRITICAL)
         except (ConnectionError, RuntimeError, ValueError) as error:
-            raise InputError(f"The Ray cluster at {address} cannot be joined: {error}") from None
+            raise InputError(
+                f"The Ray cluster at {address} cannot be joined ({error}). Check it with `ray status`. To use only "
+                "this machine, leave out --address and unset RAY_ADDRESS."
+            ) from None
         try:
             with stop.on_signals(at_once=True):  # joining Ray replaced the handler of SIGTERM
                 yield Cluster(manifest, folder.absolute(), stop)
@@ -156,7 +159,10 @@ class Cluster:
             return len(sizes) < autoscaler.promised and not any(size.gpus for size in (*sizes, *autoscaler.kinds))
 
         if undecided():
-            log.info("No node has a GPU so far. Waiting for the others; with resources.gpus: 0 it starts without them.")
+            log.info(
+                "No node has a GPU so far. Waiting for the remaining nodes. To start now on CPUs, set "
+                "resources.gpus: 0."
+            )
         while undecided() and not self._stop():
             time.sleep(0.5)
 
@@ -227,7 +233,10 @@ def _cause(error: BaseException) -> str:
 def _check_address(address: str) -> None:
     """Raise if nothing answers at the address. Ray itself would keep trying for minutes."""
     if "://" in address:
-        raise InputError(f"--address {address}: the driver has to run inside the cluster. Use `ray job submit`.")
+        raise InputError(
+            f"--address {address}: cdcls has to run on a node of the cluster. Run it there with --address auto, or "
+            "send it there with `ray job submit`."
+        )
     host, _, port = address.rpartition(":")
     if address != "auto":
         try:

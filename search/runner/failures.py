@@ -34,4 +34,6 @@ def failure_report(error: BaseException, own_modules: Set[str], *, in_training: 
 
 def gpu_fault(error: BaseException) -> OSError:
     first_line = str(error).partition("\n")[0]
-    return OSError(f"The GPU failed ({first_line}). Nothing finished is lost")
+    return OSError(
+        f"The GPU failed ({first_line}). Nothing finished is lost. If it fails again, check it with nvidia-smi"
+    )

@@ -41,7 +41,8 @@ class DriverEnvironment(BaseModel):
     def check_machine(self) -> None:
         if (code := code_digest()) != self.code:
             raise InputError(
-                f"its cdcls is other code ({code}) than the driver's ({self.code}). Install the same on every node."
+                f"its cdcls (checksum {code}) differs from the one that started the study ({self.code}). Install the "
+                "same on every node."
             )
         if self.gpu and (problem := gpu_problem()):
             raise InputError(problem)
@@ -77,8 +78,8 @@ def check_node(environment_json: str, manifest_json: str, marker: str) -> NodeCh
 def _check_study(manifest: Manifest, marker: Path) -> None:
     if not marker.exists() or not os.access(marker.parent, os.W_OK):
         raise InputError(
-            f"{marker.parent} is missing there, read-only, or not the driver's. "
-            "Put --out on storage that every node shares."
+            f"on this node, {marker.parent} is missing, read-only, or another folder than the one that the study was "
+            "started in. Put --out on storage that every node shares."
         )
     study = manifest.study
     if study.source and manifest.source:

@@ -36,7 +36,10 @@ class Worker:
         self.folder, self.launch, self.manifest = folder, launch, read_manifest(folder)
         manifest, study = self.manifest, self.manifest.study
         if manifest.launches[-1].id != launch:
-            raise InputError(f"{folder} is not the driver's folder, but a copy. Put --out on shared storage.")
+            raise InputError(
+                f"On this node, {folder} is only a copy of the study's folder. Put --out on storage that every node "
+                "shares."
+            )
         use_imports(study.imports)
         self.source = study.source and manifest.source and same_dataset(study.source, manifest.source, as_source=True)
         any_moved = any(info.split for info in manifest.targets.values())
@@ -199,4 +202,7 @@ def _ready_gpu(device: torch.device) -> None:
 def check_code(reference: str, digests: dict[str, str]) -> None:
     import_named(reference, "on this machine")
     if changed_modules(digests, code_digests(reference)):
-        raise InputError(f"The code of {reference} is not what the launch started with. Undo the change.")
+        raise InputError(
+            f"The code of {reference} on this node differs from the code that this command started with. Undo the "
+            "change, or give every node the same files."
+        )

@@ -138,7 +138,10 @@ def _advance(record: Record, trial: Trial, running: Set[int]) -> Action | None:
         if record.weights_of(baseline) or baseline.kind == "lost":
             return AssignClusters(trial)
         if baseline.error:
-            reason = f"it needs the clusters of trial {baseline.number}: {baseline.error}"
+            reason = (
+                f"its domains.count groups the source's classes by the trained baseline, trial {baseline.number}, "
+                f"which did not finish: {baseline.error}"
+            )
             return FailTrial(trial, reason, "diverged" if baseline.cause == "diverged" else "error")
         return None if baseline.unfinished else _run(record, baseline, "select", running)  # its weights were lost
     training = record.training_of(trial)

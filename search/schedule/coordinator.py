@@ -141,7 +141,11 @@ class Coordinator:
                 return False
             case Failed(out_of_memory=True) if job.halvings < MOST_HALVINGS:
                 self._halvings[number] += 1
-                log.warning("Trial %d ran out of memory, and goes on with half as many images in a pass.", number)
+                log.warning(
+                    "Trial %d ran out of memory. It goes on with half as many images in each forward pass, and the "
+                    "same train.batch_size.",
+                    number,
+                )
                 self._release(trial)
                 return False
             case Failed():
@@ -166,7 +170,11 @@ class Coordinator:
         elif error:
             raise StudyFailed(f"Trial {number} cannot run, on {MOST_LOSSES} workers in a row: {error}")
         else:
-            self._give_up_on(trial, f"its worker died {MOST_LOSSES} times in a row, perhaps for lack of memory")
+            self._give_up_on(
+                trial,
+                f"its worker died {MOST_LOSSES} times in a row, perhaps for lack of memory. Lower "
+                "resources.max_concurrent, or use a machine with more memory.",
+            )
 
     def end_unwanted_trials(self) -> None:
         """End the trials that were dropped or are out of time. The caller then has to end their workers."""
@@ -181,7 +189,10 @@ class Coordinator:
                 self._end(trial, "dropped", BY_HAND, "dropped by hand")
             elif trial.number in self.running and self.watchdog.is_overdue(trial):
                 limit = self.manifest.study.search.trial_time
-                self._give_up_on(trial, f"it worked for longer than search.trial_time, {limit:g} s")
+                self._give_up_on(
+                    trial,
+                    f"it ran for longer than search.trial_time ({limit:g} s). If it did not hang, raise that limit.",
+                )
 
     def release_all(self) -> None:
         for number in list(self.running):
@@ -216,7 +227,9 @@ class Coordinator:
         else:
             count = len(ranking.trials_of_kind(self.record, "search"))
             log.warning(
-                "The space is exhausted after %d trials: every other point repeats a trial or a control.", count
+                "The search ends after %d trials, because every combination in `space` has been tried, as a trial or "
+                "a control. To search on, add values to `space`.",
+                count,
             )
             self._note_exhausted()
 
@@ -306,7 +319,11 @@ class Coordinator:
         if trial.unfinished:
             self._end(trial, "failed", reason, cause)
         else:
-            where = "on the test images" if self.running[trial.number].part == "test" else "in replacing a lost file"
+            where = (
+                "on the test images"
+                if self.running[trial.number].part == "test"
+                else "while it was scored again to replace a lost file"
+            )
             self._end(trial, "complete", f"{where}: {reason}")
 
     def _release(self, trial: Trial) -> None:

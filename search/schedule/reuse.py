@@ -44,7 +44,11 @@ def reuse_checkpoint(record: Record, trial: Trial, reusable: Sequence[Record]) -
     key = record.training_of(trial).key
     record.save_training(Training(key=key, curve=found.curve[: found.epoch], epoch=found.epoch, **files))
     log.info(
-        "Trial %d takes epoch %d from trial %d of %s.", trial.number, found.epoch, other.number, other_study.folder
+        "Trial %d reuses the weights after epoch %d from trial %d of %s.",
+        trial.number,
+        found.epoch,
+        other.number,
+        other_study.folder,
     )
 
 

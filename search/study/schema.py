@@ -179,7 +179,10 @@ class Study(Settings):
         read: dict[str, Condition] = {}
         for name in (name for name in info.data.get("space", {}) if name in when):
             if not isinstance(when[name], dict):
-                raise ValueError(f"{name} has {when[name]!r}. Give settings and their values: {{cls.init: [random]}}.")
+                raise ValueError(
+                    f"space.{name}.when is {when[name]!r}. Give settings and their values, as in "
+                    f"{{cls.init: [random]}}."
+                )
             read[name] = {}
             for key, values in flatten(when[name]).items():
                 if key in when and key not in read.keys() - {name}:
@@ -220,7 +223,8 @@ class Study(Settings):
         shaping = {name: extremes(axis) for name, axis in self.space.items() if name.startswith(_CHECKED_TOGETHER)}
         if (count := size(shaping)) > 10 * MOST_COMBINATIONS:
             raise ValueError(
-                f"space lists {count:,} combinations of {first_few(shaping)}. Give ranges in place of lists."
+                f"space lists {count:,} combinations of {first_few(shaping)}, and at most {10 * MOST_COMBINATIONS:,} "
+                "are allowed. Shorten these lists, or give ranges in their place."
             )
         for point in self.first_points():
             if odd := [name for name in point if name not in self.space]:
@@ -230,7 +234,9 @@ class Study(Settings):
         if "train.epochs" in self.space and self.search.early_stopping != "none":
             raise ValueError("rungs cannot compare trials whose train.epochs differ. Set search.early_stopping: none.")
         if self.search.sampler == "grid" and math.isinf(size(self.space)):
-            raise ValueError("the grid sampler cannot walk a continuous range. Give each such axis as a list.")
+            raise ValueError(
+                "the grid sampler needs a finite `space`. Give each continuous range a `step`, or list its values."
+            )
         return self
 
     def _check_proxy(self) -> None:

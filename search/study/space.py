@@ -28,7 +28,10 @@ class Range(Settings):
         if self.log and self.low <= 0:
             raise ValueError(f"a logarithmic range cannot start at {self.low}. Make low positive.")
         if self.step is not None and (self.log or self.step <= 0):
-            raise ValueError(f"step {self.step} needs to be positive, and a range without log. Or give a list.")
+            raise ValueError(
+                f"step is {self.step}. A step has to be positive, and cannot go with `log: true`. Change the range, "
+                "or give a list of choices."
+            )
         return self
 
     def position(self, value: object) -> float:
@@ -57,14 +60,20 @@ def read_axis(name: str, given: Any, trial: TrialSettings, section: str) -> Axis
         raise InputError(f"{section}: unknown setting {name!r}. {suggest(name, known)}")
     if isinstance(given, list) and given:
         if len(given) > MOST_CHOICES:
-            raise InputError(f"{section}.{name} has {len(given):,} choices. Keep {MOST_CHOICES:,}, or give a range.")
+            raise InputError(
+                f"{section}.{name} has {len(given):,} choices. Keep at most {MOST_CHOICES:,}. Under `space`, you can "
+                "give a range instead."
+            )
         return list({repr(value): value for value in map(typed, given)}.values())
     if section != "space":
         raise InputError(f"{section}.{name} is {given!r}. Give a list of one or more choices.")
     if not isinstance(given, dict | Range):
         raise InputError(f"space.{name} is {given!r}. Give a list of one or more choices, or {{low: …, high: …}}.")
     if name not in known:
-        raise InputError(f"space.{name}: give it a value under `trial` too, whose type the range then takes.")
+        raise InputError(
+            f"space.{name} is a range, but it is not known whether it takes whole numbers. Give {name} a value under "
+            "`trial` too, such as 1 or 1.0."
+        )
     numeric = type(known[name]) in (int, float) or name in ("domains.count", "cls.seed")
     if not numeric or name.startswith("backbone."):
         raise InputError(f"space.{name} cannot be a range. Give a list of choices.")
@@ -76,7 +85,10 @@ def read_axis(name: str, given: Any, trial: TrialSettings, section: str) -> Axis
         raise InputError(f"space.{name} has the step {span.step}, but takes whole numbers. Give a whole step.")
     steps = math.floor((high - low) / step + 1e-9)
     if isinstance(low, float) and steps >= MOST_CHOICES:
-        raise InputError(f"space.{name} has {steps:,} steps of {step}. Keep {MOST_CHOICES:,}, or leave out `step`.")
+        raise InputError(
+            f"space.{name} has {steps:,} steps of {step}, and needs fewer than {MOST_CHOICES:,}. Give a larger "
+            "`step`, or leave it out."
+        )
     return Range(low=low, high=rounded(low + steps * step), step=step)
 
 

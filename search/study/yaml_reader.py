@@ -33,7 +33,10 @@ def parse_yaml(text: str, origin: str) -> Any:
         for event in yaml.parse(text, yaml.SafeLoader):  # before composing, which recurses
             depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
             if depth > MAX_DEPTH:
-                raise InputError(f"{origin} is nested more than {MAX_DEPTH} deep. A study needs five levels.")
+                raise InputError(
+                    f"{origin} is nested more than {MAX_DEPTH} levels deep, and a study needs only five. Check its "
+                    "indentation and brackets."
+                )
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.MarkedYAMLError as error:
         line = (error.problem_mark.line if error.problem_mark else 0) + 1
@@ -64,7 +67,11 @@ class _Builder:
     def build(self, node: yaml.Node, depth: int) -> Any:
         self.values += 1
         if self.values > MAX_VALUES or depth > MAX_DEPTH:
-            raise self._error(node, f"aliases expand past {MAX_VALUES:,} values or {MAX_DEPTH} levels. Use fewer")
+            raise self._error(
+                node,
+                f"with its YAML aliases expanded, the study has more than {MAX_VALUES:,} values or {MAX_DEPTH} "
+                "levels. Use fewer aliases or shorter lists",
+            )
         if not node.tag.startswith("tag:yaml.org,2002:") or "python" in node.tag:
             raise self._error(node, f"the tag {node.tag} is not supported. Write a plain value")
         if isinstance(node, yaml.ScalarNode):

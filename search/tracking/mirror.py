@@ -84,7 +84,12 @@ class Mirror:
                 raise
             if not self._told_of_refusal:
                 reason = self.store.describe(error)
-                log.warning("MLflow refuses trial %d's run (%s). See `cdcls status` for it.", trial.number, reason)
+                log.warning(
+                    "MLflow refuses trial %d's run (%s), so the UI will lack it. `cdcls status` still shows that "
+                    "trial's results.",
+                    trial.number,
+                    reason,
+                )
             self._told_of_refusal = True
 
     def write_artifacts(self, record: Record, write_best: WriteBest) -> None:
@@ -103,7 +108,10 @@ class Mirror:
             try:
                 self.write_artifacts(record, write_best)
             except InputError as error:
-                log.warning("MLflow goes without the best trial's model: %s", error)
+                log.warning(
+                    "The best trial's model was not uploaded to MLflow: %s Once that is fixed, `cdcls ui` uploads it.",
+                    error,
+                )
 
     def register(self, name: str, export: Path, number: int) -> str:
         """Add a trial's export to the model registry, and return its version."""
@@ -111,7 +119,10 @@ class Mirror:
 
     def _run_of(self, number: int) -> str:
         if str(number) not in self._runs:
-            raise InputError(f"MLflow has no run for trial {number}. Use `cdcls export` for its model.")
+            raise InputError(
+                f"MLflow has no run for trial {number}, so its model cannot be stored there. To save it as a folder, "
+                "run `cdcls export` without --register."
+            )
         return self._runs[str(number)][0]
 
     def _find_runs(self) -> None:

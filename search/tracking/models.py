@@ -77,7 +77,10 @@ def register(store: Store, name: str, export: Path, number: int, run_id: str) ->
             _upload_export(store, run, export, number)
         return client.create_model_version(name, f"{run.info.artifact_uri}/{path}", run_id).version
     except MlflowException as error:
-        raise InputError(f"The model cannot be registered as {name!r}: {store.redacted(error)}") from None
+        raise InputError(
+            f"The model was exported, but cannot be registered as {name!r} ({store.redacted(error)}). Check the name "
+            "after --register, and your access to MLflow's registry."
+        ) from None
 
 
 def _upload_export(store: Store, run: "Run", export: Path, number: int) -> None:

@@ -58,7 +58,11 @@ def serve(view: View, listener: socket.socket) -> None:
     if is_database(view.store.registry):
         os.environ[REGISTRY_STORE_URI_ENV_VAR] = view.store.registry
     elif view.store.registry != view.store.uri:
-        log.warning("This UI cannot register models at %s. Use `cdcls export --register` for that.", REGISTRY)
+        log.warning(
+            "This UI cannot register models in the registry that %s names. Use `cdcls export --register NAME` for "
+            "that.",
+            REGISTRY,
+        )
     front = Path(str(app.static_folder), "index.html").read_text()
     app.view_functions["serve"] = lambda: front.replace("</head>", f"{_OPENING.render(view=view)}</head>")
     config = uvicorn.Config(application, lifespan="off", log_level="critical", timeout_graceful_shutdown=1)

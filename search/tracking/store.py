@@ -102,7 +102,8 @@ class Store:
                 if (path := Path(f"{self.database}{suffix}")).exists():
                     path.rename(f"{aside}{suffix}")
             log.warning(
-                "%s is damaged (%s), and is now %s. The runs are rebuilt from the record; register any models again.",
+                "%s is damaged (%s), and was renamed to %s. MLflow's runs are rebuilt from the study's folder. If "
+                "you had registered models, register them again.",
                 self.database,
                 damage,
                 aside.name,

@@ -75,7 +75,8 @@ def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
         except Exception as error:  # the client passes on its HTTP and database libraries' errors
             if has_driver(folder):  # it has cleared away the files that we were writing
                 raise StudyInUseError(folder) from None
-            raise OSError(store.redacted(f"MLflow at {store.uri} cannot be written to: {error}")) from None
+            problem = store.redacted(f"MLflow at {store.uri} cannot be written to ({error}).")
+            raise OSError(f"{problem} Check that it can be reached and that you may write to it.") from None
 
 
 @contextmanager

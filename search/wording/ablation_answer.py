@@ -14,7 +14,7 @@ def ablation_answer(record: Record, verdict: Verdict, seeds: str) -> list[str]:
     names = Names({arm: _arm_text(study, arm) for arm in study.arms})
     sentences = _best_arm_sentences(record, verdict, names)
 
-    corrected = ", and widened the intervals for their number" if len(overall) > 1 else ""
+    corrected = ", and widened the intervals to correct for multiple comparisons" if len(overall) > 1 else ""
     sentences.append(f"The study made {counted(len(overall), 'comparison')} with {seeds} an arm{corrected}.")
     for outcome in ("better", "worse"):
         decided = [each for each in overall if each.verdict == outcome]

@@ -36,8 +36,8 @@ def certainty_sentence(comparison: Comparison) -> str:
 def coverage_text(verdict: Verdict | None) -> str:
     """The sources of variation that a verdict's intervals account for."""
     if verdict and verdict.varies_seeds:
-        return "training seeds and the finite pool of images"
-    return "the finite pool of images"
+        return "the variation between training seeds and between samples of images"
+    return "the variation between samples of images"
 
 
 def uneven_sentences(trials: list[Trial]) -> list[str]:

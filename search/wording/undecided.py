@@ -11,10 +11,13 @@ _OUT_OF_REACH = 100  # times the images, or seeds
 def outlook(comparison: Comparison, verdict: Verdict) -> str:
     low, high = comparison.low, comparison.high
     if low == high:
-        return "The two label every query alike."
+        return "Both give every query the same label."
     seeds = max(len(verdict.groups[side]) for side in (comparison.name, comparison.against))
     gain, loss = (math.ceil(100 * bound) / 100 for bound in (high, -low))
-    return f"That rules out a gain above {gain:.2f} and a loss above {loss:.2f}. {_what_settles(comparison, seeds)}"
+    return (
+        f"That rules out a gain of more than {gain:.2f} points and a loss of more than {loss:.2f}. "
+        f"{_what_settles(comparison, seeds)}"
+    )
 
 
 def seeds_to_settle(comparison: Comparison, seeds: int) -> int | None:

@@ -62,7 +62,7 @@ def test_without_any_locks_the_lease_refuses_a_second_driver(tmp_path, monkeypat
 def test_a_driver_with_a_successor_leaves_the_successors_lease(tmp_path):
     with driver_lock(tmp_path):
         leave_lease(tmp_path, "elsewhere")
-        with pytest.raises(OSError, match="no longer this driver's"):
+        with pytest.raises(OSError, match="another cdcls command took it over"):
             lock.confirm_lease(tmp_path)
     assert has_driver(tmp_path)
 
@@ -105,5 +105,5 @@ def test_on_a_file_system_whose_locks_stay_on_one_node(hosts, toys, tmp_path):
     assert "Waiting up to" in second.run(search, environment=environment)
     finished = {path: path.read_bytes() for path in disk.rglob("*") if path.is_file() and "mlflow" not in path.parts}
     driver.send_signal(signal.SIGCONT)  # to nsenter, which stopped with its child and now wakes it
-    assert driver.wait(120) == 1 and "no longer this driver's" in (tmp_path / "log").read_text()
+    assert driver.wait(120) == 1 and "another cdcls command took it over" in (tmp_path / "log").read_text()
     assert {path: path.read_bytes() for path in finished} == finished and "finished" in state()

@@ -36,7 +36,7 @@ def test_a_node_is_checked_for_the_code_the_folder_the_weights_and_the_data(toys
     shutil.rmtree(tmp_path / "far/class0")
     assert "other images" in problem()
 
-    with pytest.raises(InputError, match="but a copy"):
+    with pytest.raises(InputError, match="only a copy"):
         Worker(out, "another launch")
     shutil.rmtree(out / "backbones")
     with pytest.raises(InputError, match="safetensors is missing"):

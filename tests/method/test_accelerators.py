@@ -114,7 +114,7 @@ def test_a_long_training_is_compiled_if_it_can_be(trainer, monkeypatch, caplog, 
     ours, plain = trainer({"train.epochs": 1000}, device="cuda"), trainer(device="cuda")
     torch.testing.assert_close(gradients_of_two_epochs(ours), gradients_of_two_epochs(plain), rtol=1e-3, atol=1e-3)
     assert ours.graph_step.graph and not plain.graph_step.compiles
-    assert ours.graph_step.compiles != broken and ("goes on without it" in caplog.text) == broken
+    assert ours.graph_step.compiles != broken and ("goes on more slowly without it" in caplog.text) == broken
 
 
 @pytest.mark.slow

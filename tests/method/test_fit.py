@@ -187,7 +187,7 @@ def test_misuse_is_named(toys, fitted, tmp_path):
         (["predict", fitted.model, fitted.paths[0], "--views", "flip"], "fitted at 16 px"),
         (["predict", fitted.model, fitted.paths[0], "--method", "transductive"], "Leave out --method"),
         (["evaluate", fitted.model, "--data", toys.near], "no example of: 'class0'"),
-        (["evaluate", fitted.model, "--data", toys.near, "--shot", 1], "draws no episodes"),
+        (["evaluate", fitted.model, "--data", toys.near, "--shot", 1], "uses no episodes"),
         (["export", fitted.model, "--out", tmp_path / "timm", "--format", "timm"], "cannot hold a fitted classifier"),
         (["fit", toys.near, "--out", fitted.model], "Replace it with --force"),
         (["fit", toys.near, "--out", toys.far, "--force"], "not an empty folder"),
@@ -221,7 +221,7 @@ def test_a_transductive_export_labels_images_on_their_own_unless_the_call_asks(t
     export.save(tmp_path)
     one_class, support = toys.near / "class0", ["--support", toys.near]
     ended = cli("predict", tmp_path, one_class, *support)
-    assert ended.out == cli("predict", toys.backbone, one_class, *support).out and "Using prototypes" in ended.err
+    assert ended.out == cli("predict", toys.backbone, one_class, *support).out and "prototypes are used" in ended.err
     assert cli("predict", tmp_path, one_class, *support, "--method", "transductive").out != ended.out
     assert cli("evaluate", tmp_path, "--data", toys.near, *support, "--json").json()["method"] == "prototypes"
     paths = sorted(toys.near.glob("*/*"))
@@ -306,7 +306,7 @@ def test_past_its_limits_fit_refuses_before_it_embeds(toys, tmp_path, monkeypatc
     for limit, value, message in [
         ("MOST_IMAGES", 47, "has 48 images, and fit takes at most 47"),
         ("MOST_CLASSES", 3, "has 4 classes, and fit takes at most 3"),
-        ("MOST_FEATURE_BYTES", piece_bytes - 1, "Read fewer with --blocks"),
+        ("MOST_FEATURE_BYTES", piece_bytes - 1, "as with --blocks last"),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(limits, limit, value)
@@ -314,7 +314,7 @@ def test_past_its_limits_fit_refuses_before_it_embeds(toys, tmp_path, monkeypatc
         assert message in said and "Embedding" not in said
     monkeypatch.setattr(limits, "MOST_FEATURE_BYTES", 4 * piece_bytes)
     ended = cli(*fit)
-    assert "Not trying the blocks" in ended.err and "on blocks last " in ended.out
+    assert "Not trying --blocks" in ended.err and "features --blocks last " in ended.out
 
 
 @pytest.mark.slow

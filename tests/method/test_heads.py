@@ -94,5 +94,5 @@ def test_a_transductive_result_comes_with_its_uneven_twin(toys):
     transductive = [*evaluate, "--method", "transductive"]
     both, uneven = cli(*transductive, "--json").json(), cli(*transductive, "--balance", "dirichlet", "--json").json()
     assert both["uneven"]["accuracy"] == uneven["accuracy"] != both["accuracy"]
-    assert f"On uneven ones it has {uneven['accuracy']:.2f}%" in cli(*transductive).out
+    assert f"dirichlet), its accuracy is {uneven['accuracy']:.2f}%" in cli(*transductive).out
     assert "uneven" not in uneven and "uneven" not in cli(*evaluate, "--json").json()

@@ -169,4 +169,4 @@ def test_a_study_is_priced_without_its_gpus_and_its_data(tmp_path, monkeypatch):
 
     refusal = cli(*paper, status=2).err
     assert refusal.count("does not exist. Get it from") == 5 and "Data_Entry_2017.csv" in refusal
-    assert "only price a study" in cli(*paper[:-1], "--gpus", 8, status=2).err
+    assert "only estimate a study's time" in cli(*paper[:-1], "--gpus", 8, status=2).err

@@ -134,12 +134,12 @@ def test_failures_in_a_row_stop_a_study_at_any_point_but_not_for_good(toys, tmp_
 def test_a_failed_test_is_tried_again(toys, tmp_path):
     study, out = write_study(tmp_path / "s.yaml", toys, {"search.trials": 0}, space={}), tmp_path / "out"
     with scoring(lambda job: None if (job.part, job.trial) == ("test", 1) else 50):
-        assert "The same command tries it again" in " ".join(cautions(run_here(study, out)))
+        assert "again to retry it" in " ".join(cautions(run_here(study, out)))
     with scoring(lambda job: 50):
         record = run_here(study, out)
     (verdict,) = record.manifest.verdicts
     assert {each.against for each in verdict.comparisons} == {"paper", "untrained"}
-    assert "tries it again" not in " ".join(cautions(record))
+    assert "retry it" not in " ".join(cautions(record))
 
 
 @pytest.mark.slow

@@ -80,7 +80,7 @@ def test_keep_best_leaves_the_winner_alone_and_the_study_can_go_on(toys, tmp_pat
     assert list(out.glob("attempts/*/*.safetensors")) == [record.weights_of(kind_of(record).best_trial())]
     assert (record.trials, record.manifest.verdicts) == (kept_all.trials, kept_all.manifest.verdicts)
     search.export(out, tmp_path / "model")
-    with pytest.raises(InputError, match=r"`keep: best`, only the winner keeps its own.*\n.*cdcls train"):
+    with pytest.raises(InputError, match=r"`keep: best` keeps only the winner's.*\n.*cdcls train"):
         search.export(out, tmp_path / "baseline", trial=0)
 
     record = run_here(study, out, "keep=best", "search.trials=2", "space.domains.count=[2, 3]")

@@ -65,7 +65,7 @@ def test_a_resume_after_the_code_changed_is_refused_until_it_is_accepted(study, 
 def test_code_that_no_trial_has_run_may_change_but_not_during_a_launch(study, tmp_path):
     coordinator, worker = launch_here(study, tmp_path / "out")
     (tmp_path / "my_constants.py").write_text("FACTOR = 2")
-    with pytest.raises(InputError, match="my_method:Dim is not what the launch started with"):
+    with pytest.raises(InputError, match="my_method:Dim on this node differs"):
         worker.check_code(coordinator.manifest.study.trial.own_code())
     assert not run_here(study, tmp_path / "out").manifest.accepted_changes
 
@@ -91,7 +91,7 @@ def test_no_method_leaks_into_the_controls(study):
         ("trial.methods.dim.class=my_method:Dimm", "methods.dim.class: my_method:Dimm cannot be imported"),
         ("trial.methods.dim.class=os:system", "not a subclass of cdcls.Method"),
         ("trial.methods.dim.options.strenght=1", "unexpected keyword argument 'strenght'"),
-        ("space.methods.dim.options.strength={low: 0, high: 1}", "give it a value under `trial` too"),
+        ("space.methods.dim.options.strength={low: 0, high: 1}", "a value under `trial` too"),
         ("trial.adapt.method=prototype", "Did you mean 'prototypes'"),
         ("trial.adapt.method=my_method:Dim", "not a subclass of cdcls.Head"),
         ("trial.adapt.method=cdcls:Head", "abstract method"),

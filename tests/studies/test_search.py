@@ -252,7 +252,7 @@ def test_nan_and_bugs_fail_their_trial_and_the_search_goes_on(toys, tmp_path):
 
 def test_trials_that_need_a_failed_baseline_fail_with_its_reason(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys, {"trial.train.lr": 1e30}, space={"domains.count": [2]})
-    with pytest.raises(search.StudyFailed, match=r"clusters of trial 0: .*NaN"):
+    with pytest.raises(search.StudyFailed, match=r"baseline, trial 0, which did not finish: .*NaN"):
         run_here(study, tmp_path / "out", "search.trials=1")
 
 
@@ -321,5 +321,5 @@ def test_a_study_whose_first_trials_all_fail_stops_and_resumes_once_mended(toys,
 def test_the_time_budget_stops_cleanly(toys, tmp_path):
     study = write_study(tmp_path / "study.yaml", toys, {"search.time": "2s", "trial.train.epochs": 10_000})
     ended = cli("train", study, "--out", tmp_path / "out", "--json")
-    assert "Stopped at search.time" in ended.err and ended.json()["state"] == "interrupted"
+    assert "has run for search.time" in ended.err and ended.json()["state"] == "interrupted"
     assert "RUNNING" not in {run.info.status for run in mlflow_runs(tmp_path / "out")[2]}

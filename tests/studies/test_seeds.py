@@ -97,5 +97,5 @@ def test_an_open_verdict_says_what_is_ruled_out_and_what_would_settle_it(differe
     sides = {"name": "a", "against": "b", "target": None, "verdict": "", "level": 0.95, "episode_ci95": 0}
     comparison = Comparison(**sides, difference=difference, low=-4, high=9, images_error=images, seeds_error=seeds)
     verdict = Verdict(basis="", time=0, winner="a", groups={"a": [0, 1, 2], "b": [3]}, pairs=[])
-    assert "a gain above 9.00 and a loss above 4.00" in outlook(comparison, verdict)
+    assert "a gain of more than 9.00 points and a loss of more than 4.00" in outlook(comparison, verdict)
     assert advice in outlook(comparison, verdict)

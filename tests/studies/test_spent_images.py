@@ -105,7 +105,7 @@ def test_another_seed_does_not_turn_selection_images_into_test_images(toys, firs
     ended = cli(*command, "--set", "evaluation.seed=1", "--out", tmp_path / "out")
     record = Record.open(tmp_path / "out")
     assert images_of(record, "test") == images_of(first, "test") and cautioned_test_images(record) == 0
-    assert "out of the test that trained or chose the model" in ended.err
+    assert "from the test images to the selection images" in ended.err
 
     best = kind_of(record).best_trial()  # the worker tested on those images too
     search.export(record.folder, tmp_path / "again")
@@ -127,7 +127,7 @@ def test_a_target_that_holds_the_sources_images_gets_a_caution(toys, first, tmp_
     )
     assert cautioned_test_images(record) == len(images_of(record, "test")) > 0
     (caution,) = cli("evaluate", first.folder.parent / "export", "--data", renamed, "--json").json()["cautions"]
-    assert f"{len(images_in(renamed))} images helped to choose this model, or to train it" in caution
+    assert f"{len(images_in(renamed))} images helped to choose or train this model" in caution
 
 
 @pytest.mark.slow
@@ -141,7 +141,7 @@ def test_a_study_keeps_its_split_when_its_origin_is_gone(first, tmp_path):
         assert cli("train", out, "--test", "--out", folder, "--json").json()["cautions"] == []
         assert images_of(Record.open(folder), "test") == expected
     (caution,) = cli("train", tmp_path / "best.yaml", "--out", tmp_path / "orphan", "--json").json()["cautions"]
-    assert "chose these settings but was not found" in caution
+    assert "was not found, so the images that chose these settings" in caution
 
     (out / "images.npz").unlink()
     assert "images.npz is missing" in cli("train", out, "--out", out, status=2).err

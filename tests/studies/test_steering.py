@@ -56,7 +56,7 @@ def test_steps_and_conditions_shape_the_space(toys, tmp_path, sampler):
         ("search.first=[{train.lr: 1}]", "train.lr, which is no axis"),
         ("search.first=[{cls.block: 0}]", "search.first: cls.block is 0"),
         ("space.cls.block={low: 1, high: 3, step: 0.5}", "takes whole numbers"),
-        ("space.train.lr={low: 1, high: 3, step: 1, log: true}", "a range without log"),
+        ("space.train.lr={low: 1, high: 3, step: 1, log: true}", "cannot go with `log: true`"),
         ("space.cls.block={choices: [2], when: {cls.int: [random]}}", "Did you mean 'cls.init'"),
         ("space.cls.block={choices: [2], when: {cls.init: [rnadom]}}", "rnadom"),
         ("space.cls.block={choices: [2], when: {cls.block: [1]}}", "List cls.block before it"),

@@ -77,7 +77,7 @@ def test_missing_gpus_are_refused_or_waited_for_until_the_time_is_up(cluster, to
     planned = cli(*command, "--dry-run").out
     assert re.search(r"\) +1 +0 +not checked", planned) and "on this machine's" in planned
     ended = cli(*command, "--json")
-    assert "Waiting for a node with 1 CPU and 0.5 GPUs" in ended.err and "Stopped at search.time" in ended.err
+    assert "Waiting for a node with 1 CPU and 0.5 GPUs" in ended.err and "has run for search.time" in ended.err
     assert (ended.json()["state"], ended.json()["trials"]) == ("interrupted", [])
 
 
@@ -119,7 +119,7 @@ def test_trials_share_gpus_on_nodes_that_come_late_are_unfit_or_die(cluster, toy
 
     cluster.remove_node(other)
     refused = cli("search", study, "--out", tmp_path / "second", "--address", cluster.address, status=2).err
-    assert f"({stale.node_id[:8]}): its cdcls is other code" in refused and not is_study(tmp_path / "second")
+    assert f"({stale.node_id[:8]}): its cdcls (checksum" in refused and not is_study(tmp_path / "second")
 
 
 def test_an_address_without_a_cluster_is_refused_at_once(toys, tmp_path):

@@ -215,9 +215,9 @@ def _read_rows(table: LabelTable, spec: DataSpec) -> tuple[list[Listed], list[st
             listed.append(Listed(path, label, cells.get("group") or None, f"line {line}", cells.get("split")))
     kept, reasons = len(listed) + len(problems), (f"{count:,} {reason}" for reason, count in dropped.most_common())
     note = (
-        f"Kept {kept:,} of {counted(kept + dropped.total(), 'row')}, whose only finding is one of the benchmark's "
-        f"seven, and dropped {dropped.total():,}: {first_few(reasons, 12)}. "
-        "To read every row, use --label-column 'Finding Labels'."
+        f"The ChestX benchmark uses only images with a single finding, out of seven. Kept {kept:,} of "
+        f"{counted(kept + dropped.total(), 'row')}, and dropped {dropped.total():,}: {first_few(reasons, 12)}. To "
+        "read every row, use --label-column 'Finding Labels'."
     )
     return listed, problems, [note] if dropped else []
 
