@@ -1,4 +1,4 @@
-"""The device: choosing it and its precision, and feeding it."""
+"""The device: choosing it and its precision, copying batches to it, and telling when its memory has run out."""
 
 import ctypes
 import os

@@ -10,7 +10,7 @@ from safetensors.numpy import save_file
 from search.record import EpochResult, EvalResult
 from search.record.arrays import outcome_key, write_arrays
 from search.runner.worker import Worker
-from search.schedule.jobs import Evaluated, Failed, Scored, Trained
+from search.schedule.jobs import EpochScored, Evaluated, Failed, Trained
 
 
 def work(job, manifest, score, at_rungs=None):
@@ -21,7 +21,7 @@ def work(job, manifest, score, at_rungs=None):
     (folder / job.attempt).mkdir(parents=True)
     for epoch in range(job.training.epoch + 1, job.settings.train.epochs + 1):
         if job.scores(epoch - 1):
-            yield Scored(score=at_rungs or score)
+            yield EpochScored(score=at_rungs or score)
         files = {kind: f"{job.attempt}/{kind}-{epoch}.safetensors" for kind in ("weights", "optimizer")}
         for name in files.values():
             save_file({"classifier": np.random.default_rng(0).random((manifest.classes, 2))}, folder / name)

@@ -1,4 +1,4 @@
-"""The mathematics of the analyses."""
+"""Linear CKA over channels, a low-pass filter, and the cosines between a token and the patches."""
 
 import math
 

@@ -47,7 +47,7 @@ def usable_classes(
         )
     small = first_few(f"{dataset.classes[label]} ({counts[label]})" for label in np.flatnonzero(too_small))
     where = " in each half (selection and test; groups and identical images stay together)" if halved else ""
-    remedies = [fitting_episodes(counts[usable | too_small], evaluation)]
+    remedies = [feasible_episodes_text(counts[usable | too_small], evaluation)]
     if usable.sum() >= 2:
         way_too = f", and use --way {usable.sum()} (`evaluation.way`)" if usable.sum() < evaluation.way else ""
         remedies.append(f"Leave them out with --skip-small-classes (in a study, `skip_small_classes: true`){way_too}.")
@@ -57,7 +57,7 @@ def usable_classes(
     )
 
 
-def fitting_episodes(counts: np.ndarray, evaluation: EvaluationSettings) -> str:
+def feasible_episodes_text(counts: np.ndarray, evaluation: EvaluationSettings) -> str:
     """A sentence that gives the episodes nearest to the wanted ones that all classes can fill."""
     smallest = int(counts.min())
     if smallest < 2 or len(counts) < 2:

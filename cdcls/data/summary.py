@@ -7,7 +7,7 @@ import numpy as np
 
 from cdcls.data.copies import survey_near_copies
 from cdcls.data.dataset import Dataset
-from cdcls.data.halving import fitting_episodes, halve, usable_classes
+from cdcls.data.halving import feasible_episodes_text, halve, usable_classes
 from cdcls.data.published_counts import compare_with_published
 from cdcls.errors import InputError, counted, first_few
 from cdcls.settings import BackboneSettings, EvaluationSettings
@@ -44,8 +44,8 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
     else:
         selects = halve(dataset.labels, dataset.units, evaluation.seed)
         halves = [np.bincount(dataset.labels[side], minlength=len(counts)) for side in (selects, ~selects)]
-        episodes["all"] = fitting_episodes(halves[0] + halves[1], evaluation)
-        episodes["split"] = fitting_episodes(np.minimum(*halves), evaluation)
+        episodes["all"] = feasible_episodes_text(halves[0] + halves[1], evaluation)
+        episodes["split"] = feasible_episodes_text(np.minimum(*halves), evaluation)
         try:  # fewer classes than the default way is nothing to fix
             way = min(evaluation.way, len(counts))
             usable_classes(dataset, [np.arange(len(dataset))], evaluation.replace({"way": way}))

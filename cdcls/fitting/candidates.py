@@ -12,7 +12,7 @@ from cdcls.settings import AdaptSettings, FeatureSettings
 
 Pieces: TypeAlias = tuple[Piece, ...]
 
-HEADS = [("ridge", 0.3), ("ridge", 1), ("ridge", 3), ("ridge", 0.1), ("logistic", 0.3)]
+HEADS_AND_PENALTIES = [("ridge", 0.3), ("ridge", 1), ("ridge", 3), ("ridge", 0.1), ("logistic", 0.3)]
 _FEATURES: list[dict[str, Any]] = [
     *({"blocks": blocks, "parts": ["cls", "mean", "std"]} for blocks in ("all", "spread", "last4", "last")),
     {"blocks": "last", "parts": ["cls"]},

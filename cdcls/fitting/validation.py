@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cdcls.adapt.linear import CentredSupport
 from cdcls.fitting.calibration import calibrated_brier, calibration_factor
-from cdcls.fitting.candidates import HEADS, Candidate, Pieces
+from cdcls.fitting.candidates import HEADS_AND_PENALTIES, Candidate, Pieces
 from cdcls.fitting.embedded import Embedded
 from cdcls.fitting.folds import assign_folds, thinned, to_choose_on
 from cdcls.progress import progress
@@ -39,8 +39,8 @@ class Chooser:
     def choice(self, *without: int) -> Candidate:
         """The best candidate without some folds. The features are chosen first, and then the head and its penalty."""
         loss = cache(partial(self._loss, frozenset(without)))
-        probed = min((Candidate(pieces, *HEADS[0]) for pieces in self.coordinates), key=loss)
-        return min((Candidate(probed.pieces, *head) for head in HEADS), key=loss)
+        probed = min((Candidate(pieces, *HEADS_AND_PENALTIES[0]) for pieces in self.coordinates), key=loss)
+        return min((Candidate(probed.pieces, *head) for head in HEADS_AND_PENALTIES), key=loss)
 
     def _loss(self, without: frozenset[int], candidate: Candidate) -> float:
         inner = sorted(set(self.folds.tolist()) - without)

@@ -1,4 +1,4 @@
-"""An export for other programs: MLflow, stock timm, and ONNX."""
+"""Writing an export in each format: our own, which MLflow loads too, stock timm's, and ONNX."""
 
 import importlib.util
 import json

@@ -1,4 +1,4 @@
-"""The commands that run a study."""
+"""The commands that run a study (`search`, `ablate`, `train`), give up a trial, and list the shipped studies."""
 
 import logging
 import shlex
@@ -85,12 +85,12 @@ def ablate(
             f"{study}."
         )
     if study and from_folder:
-        loaded = requested_study(study, out, overrides or (), read_manifest(from_folder).study).taken_from(from_folder)
+        loaded = requested_study(study, out, overrides, read_manifest(from_folder).study).taken_from(from_folder)
     elif study:
-        loaded = requested_study(study, out, overrides or ())
+        loaded = requested_study(study, out, overrides)
     elif from_folder:
         explaining = explaining_study(Record.open(from_folder), trial, read_manifest(out) if is_study(out) else None)
-        loaded = override(explaining, overrides or (), str(from_folder))
+        loaded = override(explaining, overrides, str(from_folder))
     else:
         raise InputError("Name an ablation (`cdcls spaces` lists them), or a search to explain with --from.")
     _require_command(loaded, study or str(from_folder), "ablate")
@@ -150,7 +150,8 @@ def spaces(
     as_json: Json = False,
 ) -> None:
     """List the shipped studies, or print one."""
-    from search.study import shipped_studies
+    from search.kinds import kind_in_file
+    from search.study import load_study, shipped_studies
     from search.study.yaml_reader import read_yaml
 
     shipped = shipped_studies()
@@ -163,7 +164,8 @@ def spaces(
         print(shipped[name].read_text("utf-8"), end="")
     else:
         rows = [
-            [key, "ablate" if "arms" in study else "search", study["description"]] for key, study in contents.items()
+            [key, kind_in_file(load_study(str(shipped[key]))).command, each["description"]]
+            for key, each in contents.items()
         ]
         print(text_table(["name", "command", ""], sorted(rows, key=lambda row: row[1] != "search")))
 

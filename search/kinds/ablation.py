@@ -2,14 +2,13 @@
 
 import logging
 from collections.abc import Set
-from dataclasses import replace
 from typing import Any
 
 from cdcls.errors import InputError, counted
 from cdcls.settings import Part, TrialSettings
 from search.design.requests import TrialRequest, reseeded, tuning_grid
-from search.design.work import Work, work_of
-from search.kinds.base import Groups, Pair, StudyKind
+from search.design.work import Work
+from search.kinds.base import Candidates, Pair, StudyKind
 from search.record import Record, Trial, ranking
 from search.study import Study
 from search.wording.ablation_answer import ablation_answer
@@ -72,7 +71,7 @@ class Ablation(StudyKind):
         seeds = reseeded(self.manifest, settings, 0, count)
         return [TrialRequest(name, "arm", each, params=params, tune=tune) for each in seeds]
 
-    def candidates(self) -> Groups:
+    def candidates(self) -> Candidates:
         """Each arm of the study as it is now, with the seeds that it asks for."""
         trials, groups = ranking.trials_of_kind(self.record, "arm"), {}
         for name, arm in self.study.arms.items():
@@ -93,12 +92,9 @@ class Ablation(StudyKind):
         return self._arm_seeds(first.name, count)
 
     def stages(self, seeds: int) -> dict[str, Work]:
-        requests = self._seed_by_seed(seeds)
-        already_tuned = [replace(request, tune={}) for request in requests]
-        test = work_of(self.manifest, already_tuned, "test", train=False)
-        return {"arms": self._work_with_baselines(requests), "test": test}
+        return self._stages_of(self._seed_by_seed(seeds))
 
-    def pairs_to_compare(self, groups: Groups, winner: str | None) -> list[Pair]:
+    def pairs_to_compare(self, groups: Candidates, winner: str | None) -> list[Pair]:
         return self.study.pairs()
 
     def verdict_inputs(self) -> list[Any]:
@@ -132,5 +128,5 @@ class Ablation(StudyKind):
     def design_lines(self) -> list[str]:
         return [f"Arms:       {', '.join(self.study.arms)}; {seeds_text(self.least_seeds, self.most_seeds)} each"]
 
-    def _reported(self) -> Groups:
+    def _reported(self) -> Candidates:
         return self.candidates()  # also before the verdict, with the arms that an earlier one tested

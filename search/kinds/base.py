@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Set
+from dataclasses import replace
 from typing import Any, ClassVar
 
 from cdcls.digests import digest
@@ -15,7 +16,7 @@ from search.record.entries import TrialKind
 from search.study import Study
 from search.wording.next_steps import NextStep
 
-Groups = dict[str, list[Trial]]  # an arm's or a finalist's name → its trials, one per seed
+Candidates = dict[str, list[Trial]]  # an arm's or a finalist's name → its trials, one per seed
 Pair = tuple[str, str]  # the name of a group, and of the group that it is compared against
 
 KINDS: dict[str, type["StudyKind"]] = {}  # every subclass, by its `name`
@@ -43,6 +44,7 @@ class StudyKind(ABC):
     """If true, the intervals are widened for their number (Bonferroni)."""
 
     def __init_subclass__(cls) -> None:
+        assert "name" in vars(cls), f"{cls.__name__} needs a `name` of its own."
         KINDS[cls.name] = cls
 
     def __init__(self, record: Record) -> None:
@@ -125,7 +127,7 @@ class StudyKind(ABC):
         return baseline_settings(fixed).replace({"train.objective": "classifier", "train.epochs": epochs})
 
     @abstractmethod
-    def candidates(self) -> Groups:
+    def candidates(self) -> Candidates:
         """The groups that compete to win, by their trials' name. A resume drops unfinished arms that are in none."""
 
     @property
@@ -156,12 +158,17 @@ class StudyKind(ABC):
 
     def stages(self, seeds: int) -> dict[str, Work]:
         """The expected work of each stage, if every candidate gets so many seeds."""
-        return {"arms": self._work_with_baselines(self.opening_trials())}
+        return self._stages_of(self.opening_trials())
 
-    def _work_with_baselines(self, requests: list[TrialRequest]) -> Work:
+    def _stages_of(self, requests: list[TrialRequest]) -> dict[str, Work]:
+        """The work of training these trials and the baselines that they need, and of testing them."""
         clustered = [each.settings for each in requests if each.settings.clusters_needed(self.manifest.classes)]
         baselines = [TrialRequest("", "control", self.clustering_baseline(settings)) for settings in clustered]
-        return work_of(self.manifest, requests + baselines, "select")
+        stages = {"arms": work_of(self.manifest, requests + baselines, "select")}
+        if self.needs_verdict:
+            already_tuned = [replace(request, tune={}) for request in requests]
+            stages["test"] = work_of(self.manifest, already_tuned, "test", train=False)
+        return stages
 
     # The verdict.
 
@@ -169,11 +176,11 @@ class StudyKind(ABC):
     def needs_verdict(self) -> bool:
         return True
 
-    def groups_to_test(self) -> Groups:
+    def candidates_to_test(self) -> Candidates:
         """The groups that are scored on the test images. The best of them on the selection images wins."""
         return self.candidates()
 
-    def pairs_to_compare(self, groups: Groups, winner: str | None) -> list[Pair]:
+    def pairs_to_compare(self, groups: Candidates, winner: str | None) -> list[Pair]:
         """The groups whose difference on the test images gets an interval."""
         return []
 
@@ -251,12 +258,12 @@ class StudyKind(ABC):
         """The settings that tell its trials apart, beside their names."""
         return ["train.seed"]
 
-    def tested_groups(self) -> Groups:
+    def tested_groups(self) -> Candidates:
         """Each group's trials that have a test score so far."""
         groups = {name: [each for each in seeds if "test" in each.results] for name, seeds in self._reported().items()}
         return {name: seeds for name, seeds in groups.items() if seeds}
 
-    def _reported(self) -> Groups:
+    def _reported(self) -> Candidates:
         verdict = self.current_verdict()
         groups = verdict.groups if verdict else {}
         return {name: [self.record.trials[number] for number in numbers] for name, numbers in groups.items()}

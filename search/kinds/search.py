@@ -13,7 +13,7 @@ from search.design.controls import controls
 from search.design.keys import identity
 from search.design.requests import FRESH_SEEDS, TrialRequest, reseeded, tuning_grid
 from search.design.work import Work, typical_trial, work_at_rungs, work_of, work_on_one_model, work_with_pruning
-from search.kinds.base import Groups, Pair, StudyKind
+from search.kinds.base import Candidates, Pair, StudyKind
 from search.record import Record, Trial, ranking
 from search.record.entries import UNTUNED_CONTROLS
 from search.study import Study
@@ -143,7 +143,7 @@ class Search(StudyKind):
     def _searched(self) -> list[Trial]:
         return ranking.trials_of_kind(self.record, "search")
 
-    def candidates(self) -> Groups:
+    def candidates(self) -> Candidates:
         return {trial.name: ranking.seeds_of(self.record, trial) for trial in self._finalists()}
 
     @property
@@ -191,7 +191,7 @@ class Search(StudyKind):
         stages["test"] = sum((work_of(manifest, group, "test", train=False) for group in groups), Work())
         return stages
 
-    def groups_to_test(self) -> Groups:
+    def candidates_to_test(self) -> Candidates:
         """The controls, and the best searched finalist whether it wins or not."""
         groups, of_controls = self.candidates(), ranking.trials_of_kind(self.record, "control")
         if ranking.best_group(groups) is None:  # there was no confirmation, or it failed
@@ -200,7 +200,7 @@ class Search(StudyKind):
         tested = {ranking.best_searched(self.record, groups), *(control.name for control in of_controls)}
         return {name: trials for name, trials in groups.items() if name in tested}
 
-    def pairs_to_compare(self, groups: Groups, winner: str | None) -> list[Pair]:
+    def pairs_to_compare(self, groups: Candidates, winner: str | None) -> list[Pair]:
         if winner is None:
             return []
         names = [control.name for control in ranking.trials_of_kind(self.record, "control")]
@@ -214,7 +214,7 @@ class Search(StudyKind):
         return pairs
 
     def _best_so_far(self) -> list[Trial]:
-        return ranking.ranked(ranking.trials_of_kind(self.record, "control") + self._searched())[:1]
+        return ranking.ranked_with_controls(self.record)[:1]
 
     def answer(self) -> list[str]:
         best = self.best_trial()

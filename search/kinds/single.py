@@ -1,7 +1,7 @@
 """A single training with the study's fixed settings: `cdcls train`."""
 
 from search.design.requests import TrialRequest, tuning_grid
-from search.kinds.base import Groups, StudyKind
+from search.kinds.base import Candidates, StudyKind
 from search.record import Record, ranking
 from search.study import Study
 from search.wording.labels import settings_text
@@ -29,7 +29,7 @@ class SingleTraining(StudyKind):
         fits = count and len(given) == self.manifest.classes and set(given) == set(range(count))
         return given if fits else None
 
-    def candidates(self) -> Groups:
+    def candidates(self) -> Candidates:
         return {"trial": ranking.trials_of_kind(self.record, "arm")[-1:]}
 
     @property

@@ -9,6 +9,7 @@ import numpy as np
 from cdcls.data import BUILTIN_PREFIX, Dataset, DataSpec, open_dataset
 from cdcls.data.benchmark_sets import benchmark_set
 from cdcls.data.copies import survey_near_copies
+from cdcls.data.fetch import DATASETS as DOWNLOADS
 from cdcls.data.published_counts import seen_in_pretraining
 from cdcls.digests import digest
 from cdcls.errors import InputError, counted, first_few
@@ -46,6 +47,8 @@ def refuse_missing_data(specs: list[DataSpec]) -> None:
     for spec in filter(is_missing, specs):
         if known := benchmark_set(spec.path):
             lines.append(f"{spec.path} does not exist. Get it from {known.origin}. It should hold {known.form}.")
+        elif (name := os.path.basename(spec.path).lower()) in DOWNLOADS:
+            lines.append(f"{spec.path} does not exist. Run `cdcls data fetch {name}`.")
         else:
             lines.append(f"{spec.path} does not exist. Give a folder of images or a label file.")
     if any(benchmark_set(spec.path) for spec in filter(is_missing, specs)):

@@ -8,6 +8,7 @@ from search.record.folder import Record
 
 
 def trials_of_kind(record: Record, kind: str) -> list[Trial]:
+    """A baseline that is only there for its clusters does not count as a control."""
     trials = [trial for trial in record.trials if trial.kind == kind]
     return [trial for trial in trials if kind != "control" or trial.name != CLUSTERING_BASELINE]
 
@@ -16,6 +17,10 @@ def ranked(trials: list[Trial]) -> list[Trial]:
     """The complete trials, best first. A tie goes to the earlier trial, and so to a control."""
     complete = [trial for trial in trials if trial.state == "complete" and "select" in trial.results]
     return sorted(complete, key=lambda trial: (-trial.results["select"].score, trial.number))
+
+
+def ranked_with_controls(record: Record) -> list[Trial]:
+    return ranked(trials_of_kind(record, "control") + trials_of_kind(record, "search"))
 
 
 def mean_score(trials: list[Trial]) -> float | None:

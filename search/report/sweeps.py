@@ -23,7 +23,7 @@ def sweeps_of(record: Record) -> list[Sweep]:
     """The series of arms that differ in one number alone. A series takes three arms, or all that there are."""
     study, found = record.manifest.study, []
     settings = {arm: study.arm_settings(arm).dotted() for arm in study.arms}
-    for name in dict.fromkeys(key for arm in study.arms for key in study.arm_values(arm)):
+    for name in study.set_by_arms():
         alike: dict[str, dict[str, float]] = defaultdict(dict)
         for arm, values in settings.items():
             number = record.manifest.classes if values.get(name) == "classes" else values.get(name)

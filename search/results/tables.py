@@ -8,7 +8,7 @@ from cdcls.schema import Settings
 from search.kinds import kind_of
 from search.record import Comparison, Record, Trial, ranking
 from search.results.transfer import CAVEAT, leave_one_target_out
-from search.study import Axis, Study
+from search.study import Axis
 from search.wording.labels import axis_text, score_text, setting_text, value_text
 from search.wording.sentences import coverage_text, level_text
 
@@ -75,7 +75,7 @@ def leaderboard(record: Record) -> Table:
 def every_trial(record: Record) -> Table:
     """All trials, confirmations too. Scores that do not compare have separate columns, so any order is fair."""
     study, kind = record.manifest.study, kind_of(record)
-    shown = list(dict.fromkeys([*kind.leaderboard_settings(), *_set_by_arms(study), *study.tune]))
+    shown = list(dict.fromkeys([*kind.leaderboard_settings(), *study.set_by_arms(), *study.tune]))
     trials, rows = sorted(record.trials, key=_standing), []
     for trial in trials:
         final = trial.score if trial.state == "complete" else None
@@ -118,15 +118,11 @@ def _setting_cells(record: Record, trial: Trial, names: list[str]) -> list[str]:
 
 def arm_settings(record: Record) -> Table:
     study = record.manifest.study
-    shown, against, rows = _set_by_arms(study), dict(study.pairs()), []
+    shown, against, rows = study.set_by_arms(), dict(study.pairs()), []
     for arm in study.arms:
         own = study.arm_settings(arm).dotted()
         rows.append([arm, against.get(arm, ""), *(value_text(own.get(name, "")) for name in shown)])
     return Table("Each arm's settings", ["arm", "compared with", *shown], rows, "All other settings are the same.")
-
-
-def _set_by_arms(study: Study) -> list[str]:
-    return list(dict.fromkeys(name for arm in study.arms for name in study.arm_values(arm)))
 
 
 def uneven(record: Record) -> Table:
@@ -256,7 +252,7 @@ def varied_settings(record: Record) -> Table:
     study, rows = record.manifest.study, []
     of_arms: dict[str, Axis] = {}
     arms = [study.arm_settings(arm).dotted() for arm in study.arms]
-    for name in _set_by_arms(study):
+    for name in study.set_by_arms():
         values = (settings[name] for settings in arms if name in settings)
         of_arms[name] = list({repr(value): value for value in values}.values())
     for name, axis in (study.space | study.tune | of_arms).items():

@@ -24,7 +24,7 @@ class LeftOut(NamedTuple):
 
 def leave_one_target_out(record: Record) -> list[LeftOut]:
     targets = [name for name, info in record.manifest.targets.items() if "select" in info.parts]
-    trials = ranking.ranked(ranking.trials_of_kind(record, "control") + ranking.trials_of_kind(record, "search"))
+    trials = ranking.ranked_with_controls(record)
     if len(targets) < 2 or len(trials) < 2:
         return []
     trials.sort(key=lambda trial: trial.number)  # or a tie would go to the better on all targets

@@ -26,7 +26,7 @@ from search.record.folder import backbone_path
 from search.record.images import read_used_images
 from search.runner.checkpoints import Checkpoints
 from search.runner.failures import failure_report, gpu_fault
-from search.schedule.jobs import AnyReport, Evaluated, Job, Scored
+from search.schedule.jobs import AnyReport, EpochScored, Evaluated, Job
 
 
 class Worker:
@@ -140,7 +140,7 @@ class Worker:
         epochs, checkpoints = job.settings.train.epochs, Checkpoints(self.folder, job.attempt)
         try:
             while trainer.epoch < epochs:
-                if job.scores(trainer.epoch) and self.rung_pools:
+                if job.is_scored_at(trainer.epoch) and self.rung_pools:
                     yield from checkpoints.finish()
                     self._in_training = False
                     yield self._score(trainer.plain_model(), job)
@@ -156,10 +156,10 @@ class Worker:
         yield from checkpoints.finish()
         return weights
 
-    def _score(self, model: ClsViT, job: Job) -> Scored:
+    def _score(self, model: ClsViT, job: Job) -> EpochScored:
         evaluator = _evaluator(model, job.settings)
         ranked = scored_combinations(evaluator, self.rung_pools, self.manifest.study.evaluation, job.settings, job.tune)
-        return Scored(score=ranked[0].score, images=evaluator.images)
+        return EpochScored(score=ranked[0].score, images=evaluator.images)
 
     def _evaluate(self, evaluator: Evaluator, pools: dict[str, Pool], job: Job) -> Evaluated:
         before, evaluation = evaluator.images, self.manifest.study.evaluation

@@ -81,7 +81,7 @@ def next_action(record: Record, opening: list[TrialRequest], running: Set[int], 
     waiting = [trial for trial in record.trials if trial.unfinished and trial.number not in running]
     # A confirmation that was added early gives way to the trials that the others wait for.
     for trial in sorted(waiting, key=lambda trial: trial.kind == "confirm"):
-        if action := _advance(record, trial, running):
+        if action := _action_for(record, trial, running):
             return action
     if kind.has_trials_to_suggest():
         return Signal.SUGGEST if len(waiting) < max(MOST_WAITING, 3 * len(running)) else Signal.WAIT
@@ -94,7 +94,7 @@ def next_action(record: Record, opening: list[TrialRequest], running: Set[int], 
     if verdict is None and kind.needs_verdict:
         return _towards_verdict(record, running, workers)
     for trial, part in _remaining_jobs(record, verdict):
-        if not trial.error and (run := _run(record, trial, part, running)):
+        if not trial.error and (run := _job_unless_busy(record, trial, part, running)):
             return run
     if running:
         return Signal.WAIT
@@ -130,7 +130,7 @@ def _remaining_jobs(record: Record, verdict: Verdict | None) -> Iterator[tuple[T
             yield trial, "test"
 
 
-def _advance(record: Record, trial: Trial, running: Set[int]) -> Action | None:
+def _action_for(record: Record, trial: Trial, running: Set[int]) -> Action | None:
     """What takes an unfinished trial further, unless it has to wait."""
     if trial.training is None:
         assert trial.clusters_from is not None
@@ -143,7 +143,9 @@ def _advance(record: Record, trial: Trial, running: Set[int]) -> Action | None:
                 f"which did not finish: {baseline.error}"
             )
             return FailTrial(trial, reason, "diverged" if baseline.cause == "diverged" else "error")
-        return None if baseline.unfinished else _run(record, baseline, "select", running)  # its weights were lost
+        return (
+            None if baseline.unfinished else _job_unless_busy(record, baseline, "select", running)
+        )  # its weights were lost
     training = record.training_of(trial)
     if training.error:
         return FailTrial(trial, training.error, training.cause or "error")
@@ -153,10 +155,10 @@ def _advance(record: Record, trial: Trial, running: Set[int]) -> Action | None:
                 return None
             if twin.state == "complete" and record.has_final_weights(trial):
                 return CopyResults(trial, twin)
-    return _run(record, trial, "select", running)
+    return _job_unless_busy(record, trial, "select", running)
 
 
-def _run(record: Record, trial: Trial, part: Part, running: Set[int]) -> RunJob | None:
+def _job_unless_busy(record: Record, trial: Trial, part: Part, running: Set[int]) -> RunJob | None:
     """A job for the trial, unless another job is training the same weights."""
     shared = any(record.trials[number].training == trial.training for number in running)
     return None if trial.number in running or (shared and not record.has_final_weights(trial)) else RunJob(trial, part)

@@ -73,7 +73,7 @@ class Budget:
     def admit_seeds(self, requests: list[TrialRequest]) -> bool:
         """Whether these added seeds fit. If not, no more will be asked for."""
         pace = self._pace()
-        earlier = [trial.settings for seeds in self.kind.groups_to_test().values() for trial in seeds]
+        earlier = [trial.settings for seeds in self.kind.candidates_to_test().values() for trial in seeds]
         added = [request.settings for request in requests]
         if pace.makespan(map(pace.trial, added)) + pace.tests(earlier + added) <= self.left():
             return True

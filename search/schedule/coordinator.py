@@ -36,7 +36,7 @@ from search.schedule.actions import (
     next_action,
 )
 from search.schedule.budget import Budget
-from search.schedule.jobs import AnyReport, Evaluated, Failed, Job, Scored, Trained
+from search.schedule.jobs import AnyReport, EpochScored, Evaluated, Failed, Job, Trained
 from search.schedule.pruning import should_prune
 from search.schedule.retention import delete_unneeded_checkpoints
 from search.schedule.reuse import reuse_checkpoint
@@ -47,7 +47,7 @@ log = logging.getLogger(__name__)
 
 MOST_LOSSES = 5  # of a trial's worker in a row, without an epoch finished in between
 MOST_HALVINGS = 8  # of the images in a pass; by then there is one
-_ACTIVITIES: dict[type, Activity] = {Trained: "epoch", Scored: "rung"}  # any other report ends an evaluation
+_ACTIVITIES: dict[type, Activity] = {Trained: "epoch", EpochScored: "rung"}  # any other report ends an evaluation
 
 
 class Coordinator:
@@ -127,7 +127,7 @@ class Coordinator:
                 if trial.unfinished:
                     trial.curve.append(report.point.model_copy())
                 del self._losses[number]
-            case Scored():
+            case EpochScored():
                 trial.curve[-1].score = report.score
                 study = self.manifest.study
                 if should_prune(trial, report.score, self.record.trials, self.kind.rungs(), study.search.reduction):

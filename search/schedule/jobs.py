@@ -29,7 +29,7 @@ class Job(BaseModel):
     threads: int | None = None
     halvings: int = 0  # of the images in a pass, after memory ran out
 
-    def scores(self, epoch: int) -> bool:
+    def is_scored_at(self, epoch: int) -> bool:
         if epoch == 0 or (epoch == self.training.epoch and self.scored):
             return False
         return epoch in self.rungs or (self.score_every > 0 and epoch % self.score_every == 0)
@@ -51,7 +51,7 @@ class Trained(WorkerReport):
     optimizer: str | None
 
 
-class Scored(WorkerReport):
+class EpochScored(WorkerReport):
     event: Literal["scored"] = "scored"
     score: float
 
@@ -69,5 +69,5 @@ class Failed(WorkerReport):
     out_of_memory: bool = False
 
 
-AnyReport = Annotated[Trained | Scored | Evaluated | Failed, Field(discriminator="event")]
+AnyReport = Annotated[Trained | EpochScored | Evaluated | Failed, Field(discriminator="event")]
 parse_report = TypeAdapter[AnyReport](AnyReport).validate_json

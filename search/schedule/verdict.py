@@ -12,7 +12,7 @@ from search.schedule.outcomes import OutcomeReader
 def decide(record: Record) -> Verdict:
     """A new verdict without its comparisons: who has won, who is tested, and against whom."""
     kind = kind_of(record)
-    groups = kind.groups_to_test()
+    groups = kind.candidates_to_test()
     winner = ranking.best_group(groups)
     numbers = {name: [trial.number for trial in trials if trial.state == "complete"] for name, trials in groups.items()}
     pairs = kind.pairs_to_compare(groups, winner)

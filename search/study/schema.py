@@ -115,7 +115,7 @@ class Study(Settings):
     description: str = ""
     """One line, shown by `cdcls spaces` and in MLflow."""
     kind: str | None = None
-    """`search`, `ablation` or `train`. By default a study with `arms` is an ablation, and any other a search."""
+    """Such as `train`. By default a study with `arms` is an `ablation`, and any other a `search`."""
     source: DataSpec | None = None
     """The dataset to train on."""
     model: str | None = None
@@ -210,7 +210,7 @@ class Study(Settings):
             self.arm_settings(name)
             if "against" in arm and (other := str(arm["against"])) not in self.arms.keys() - {name}:
                 raise ValueError(f"arms.{name}.against: no other arm is {other!r}. {suggest(other, self.arms)}")
-        varied = [*self.space, *(key for arm in self.arms.values() for key in arm if key != "against")]
+        varied = [*self.space, *self.set_by_arms()]
         if self.model and (odd := [name for name in varied if not name.startswith(AFTER_TRAINING)]):
             raise ValueError(f"{odd[0]} cannot vary: a study with `model` trains nothing. Vary features.* or adapt.*.")
         for name in self.tune:
@@ -272,6 +272,10 @@ class Study(Settings):
 
     def arm_values(self, name: str) -> dict[str, Any]:
         return {key: value for key, value in self.arms[name].items() if key != "against"}
+
+    def set_by_arms(self) -> list[str]:
+        """The dotted settings that any arm sets."""
+        return list(dict.fromkeys(name for arm in self.arms for name in self.arm_values(arm)))
 
     def arm_settings(self, name: str) -> TrialSettings:
         return self.trial.replace(self.arm_values(name), f"arms.{name}")

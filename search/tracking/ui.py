@@ -141,7 +141,7 @@ def _table(records: list[Record]) -> dict[str, Any]:
     for record in records:
         study, best = record.manifest.study, kind_of(record).best_trial()
         fixed, won = study.trial.dotted(), (best.settings if best else study.trial).dotted()
-        for name in [*study.space, *study.tune, *(key for arm in study.arms for key in study.arm_values(arm))]:
+        for name in [*study.space, *study.tune, *study.set_by_arms()]:
             varied[name] = varied.get(name, False) or won.get(name) != fixed.get(name)
     settings = {f"params.`{name}`": 20 + 7 * len(name) for name in sorted(varied, key=lambda name: not varied[name])}
     widths = {"tags.`study`": 90} if len(records) > 1 else {}

@@ -35,7 +35,7 @@ def agreement(pairs: list[ScorePair]) -> Agreement:
 
 def rung_pairs(record: Record, rung: int) -> list[ScorePair]:
     """The controls, and the searched trials that were not pruned."""
-    trials = ranking.ranked(ranking.trials_of_kind(record, "control") + ranking.trials_of_kind(record, "search"))
+    trials = ranking.ranked_with_controls(record)
     scored = [trial for trial in trials if rung in trial.scores and rung < len(trial.curve)]
     return [ScorePair(trial, trial.scores[rung], trial.results["select"].score) for trial in scored]
 

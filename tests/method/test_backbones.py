@@ -152,7 +152,8 @@ def test_loading_says_what_was_taken_dropped_and_assumed(tmp_path, toys):
     torch.save({"student": state, "teacher": teacher}, path := tmp_path / "dino.pth")
     evaluate = ["evaluate", path, "--data", toys.near, "--queries", 3, "--episodes", 5]
     said = cli(*evaluate).err
-    assert f"Loaded 18 tensors from teacher.backbone in {path}; dropped 1 of head; passed over the ViT in stud" in said
+    assert f"Loaded 18 tensors from teacher.backbone in {path}; left out the tensors of head (1); " in said
+    assert "; passed over the ViT in stud" in said
     assert "Assumed 3 heads" in said
     assert "does not fit its architecture" in cli(*evaluate, "--backbone", DEFAULT_BACKBONE, status=2).err
 

@@ -21,7 +21,7 @@ from cdcls import progress
 from cdcls.fewshot.confusion import balanced_interval, class_balance
 from cdcls.fitting import embedded, limits, unfamiliar, validation
 from cdcls.fitting.calibration import calibration_factor
-from cdcls.fitting.candidates import HEADS
+from cdcls.fitting.candidates import HEADS_AND_PENALTIES
 from cdcls.fitting.embedded import Embedded
 from cdcls.fitting.folds import FOLDS, assign_folds, thinned, to_choose_on
 from cdcls.fitting.validation import cross_validate
@@ -68,7 +68,7 @@ def test_fit_reports_its_estimate_and_finds_the_wrong_label(fitted):
 
 def test_the_classifier_is_the_head_that_its_settings_name(toys, tmp_path):
     text = cli("fit", toys.far, "--out", tmp_path / "m", "--model", toys.backbone, "--blocks", "1,2", "--crop", "whole")
-    assert "on blocks 1,2" in text.out and "95% interval" in text.out
+    assert "--blocks 1,2" in text.out and "95% interval" in text.out
     classifier, support, query = cdcls.load(tmp_path / "m"), sorted(toys.far.glob("*/*")), sorted(toys.near.glob("*/*"))
     assert classifier.module.features.crop == "whole"
     plain = cdcls.FewShotClassifier(classifier).fit(support, [path.parent.name for path in support])
@@ -262,8 +262,8 @@ def test_nested_cross_validation_equals_a_plain_loop_over_scikit_learn(most, mon
                 held_out[folds == fold] = logits(x, among & (folds != fold), *candidate[1:])[folds == fold]
             return validation.calibrated_brier(held_out[among], labels[among])
 
-        block = min(range(4), key=lambda block: loss((block, *HEADS[0])))
-        return min(((block, *head) for head in HEADS), key=loss)
+        block = min(range(4), key=lambda block: loss((block, *HEADS_AND_PENALTIES[0])))
+        return min(((block, *head) for head in HEADS_AND_PENALTIES), key=loss)
 
     chosen, choices = choice(chooses), [choice(chooses & (folds != fold)) for fold in range(FOLDS)]
     assert len(set(choices)) > 1 and (found.candidate.pieces[0].block, *found.candidate[1:]) == chosen

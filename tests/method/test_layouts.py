@@ -204,7 +204,7 @@ def test_every_form_gives_the_same_accuracy(toys, tmp_path, form):
 def test_a_split_can_be_named(toys, tmp_path):
     root = save_as("splits", toys.near, tmp_path / "data")
     assert len(opened(root, split="test").classes) == 2
-    with pytest.raises(InputError, match="no 'val' split, but test, train"):
+    with pytest.raises(InputError, match=r"no 'val' split\. It has test, train"):
         opened(root, split="val")
 
 
@@ -216,7 +216,7 @@ def test_a_split_of_an_export_can_be_named(toys, tmp_path, form, split, images):
 
 def test_the_benchmarks_tables_are_accounted_for(toys, tmp_path):
     summary = cli("data", "check", save_as("ChestX", toys.near, tmp_path / "data"), "--json").json()
-    assert summary["notes"][0].startswith("Kept 70 of 72 rows")
+    assert "Kept 70 of 72 rows" in summary["notes"][0]
     assert "dropped 2: 1 with several findings, 1 No Finding." in summary["notes"][0]
     assert "All 70 images are 20 × 20, and are enlarged to an input of 224 px" in summary["notes"][1]
     lines = [line.split() for line in cli("data", "check", tmp_path / "data").out.splitlines()]
@@ -286,7 +286,7 @@ def test_small_classes_are_named_with_what_would_fit_and_can_be_skipped(toys, tm
         "--json",
     ]
     message = cli(*evaluate, status=2).err
-    assert "class1 (4)" in message and "way 2, shot 2, queries 2" in message
+    assert "class1 (4)" in message and "2-way, 2-shot episodes with 2 queries" in message
     assert cli(*evaluate, "--skip-small-classes").json()["classes"] == 2
 
 

@@ -1,6 +1,7 @@
 """Pixels of more than eight bits."""
 
 import json
+import re
 import struct
 import zlib
 
@@ -68,7 +69,7 @@ def test_images_that_the_scale_leaves_black_are_named(tmp_path):
     assert "nearly black" not in str(open_dataset(DataSpec(path=str(root))).notes)
     Image.fromarray(np.full((20, 20), 60000, np.uint16)).save(root / "dim" / "deeper.png")
     note = open_dataset(DataSpec(path=str(root))).notes[0]
-    assert "20 images nearly black" in note and "deeper.png reaches 60000" in note
+    assert "20 images nearly black" in note and re.search(r"60000 in \S*deeper.png", note)
 
 
 def png_48(pixels):

@@ -57,7 +57,7 @@ def same_blocks(one, other):
 
 def test_every_shipped_ablation_has_a_test_here():
     ablations = [name for name in shipped_studies() if load_study(name).arms]
-    assert len(ablations) == 11 and all(f"test_{name.replace('-', '_')}" in globals() for name in ablations)
+    assert len(ablations) == 12 and all(f"test_{name.replace('-', '_')}" in globals() for name in ablations)
 
 
 @pytest.mark.slow
@@ -77,6 +77,19 @@ def test_components(ablate, toys):
     assert losses["total"] == pytest.approx(losses["cross_entropy"])
     assert "token_of_class" not in exports["random assignment"].extras
     assert not any(same_blocks(exports["paper"], export) for arm, export in exports.items() if arm != "paper")
+
+
+@pytest.mark.slow
+def test_overnight(toys, tmp_path, monkeypatch):
+    monkeypatch.setenv("CDCLS_DATA", str(tmp_path))
+    assert "cdcls data fetch caltech101" in cli("ablate", "overnight", "--out", tmp_path / "out", status=2).err
+    (tmp_path / "Caltech101").symlink_to(toys.source)
+    (tmp_path / "EuroSAT").symlink_to(toys.near)
+    toy = [f"trial.backbone.name={toys.backbone}", "trial.backbone.image_size=16"]
+    record = run_here("overnight", tmp_path / "out", *toy, "evaluation={way: 3, queries: 2, episodes: 20}")
+    assert [len(seeds) for seeds in kind_of(record).tested_groups().values()] == [3, 3, 3, 1]
+    pairs = [(each.name, each.against) for each in kind_of(record).current_verdict().overall]
+    assert pairs == [("CD-CLS", "baseline"), ("no domains", "CD-CLS"), ("untrained", "baseline")]
 
 
 @pytest.mark.slow

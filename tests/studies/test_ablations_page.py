@@ -30,5 +30,5 @@ def test_a_researcher_gets_from_a_method_to_a_table(toys, tmp_path, monkeypatch)
         ]
         == 0.5
     )
-    assert "takes epoch 1 from trial 1" in ablated.err and "interval" in compared.out
+    assert "reuses the weights after epoch 1 from trial 1" in ablated.err and "interval" in compared.out
     assert "half dropped" in (tmp_path / "runs/ablation/report/arms.tex").read_text()

@@ -42,7 +42,7 @@ class Simulation:
         def wait_for_report(job, reports):
             report = next(reports)
             pixels = (job.settings.backbone.image_size / 16) ** 2
-            report.seconds = SECONDS[report.kind] * pixels
+            report.seconds = SECONDS[report.event] * pixels
             heapq.heappush(events, (self.now + report.seconds, job.attempt, job, report, reports))
 
         while not coordinator.done:

@@ -38,5 +38,5 @@ def test_images_that_chose_either_are_left_out_or_named(toys, study, tmp_path):
     swapped.splits["near"]["select"] = swapped.splits["near"]["test"]
     swapped.save(b)
     text = cli("compare", a, b, "--data", toys.near).out
-    assert all(f"35 images helped to choose {side}," in text for side in (a, b))
+    assert all(f"35 images helped to choose or train {side}," in text for side in (a, b))
     assert "has one seed" in text

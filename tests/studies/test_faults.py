@@ -75,7 +75,7 @@ def test_a_narrowed_space_drops_the_unfinished_and_names_a_winner_outside_it(toy
     record = run_here(study, out, narrowed := "space.train.lr={low: 1e-5, high: 1e-4}")
     assert (record.manifest.state, record.trials[4].state) == ("finished", "dropped")
 
-    assert "is outside the space" in " ".join(cautions(record)) and "edge" not in " ".join(cautions(record))
+    assert "is no longer in `space`" in " ".join(cautions(record)) and "edge" not in " ".join(cautions(record))
     assert run_here(study, out, narrowed).trials[4].state == "dropped"
     assert not run_here(study, out).trials[4].error
 

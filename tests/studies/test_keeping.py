@@ -48,8 +48,8 @@ def files_at_each_report(study, out):
     coordinator, worker = launch_here(study, out)
     return [
         [load_file(out / name) for name in (report.weights, report.optimizer)]
-        if report.kind == "trained"
-        else report.kind
+        if report.event == "trained"
+        else report.event
         for report in worker.run(coordinator.next_job())
     ]
 

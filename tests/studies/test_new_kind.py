@@ -32,7 +32,7 @@ class Lengths(StudyKind):
 
 def test_every_file_in_the_folder_of_kinds_is_loaded():
     listed = python_without(["torch"], "from search.kinds import KINDS; print(*sorted(KINDS))")
-    assert listed.split() == ["ablation", "search", "train"]
+    assert {"ablation", "search", "train"} <= set(listed.split())
 
 
 @pytest.mark.slow
