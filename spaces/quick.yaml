@@ -17,7 +17,7 @@ space:
   domains.count: [1, 4, 16, classes]
   domains.lr_scale: {low: 1e-6, high: 1, log: true}
   cls.init: [random, pretrained]
-  train.backbone_lr_scale: {low: 1e-4, high: 1e-1, log: true}
+  train.backbone_lr_scale: {low: 1e-4, high: 1e-2, log: true}
 tune:
   features.blocks: [last, last4, spread, all]
   features.parts: [[cls], [cls, mean], [cls, mean, std]]

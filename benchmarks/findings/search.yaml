@@ -2,6 +2,8 @@
 #
 # The controls have the default ratios of the rates, so in so few steps their backbone and tokens hardly move. The first
 # trial has the ratios of samples.yaml.
+#
+# search_curves.csv has every trial's scores. Those of epoch 1 are on 20 images a class.
 description: CD-CLS's four axes and the backbone's rate, from Caltech-101 to satellite, leaf and skin images.
 extends: samples.yaml
 trial:
