@@ -1,7 +1,7 @@
 # The data and the short recipe that the other studies in this folder share.
 #
 # The paper takes 30,000 steps, with the backbone at 1e-7 and the domain tokens at 1e-5. This takes 320. The tokens' rate
-# keeps the product of steps and rate. The backbone's is a third of that, at which the baseline does no harm: recipe.yaml.
+# keeps the product of steps and rate. The backbone's is a third of that, at which the baseline does no harm at 96 px: recipe.yaml.
 source: ${CDCLS_SAMPLES}/caltech/train
 targets:
   EuroSAT: ${CDCLS_SAMPLES}/EuroSAT
