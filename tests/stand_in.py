@@ -20,7 +20,7 @@ def work(job, manifest, score, at_rungs=None):
     folder, evaluation = Path(job.folder), manifest.study.evaluation
     (folder / job.attempt).mkdir(parents=True)
     for epoch in range(job.training.epoch + 1, job.settings.train.epochs + 1):
-        if job.scores(epoch - 1):
+        if job.is_scored_at(epoch - 1):
             yield EpochScored(score=at_rungs or score)
         files = {kind: f"{job.attempt}/{kind}-{epoch}.safetensors" for kind in ("weights", "optimizer")}
         for name in files.values():

@@ -31,7 +31,7 @@ def test_a_node_is_checked_for_the_code_the_folder_the_weights_and_the_data(toys
         return check_node(driver_env.model_dump_json(), worker.manifest.model_dump_json(), str(out / witness)).problem
 
     assert problem() is None
-    assert "other code" in problem(code="older")
+    assert "differs from the one that started the study" in problem(code="older")
     assert "storage that every node shares" in problem(witness="only on the driver's disk")
     shutil.rmtree(tmp_path / "far/class0")
     assert "other images" in problem()

@@ -209,7 +209,7 @@ def test_a_hanging_trial_is_dropped_between_launches(toys, tmp_path):
 @pytest.mark.slow
 def test_a_trial_that_works_for_too_long_fails(toys, tmp_path):
     study, out = hanging(toys, tmp_path)
-    with pytest.raises(search.StudyFailed, match=r"search\.trial_time, 1 s"):
+    with pytest.raises(search.StudyFailed, match=r"search\.trial_time \(1 s\)"):
         run_here(study, out, f"trial.{FAULT}=hang", "search.trial_time=1s", kind="train")
 
 

@@ -74,8 +74,8 @@ def test_code_that_no_trial_has_run_may_change_but_not_during_a_launch(study, tm
 def test_a_change_of_our_arithmetic_is_a_caution(study, tmp_path, monkeypatch):
     run_here(study, out := tmp_path / "out")
     monkeypatch.setattr("search.launch.opening.ARITHMETIC_VERSION", 1000)
-    assert not any("arithmetic" in text for text in cautions(run_here(study, out)))  # there was nothing to do
-    assert any("arithmetic" in text for text in cautions(run_here(study, out, "search.trials=2")))
+    assert not any("was upgraded" in text for text in cautions(run_here(study, out)))  # there was nothing to do
+    assert any("was upgraded" in text for text in cautions(run_here(study, out, "search.trials=2")))
 
 
 def test_no_method_leaks_into_the_controls(study):

@@ -216,7 +216,7 @@ def test_a_finished_search_can_be_extended_widened_moved_and_confirmed(toys, tmp
     ]
     record = run_here(study, tmp_path / "out", *moved, *wider)
     assert story(record)[: len(before)] == before and len(record.trials) == len(before) + 2
-    assert any("used 2 times" in text for text in cautions(record))
+    assert any("given 2 verdicts" in text for text in cautions(record))
     record = run_here(tmp_path / "out", tmp_path / "out", "confirm.finalists=1")
     assert kind_of(record).best_trial().kind == "confirm" and len(record.manifest.verdicts) == 3
     assert len(run_here(tmp_path / "out", tmp_path / "out").manifest.verdicts) == 3
