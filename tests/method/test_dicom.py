@@ -57,7 +57,8 @@ def test_each_depth_has_its_own_scale(tmp_path):
     for path in dataset.paths[:4]:
         np.testing.assert_array_equal(grey(path, dataset.scale), GREY)
     np.testing.assert_allclose(grey(dim, dataset.scale), GREY / 2, atol=1)
-    assert "from 0 (black) to 4095 (white), and 16-bit DICOMs are read from 0 (black) to 65535" in dataset.notes[0]
+    assert "12-bit DICOMs are read from 0 (black) to 4095 (white)" in dataset.notes[0]
+    assert ", and 16-bit DICOMs are read from 0 (black) to 65535" in dataset.notes[0]
     assert opened(tmp_path, rules=2).spans == opened(tmp_path, grey_range=(0, 65535)).spans == [("float", (0, 65535))]
 
 

@@ -197,7 +197,8 @@ def test_a_dry_run_prints_the_plan_and_drops_impossible_counts(toys, tmp_path):
     study = write_study(tmp_path / "study.yaml", toys, {"confirm.finalists": 1})
     dry = ["search", study, "--out", tmp_path / "out", "--dry-run", "--set", "space.domains.count=[2, 6, 8, classes]"]
     ended = cli(*dry, "--json")
-    assert ended.json()["study"]["space"]["domains.count"] == [2, "classes"] and "are left out: 8" in ended.err
+    assert ended.json()["study"]["space"]["domains.count"] == [2, "classes"]
+    assert "6 classes, so these values or arms are left out: 8" in ended.err
     assert ended.json()["stages"]["confirmation"]["trainings"] == 9
     assert "Disk: up to" in cli(*dry).out and not (tmp_path / "out").exists()
 

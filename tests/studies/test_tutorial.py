@@ -13,7 +13,7 @@ SAID = {  # what the tutorial shows of each command's output, whoever wins
     "--dry-run": ["image passes", "at most, with max_seeds"],
     "--budget": ["Features and head alone give"],
     "export": ["quick-model"],
-    "evaluate": ["(--part test)"],
+    "evaluate": ["EuroSAT: ", "(--part test)"],
 }
 
 
