@@ -157,16 +157,13 @@ def spaces(
     shipped = shipped_studies()
     if name is not None and name not in shipped:
         raise InputError(f"No shipped study is called {name!r}. {suggest(name, shipped)}")
-    contents = {key: read_yaml(path) for key, path in shipped.items() if name in (None, key)}
     if as_json:
-        print_json(contents)
+        print_json({key: read_yaml(path) for key, path in shipped.items() if name in (None, key)})
     elif name:
         print(shipped[name].read_text("utf-8"), end="")
     else:
-        rows = [
-            [key, kind_in_file(load_study(str(shipped[key]))).command, each["description"]]
-            for key, each in contents.items()
-        ]
+        studies = {key: load_study(str(path)) for key, path in shipped.items()}
+        rows = [[key, kind_in_file(study).command, study.description] for key, study in studies.items()]
         print(text_table(["name", "command", ""], sorted(rows, key=lambda row: row[1] != "search")))
 
 

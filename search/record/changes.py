@@ -50,9 +50,8 @@ def _scored_under(manifest: Manifest) -> dict[str, Any]:
     info: dict[str, Any] = {"kind": manifest.kind, "source": _described(manifest.source)}
     for name, target in manifest.targets.items():
         info |= {f"targets.{name}": _described(target), f"targets.{name}.role": study.targets[name].role}
-        info[
-            f"targets.{name}: which images select and which test (this depends on `chosen_by` and the starting model)"
-        ] = target.split or "by the seed"
+        split = "which images select and which test (this depends on `chosen_by` and the starting model)"
+        info[f"targets.{name}: {split}"] = target.split or "by the seed"
     info |= {f"evaluation.{name}": value for name, value in study.evaluation.dotted().items()}
     info |= {f"tune.{name}": choices for name, choices in study.tune.items()}
     info |= {f"search.proxy.{name}": value for name, value in study.search.proxy.items()}

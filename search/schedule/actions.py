@@ -143,9 +143,9 @@ def _action_for(record: Record, trial: Trial, running: Set[int]) -> Action | Non
                 f"which did not finish: {baseline.error}"
             )
             return FailTrial(trial, reason, "diverged" if baseline.cause == "diverged" else "error")
-        return (
-            None if baseline.unfinished else _job_unless_busy(record, baseline, "select", running)
-        )  # its weights were lost
+        if baseline.unfinished:
+            return None
+        return _job_unless_busy(record, baseline, "select", running)  # its weights were lost
     training = record.training_of(trial)
     if training.error:
         return FailTrial(trial, training.error, training.cause or "error")

@@ -318,13 +318,10 @@ class Coordinator:
         """Fail the trial. One that is complete stays so, since its test decides nothing; the next launch retries it."""
         if trial.unfinished:
             self._end(trial, "failed", reason, cause)
+        elif self.running[trial.number].part == "test":
+            self._end(trial, "complete", f"on the test images: {reason}")
         else:
-            where = (
-                "on the test images"
-                if self.running[trial.number].part == "test"
-                else "while it was scored again to replace a lost file"
-            )
-            self._end(trial, "complete", f"{where}: {reason}")
+            self._end(trial, "complete", f"while it was scored again to replace a lost file: {reason}")
 
     def _release(self, trial: Trial) -> None:
         del self.running[trial.number]

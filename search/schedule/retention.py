@@ -33,9 +33,8 @@ def _keepers(record: Record, *, done: bool) -> list[Trial]:
             return not done and trial.cause != "diverged"
         return trial.unfinished or (trial.state == "complete" and trial.kind != "search")
 
-    leaders = ranking.ranked(ranking.trials_of_kind(record, "search"))[
-        : max(record.manifest.study.confirm.finalists, LEADERS)
-    ]
+    searched = ranking.ranked(ranking.trials_of_kind(record, "search"))
+    leaders = searched[: max(record.manifest.study.confirm.finalists, LEADERS)]
     return leaders + [trial for trial in record.trials if keeps(trial)]
 
 
