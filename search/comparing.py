@@ -41,6 +41,11 @@ class Side:
             return cls(name, [load_model(name)])
         record = Record.open(Path(name))
         seeds = kind_of(record).best_seeds()
+        if not record.manifest.has("select"):
+            raise InputError(
+                f"{name} has no selection images, so no trial is its best. Export one with `cdcls export --trial`, and "
+                "compare that."
+            )
         if not seeds or seeds[0].proxy:
             raise InputError(f"{name} has no best trial yet. Let the study finish.")
         use_imports(record.manifest.study.imports)

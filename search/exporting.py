@@ -60,6 +60,8 @@ def describe(export: Export) -> str:
 
 def chosen_trial(record: Record, number: int | None) -> Trial:
     trial = kind_of(record).best_trial() if number is None else record.trial(number)
+    if trial is None and not record.manifest.has("select"):
+        raise InputError(f"{record.folder} has no selection images, so no trial is its best. Name one with --trial.")
     if trial is None:
         raise InputError(f"{record.folder} has no best trial yet. Let one complete, or name one with --trial.")
     if trial.proxy and number is None:

@@ -17,7 +17,7 @@ def delete_unneeded_checkpoints(record: Record, *, done: bool) -> None:
     with_optimizer |= {
         trial.training for trial in keepers if record.training_of(trial).epoch < trial.settings.train.epochs
     }
-    if done and record.manifest.study.keep == "best":
+    if done and record.manifest.study.keep == "best" and record.manifest.has("select"):  # or else nothing wins
         best = kind_of(record).best_trial()
         with_weights, with_optimizer = {best.training} if best else set(), set()
     for training in map(record.training_of, record.trials):

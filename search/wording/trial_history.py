@@ -52,7 +52,8 @@ def _ending(record: Record, trial: Trial) -> str:
     if trial.unfinished:
         return f"It has not finished, and has trained for {progress}."
     later_failure = f" Its test failed: {trial.error}" if trial.error else ""
-    return f"It finished with {trial.score:.2f} on the selection images.{later_failure}"
+    scored = "" if trial.score is None else f" with {trial.score:.2f} on the selection images"
+    return f"It finished{scored}.{later_failure}"
 
 
 def _confirmation(seeds: list[Trial]) -> str:

@@ -6,6 +6,7 @@ import torch
 
 import search
 from cdcls.adapt import make_head
+from cdcls.model import load_model
 from search.exporting import export_of
 from search.kinds import kind_of
 from search.launch import driver
@@ -90,6 +91,25 @@ def test_overnight(toys, tmp_path, monkeypatch):
     assert [len(seeds) for seeds in kind_of(record).tested_groups().values()] == [3, 3, 3, 1]
     pairs = [(each.name, each.against) for each in kind_of(record).current_verdict().overall]
     assert pairs == [("CD-CLS", "baseline"), ("no domains", "CD-CLS"), ("untrained", "baseline")]
+
+
+@pytest.mark.slow
+def test_an_ablation_without_selection_images_has_a_report_and_no_winner(toys, tmp_path):
+    targets, arms = {"near": {"path": str(toys.near), "role": "test"}}, {"a": {}, "b": {"domains.count": 0}}
+    changes = {"trial.train.epochs": 1, "keep": "best"}
+    study, out = (
+        write_study(tmp_path / "study.yaml", toys, changes, targets=targets, arms=arms, seeds=1),
+        tmp_path / "out",
+    )
+    record = run_here(study, out, views=True)
+    assert (
+        f"It has {record.trial(1).results['test'].score:.2f} on the test images." in (out / "report.html").read_text()
+    )
+
+    assert "no selection images" in cli("export", out, "--out", tmp_path / "model", status=2).err
+    assert "no selection images" in cli("compare", out, toys.backbone, status=2).err
+    cli("export", out, "--trial", 1, "--out", tmp_path / "model")
+    assert load_model(tmp_path / "model").settings.domains.count == 0
 
 
 @pytest.mark.slow
