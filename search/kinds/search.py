@@ -225,7 +225,7 @@ class Search(StudyKind):
         if best and ranking.original(record, best).kind == "search":
             command = f"cdcls ablate --from {folder_text(record)} --out {new_folder_text(record, 'ablation')}"
             steps.append(NextStep("To measure what each of the winner's settings is worth:", command))
-        trials = self.study.search.trials
+        trials = self.study.search.planned_trials
         if trials <= len(self._searched()) and trials < size(self.study.space):
             command = f"{resume_command(record, self.command)} --set search.trials={2 * trials}"
             steps.append(NextStep("To search on, with twice the trials:", command))
@@ -257,7 +257,7 @@ class Search(StudyKind):
         return [*lines, f"Confirm:    {study.confirm.finalists} finalists, {seeds}"]
 
     def expected_trials(self) -> int:
-        return max(self.study.search.trials, len(self.study.search.first))
+        return self.study.search.planned_trials
 
     def leaderboard_settings(self) -> list[str]:
         return list(self.study.space)

@@ -61,6 +61,11 @@ class SearchSettings(Settings):
     trial_time: Annotated[float, Field(gt=0)] | None = None
     """A trial that works for longer fails, and its worker is replaced. Its test has as long again."""
 
+    @property
+    def planned_trials(self) -> int:
+        """The points of `first` are all tried, even if they are more than `trials`."""
+        return max(self.trials, len(self.first))
+
     @field_validator("proxy", mode="before")
     @classmethod
     def _read_proxy(cls, value: Any) -> Any:

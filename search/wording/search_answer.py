@@ -75,7 +75,7 @@ def _so_far_sentences(best: Trial) -> str:
 def _budget_sentence(record: Record) -> str:
     search, tried = record.manifest.study.search, len(ranking.trials_of_kind(record, "search"))
     budget = duration_text(search.budget or 0)
-    return f"The budget of {budget} ended the search after {tried} of {counted(search.trials, 'trial')}."
+    return f"The budget of {budget} ended the search after {tried} of {counted(search.planned_trials, 'trial')}."
 
 
 def _comparison_sentences(record: Record, trial: Trial, verdict: Verdict, names: Names) -> list[str]:

@@ -88,3 +88,9 @@ def test_the_steps_of_a_single_training_run(toys, tmp_path, monkeypatch):
     assert "on the test images" in summary_of(run_step(record.folder, "test images")).lead[0]
     run_step(record.folder, "save")
     assert (tmp_path / "out-model/MLmodel").exists()
+
+
+def test_twice_the_trials_counts_the_points_that_were_asked_for(toys, tmp_path):
+    changes = {"trial.train.epochs": 0, "search.trials": 1, "search.first": [{"cls.init_std": 1}, {"cls.init_std": 2}]}
+    study = write_study(tmp_path / "s.yaml", toys, changes, space={"cls.init_std": {"low": 0.5, "high": 3.0}})
+    assert kind_of(run_here(study, tmp_path / "out")).next_steps()[-1].command.endswith("search.trials=4")
