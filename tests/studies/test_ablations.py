@@ -97,14 +97,11 @@ def test_overnight(toys, tmp_path, monkeypatch):
 def test_an_ablation_without_selection_images_has_a_report_and_no_winner(toys, tmp_path):
     targets, arms = {"near": {"path": str(toys.near), "role": "test"}}, {"a": {}, "b": {"domains.count": 0}}
     changes = {"trial.train.epochs": 1, "keep": "best"}
-    study, out = (
-        write_study(tmp_path / "study.yaml", toys, changes, targets=targets, arms=arms, seeds=1),
-        tmp_path / "out",
-    )
+    study = write_study(tmp_path / "study.yaml", toys, changes, targets=targets, arms=arms, seeds=1)
+    out = tmp_path / "out"
     record = run_here(study, out, views=True)
-    assert (
-        f"It has {record.trial(1).results['test'].score:.2f} on the test images." in (out / "report.html").read_text()
-    )
+    score = record.trial(1).results["test"].score
+    assert f"It has {score:.2f} on the test images." in (out / "report.html").read_text()
 
     assert "no selection images" in cli("export", out, "--out", tmp_path / "model", status=2).err
     assert "no selection images" in cli("compare", out, toys.backbone, status=2).err
