@@ -15,8 +15,7 @@ from cdcls.fewshot.evaluate_model import episode_pool, used_digests
 from cdcls.model import Encoder, Export, load_model
 from cdcls.plugins import use_imports
 from cdcls.settings import EvaluationSettings
-from search.exporting import export_of
-from search.kinds import kind_of
+from search.exporting import export_of, winning_seeds
 from search.record import Record, is_study
 from search.schedule.verdict import compare_pair, seed_cap
 
@@ -40,14 +39,7 @@ class Side:
         if not is_study(Path(name)):
             return cls(name, [load_model(name)])
         record = Record.open(Path(name))
-        seeds = kind_of(record).best_seeds()
-        if not record.manifest.has("select"):
-            raise InputError(
-                f"{name} has no selection images, so no trial is its best. Export one with `cdcls export --trial`, and "
-                "compare that."
-            )
-        if not seeds or seeds[0].proxy:
-            raise InputError(f"{name} has no best trial yet. Let the study finish.")
+        seeds = winning_seeds(record)
         use_imports(record.manifest.study.imports)
         kept = [seeds[0], *(trial for trial in seeds[1:] if record.has_final_weights(trial))]
         return cls(name, [export_of(record, trial) for trial in kept], record.manifest.study.targets, seed_cap(record))

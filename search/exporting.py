@@ -59,17 +59,25 @@ def describe(export: Export) -> str:
 
 
 def chosen_trial(record: Record, number: int | None) -> Trial:
-    trial = kind_of(record).best_trial() if number is None else record.trial(number)
-    if trial is None and not record.manifest.has("select"):
-        raise InputError(f"{record.folder} has no selection images, so no trial is its best. Name one with --trial.")
-    if trial is None:
-        raise InputError(f"{record.folder} has no best trial yet. Let one complete, or name one with --trial.")
-    if trial.proxy and number is None:
+    return winning_seeds(record)[0] if number is None else record.trial(number)
+
+
+def winning_seeds(record: Record) -> list[Trial]:
+    """The best trial with all its seeds, or an error that says why the study has none."""
+    export = f"cdcls export {shlex.quote(str(record.folder))} --out MODEL --trial"
+    if not record.manifest.has("select"):
+        raise InputError(
+            f"{record.folder} has no selection images, so no trial is its best. Choose one yourself:\n  {export} NUMBER"
+        )
+    seeds = kind_of(record).best_seeds()
+    if not seeds:
+        raise InputError(f"{record.folder} has no best trial yet. Let one complete.")
+    if seeds[0].proxy:
         raise InputError(
             f"{record.folder} has no confirmed winner yet, and its best trial so far ran under the proxy. "
-            f"Let the study finish, or take that trial with --trial {trial.number}."
+            f"Let the study finish, or take that trial:\n  {export} {seeds[0].number}"
         )
-    return trial
+    return seeds
 
 
 def export_of(record: Record, trial: Trial) -> Export:

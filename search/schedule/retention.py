@@ -17,9 +17,9 @@ def delete_unneeded_checkpoints(record: Record, *, done: bool) -> None:
     with_optimizer |= {
         trial.training for trial in keepers if record.training_of(trial).epoch < trial.settings.train.epochs
     }
-    if done and record.manifest.study.keep == "best" and record.manifest.has("select"):  # or else nothing wins
-        best = kind_of(record).best_trial()
-        with_weights, with_optimizer = {best.training} if best else set(), set()
+    best = kind_of(record).best_trial() if done else None
+    if best and record.manifest.study.keep == "best":
+        with_weights, with_optimizer = {best.training}, set()
     for training in map(record.training_of, record.trials):
         if training.weights and training.key not in with_weights:
             record.save_training(training.model_copy(update={"epoch": 0, "weights": None, "optimizer": None}))
