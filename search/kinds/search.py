@@ -126,7 +126,7 @@ class Search(StudyKind):
             if not ranking.seeds_of(self.record, control) and (control.unfinished or control.state == "complete"):
                 expected += reseeded(self.manifest, self.at_full_size(control), FRESH_SEEDS, seeds)
         leaders = [trial for trial in self._finalists() if trial.kind == "search"][:finalists]
-        unknown = min(finalists, self.study.search.trials) - len(leaders)
+        unknown = min(finalists, self.study.search.planned_trials) - len(leaders)
         searching = self.has_trials_to_suggest() or any(each.unfinished for each in self._searched())
         for leader in leaders:
             if searching or not ranking.seeds_of(self.record, leader):

@@ -8,6 +8,7 @@ import pytest
 
 import search
 from search.errors import StudyFailed
+from search.kinds import kind_of
 from search.launch import cost, driver
 from search.launch.speed import Speed
 from search.record import Record
@@ -148,6 +149,14 @@ def test_the_time_left_is_within_30_percent_or_not_given(simulation, study, tmp_
     for when, left in simulation.estimates:
         if left is not None and when < simulation.now - 0.1 * total:
             assert left == pytest.approx(simulation.now + 15 - when, rel=0.3)
+
+
+def test_time_is_kept_to_confirm_the_points_that_were_asked_for(toys, tmp_path):
+    changes = {"search.trials": 0, "search.first": [{"cls.block": 2}, {"cls.block": 3}]}
+    study = write_study(tmp_path / "s.yaml", toys, changes, space={"cls.block": [2, 3]})
+    kind = kind_of(run_here(study, tmp_path / "out", reports=0))
+    with_one, with_two = (len(kind.expected_confirmations(finalists, seeds=3)) for finalists in (1, 2))
+    assert with_two - with_one == 3
 
 
 def test_added_seeds_fill_the_workers(simulation, toys, tmp_path):
