@@ -103,9 +103,9 @@ class Ablation(StudyKind):
 
     def answer(self) -> list[str]:
         verdict, trials = self.current_verdict(), self.record.trials
-        if verdict is None or not verdict.overall:
+        if verdict is None or verdict.comparisons is None:
             ended = sum(not trial.unfinished for trial in trials)
-            return [f"{ended} of {counted(len(trials), 'trial')} have ended, and no arms have been compared."]
+            return [f"{ended} of {counted(len(trials), 'trial')} have ended, and no arms have been compared yet."]
         seeds = seeds_text(self.least_seeds, max(map(len, self.candidates().values())))
         return ablation_answer(self.record, verdict, seeds) + uneven_sentences(
             ranking.trials_of_kind(self.record, "arm")

@@ -12,6 +12,8 @@ def ablation_answer(record: Record, verdict: Verdict, seeds: str) -> list[str]:
     """The best arm, its lead, and then every comparison. `seeds` says how many an arm has."""
     study, overall = record.manifest.study, verdict.overall
     names = Names({arm: _arm_text(study, arm) for arm in study.arms})
+    if not overall:
+        return _uncompared_sentences(record, verdict, names)
     sentences = _best_arm_sentences(record, verdict, names)
 
     corrected = ", and widened the intervals to correct for multiple comparisons" if len(overall) > 1 else ""
@@ -31,6 +33,20 @@ def _arm_text(study: Study, arm: str) -> str:
 
 def _pair_text(comparison: Comparison, names: Names) -> str:
     return f"{names.introduce(comparison.name)} against {names.introduce(comparison.against)}"
+
+
+def _uncompared_sentences(record: Record, verdict: Verdict, names: Names) -> list[str]:
+    """Each tested arm's accuracy, and why there is no comparison."""
+    scores = []
+    for arm, numbers in verdict.groups.items():
+        score = ranking.test_score(record, numbers)
+        if score is not None:
+            scores.append(f"The arm {names.introduce(arm)} has an accuracy of {score:.2f}% on the test images.")
+    if not scores:
+        return ["No arm has a score on the test images."]
+    if verdict.pairs:
+        return [" ".join(scores), "No arms were compared, because in each pair an arm has no score on the test images."]
+    return [" ".join(scores), "It is the study's only arm. To compare it with another, add one to `arms`."]
 
 
 def _best_arm_sentences(record: Record, verdict: Verdict, names: Names) -> list[str]:

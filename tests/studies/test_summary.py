@@ -64,6 +64,17 @@ def test_an_ablation_leads_with_its_best_arm_and_shows_each_arms_values(toys, tm
         assert {len(seeds) for seeds in kind_of(run_step(record.folder, "seeds")).candidates().values()} == {3}
 
 
+@pytest.mark.parametrize(
+    ("arms", "reason"), [({"late": ARMS["late"]}, "the study's only arm"), (ARMS, "an arm has no score")]
+)
+def test_a_finished_ablation_without_comparisons_gives_its_score_and_the_reason(toys, tmp_path, arms, reason):
+    with scoring(lambda job: 70 if job.settings.cls.block == 3 else None):
+        record = run_here(write_study(tmp_path / "study.yaml", toys, arms=arms, seeds=1), tmp_path / "out")
+    headline, why = summary_of(record).lead
+    assert headline == "The arm “late” (cls.block=3) has an accuracy of 70.00% on the test images."
+    assert reason in why
+
+
 def test_a_budgets_cut_is_told_with_the_command_that_goes_on(toys, tmp_path):
     changes = {"search.trials": 1, "search.budget": "1h"}
     with scoring(lambda job: 50):
