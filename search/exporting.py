@@ -1,7 +1,6 @@
 """Turning a trial in a study's record into an exported model."""
 
 import os
-import shlex
 import zipfile
 from collections.abc import Callable
 from functools import partial
@@ -22,6 +21,7 @@ from search.record.folder import HOW_TO_REPAIR, backbone_path, target_path, trai
 from search.record.images import read_used_images
 from search.results.cautions import cautions
 from search.study import Study
+from search.wording.next_steps import folder_text
 
 # Among an export's splits: the images that trained it, and those that trained or chose what its study started from.
 _EARLIER = "(training)"
@@ -64,7 +64,7 @@ def chosen_trial(record: Record, number: int | None) -> Trial:
 
 def winning_seeds(record: Record) -> list[Trial]:
     """The best trial with all its seeds, or an error that says why the study has none."""
-    export = f"cdcls export {shlex.quote(str(record.folder))} --out MODEL --trial"
+    export = f"cdcls export {folder_text(record)} --out MODEL --trial"
     if not record.manifest.has("select"):
         raise InputError(
             f"{record.folder} has no selection images, so no trial is its best. Choose one yourself:\n  {export} NUMBER"
@@ -90,7 +90,7 @@ def export_of(record: Record, trial: Trial) -> Export:
             reason = f"has no weights, because `keep: {manifest.study.keep}` keeps only {kept}"
         raise InputError(
             f"Trial {trial.number} {reason}. To train it again, run:\n"
-            f"  cdcls train {shlex.quote(str(record.folder))} --trial {trial.number} --out NEW_FOLDER"
+            f"  cdcls train {folder_text(record)} --trial {trial.number} --out NEW_FOLDER"
         )
     backbone = Backbone.open(backbone_path(record.folder, manifest.backbone(settings)))
     model, extras = restore_model(backbone, settings, weights)

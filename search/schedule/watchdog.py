@@ -1,10 +1,10 @@
 """Timing the running jobs, to end those that exceed `search.trial_time` and to warn of those that hang."""
 
 import logging
-import shlex
 import time
 
 from search.record import Record, Trial
+from search.wording.next_steps import folder_text
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Watchdog:
         patience = max(_LEAST_SILENCE, _TIMES_THE_USUAL * self._longest) if self._longest else _FIRST_SILENCE
         if silence > patience and trial.number not in self._warned:
             self._warned.add(trial.number)
-            drop = f"run `cdcls drop {shlex.quote(str(self.record.folder))} --trial {trial.number}`, or "
+            drop = f"run `cdcls drop {folder_text(self.record)} --trial {trial.number}`, or "
             log.warning(
                 "Trial %d has been silent for %.0f min, far more than an epoch. If it hangs, %sset search.trial_time.",
                 trial.number,
