@@ -12,14 +12,14 @@ def delete_unneeded_checkpoints(record: Record, *, done: bool) -> None:
     A training that no trial names is left alone: its trial's file may be restored.
     """
     keepers = _keepers(record, done=done)
+    winner = kind_of(record).best_trial() if done else None
     with_weights = {trial.training for trial in keepers}
-    with_optimizer = {trial.training for trial in _extensible(record, keepers, done=done)}
+    with_optimizer = {trial.training for trial in _extensible(record, keepers, winner, done=done)}
     with_optimizer |= {
         trial.training for trial in keepers if record.training_of(trial).epoch < trial.settings.train.epochs
     }
-    best = kind_of(record).best_trial() if done else None
-    if best and record.manifest.study.keep == "best":
-        with_weights, with_optimizer = {best.training}, set()
+    if winner and record.manifest.study.keep == "best":
+        with_weights, with_optimizer = {winner.training}, set()
     for training in map(record.training_of, record.trials):
         if training.weights and training.key not in with_weights:
             record.save_training(training.model_copy(update={"epoch": 0, "weights": None, "optimizer": None}))
@@ -38,11 +38,10 @@ def _keepers(record: Record, *, done: bool) -> list[Trial]:
     return leaders + [trial for trial in record.trials if keeps(trial)]
 
 
-def _extensible(record: Record, keepers: list[Trial], *, done: bool) -> list[Trial]:
+def _extensible(record: Record, keepers: list[Trial], winner: Trial | None, *, done: bool) -> list[Trial]:
     """The trainings that keep their optimiser: the winner's and, until the end, those of trials that may win."""
     if done:
-        best = kind_of(record).best_trial()
-        return [best, ranking.original(record, best)] if best else []
+        return [winner, ranking.original(record, winner)] if winner else []
     return [trial for trial in keepers if trial.of is None or trial is _first_seed(record, trial)]
 
 
