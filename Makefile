@@ -3,15 +3,17 @@ BIN := .venv/bin
 
 .PHONY: demo test test-quick test-clusters gpu-check lint bench docs wheel
 
-# Python compiles the few modules that are imported far sooner than pip compiles them all.
+# Python compiles the few modules that are imported far sooner than pip compiles them all, if it may keep the result.
+INSTALL := $(BIN)/pip install --quiet $(if $(PYTHONDONTWRITEBYTECODE),,--no-compile) --constraint constraints.txt
+
 .venv/demo-installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable .
+	$(INSTALL) --editable .
 	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
+	$(INSTALL) --editable '.[dev]'
 	touch $@ .venv/demo-installed
 
 demo: .venv/demo-installed
@@ -24,7 +26,7 @@ test-quick: .venv/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m 'not slow' tests/studies tests/method
 
 .venv/clusters-installed: .venv/installed
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[clusters]'
+	$(INSTALL) --editable '.[clusters]'
 	touch $@
 
 test-clusters: .venv/clusters-installed

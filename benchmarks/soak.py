@@ -19,7 +19,7 @@ from types import SimpleNamespace
 import psutil
 
 from search.record import Record, is_study
-from search.record.dropping import drop_trial
+from search.schedule.watchdog import drop_trial
 from tests.toys import COMMAND, ROOT, mlflow_runs, wait_for, write_backbone, write_dataset, write_study
 
 IN_A_TRIAL = ["ecc", "memory", "no file", "exit", "hang"]

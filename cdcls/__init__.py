@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from cdcls.methods.user import Method
     from cdcls.model import Classifier, Encoder, load
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "Batch",
     "Classifier",

@@ -1,4 +1,4 @@
-"""The error that users can fix, and the phrases that its messages share."""
+"""The errors that users see, and the phrases that their messages share."""
 
 import errno
 from collections.abc import Iterable
@@ -11,6 +11,10 @@ class InputError(ValueError):
 
 class WrongReturnError(InputError):
     """A user's head or hook returned what it must not. The message names it."""
+
+
+class StudyFailed(RuntimeError):
+    """The study could not go on. Its folder holds what was finished, and running it again resumes."""
 
 
 def is_full_disk(error: BaseException) -> bool:

@@ -1,8 +1,13 @@
 """Checking the shape and values that a head or a hook returns, so that an error names the code at fault."""
 
+from typing import TYPE_CHECKING
+
 from torch import Tensor
 
 from cdcls.errors import WrongReturnError
+
+if TYPE_CHECKING:
+    from cdcls.adapt.base import Head
 
 Shape = tuple[int | None, ...]  # None stands for any length
 
@@ -28,3 +33,14 @@ def describe(returned: object) -> str:
     if isinstance(returned, Tensor):
         return f"a tensor of shape {tuple(returned.shape)}"
     return "None" if returned is None else f"an object of type {type(returned).__name__}"
+
+
+# A head's logits, checked so that a faulty head cannot give a score.
+
+
+def checked_logits(head: "Head", query: Tensor, way: int, method: str) -> Tensor:
+    """`head.logits`, unless they would give arbitrary labels. A class may be ruled out with minus infinity."""
+    culprit, logits = f"adapt.method {method}: logits", head.logits(query)
+    check_shape(culprit, logits, (*query.shape[:2], way))
+    check_finite(culprit, logits.amax(-1))
+    return logits

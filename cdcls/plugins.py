@@ -13,8 +13,8 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from cdcls.digests import digest
 from cdcls.errors import InputError
+from cdcls.storage import digest
 
 REFERENCE = r"^[\w.]+:[\w.]+$"
 Reference = Annotated[str, Field(pattern=REFERENCE)]

@@ -16,10 +16,10 @@ from cdcls.schema import Settings
 DEFAULT_BACKBONE = "vit_small_patch16_224.dino"
 HEADS = {
     "prototypes": "cdcls.adapt.prototypes:Prototypes",
-    "ridge": "cdcls.adapt.ridge:Ridge",
-    "logistic": "cdcls.adapt.logistic:Logistic",
+    "ridge": "cdcls.adapt.linear:Ridge",
+    "logistic": "cdcls.adapt.linear:Logistic",
     "finetune": "cdcls.adapt.finetune:Finetune",
-    "transductive": "cdcls.adapt.transductive:Transductive",
+    "transductive": "cdcls.adapt.finetune:Transductive",
 }
 BACKBONE_METHODS = {"norms": "cdcls.methods.parameters:Norms", "lora": "cdcls.methods.parameters:Lora"}
 VIEWS = {"one": 1, "flip": 2, "dihedral": 8}
@@ -255,8 +255,9 @@ class EvaluationSettings(Settings):
     """How many of those episodes are used where finetuning trains a token."""
     seed: Seed = 0
     """This seed alone fixes the selection/test split and the episodes."""
-    disjoint_groups: bool = False
-    """Keep a group (patient, lesion, lot) out of an episode's queries when it is in its support."""
+    disjoint_groups: bool | Literal["format 3"] = True
+    """Keep a group (patient, lesion, near copies) out of an episode's queries when it is in its support. The paper's
+    protocol does not. `format 3` is what `true` drew in studies up to that format, which set it by themselves."""
 
     @field_validator("shots", mode="before")
     @classmethod

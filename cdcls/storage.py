@@ -1,5 +1,6 @@
-"""Files: reading text, and writing so that a kill or a full disk leaves the old state or the new, never a mix."""
+"""Files: naming by a hash, reading text, and writing so that a kill or a full disk leaves the old file whole."""
 
+import hashlib
 import io
 import json
 import logging
@@ -12,36 +13,40 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 
-from cdcls.digests import digest
 from cdcls.errors import InputError
 
 log = logging.getLogger(__name__)
 
-WINDOWS = "cp1252"
+
+def digest(value: Any) -> str:
+    """A short hash of anything that JSON can hold."""
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
 _HOST = digest(socket.gethostname())[:8]
 _DRAFT_NAME = re.compile(r"\..+\.(?P<host>[0-9a-f]{8})(-(?P<pid>\d{1,9})-[0-9a-f]{8})?\.partial")
 
 
-def assumed_encoding(raw: bytes) -> str:
-    """The form of Unicode that a file is in, or else Windows-1252, for which most other encodings pass too."""
-    encoding = json.detect_encoding(raw)  # by the byte order mark, or the zero bytes at the start
-    try:
-        raw.decode(encoding)
-    except UnicodeError:
-        return WINDOWS if encoding == "utf-8" else encoding
-    return encoding
+def detect_encoding(raw: bytes) -> str:
+    """A file's encoding, by its words that are not ASCII. Each counts once: chardet takes repeated labels for noise."""
+    import chardet
+
+    words = dict.fromkeys(re.findall(rb"(?<![a-zA-Z])[a-zA-Z]*+[\x80-\xff][@-\xff]*", raw))
+    sample = raw if b"\0" in raw else b" ".join(words)  # UTF-16 cannot be cut into words byte by byte
+    return chardet.detect(sample, encoding_era=chardet.EncodingEra.MODERN_WEB)["encoding"] or "utf-8"
 
 
 def decode_text(raw: bytes, path: Path, remedy: str, encoding: str | None = None) -> str:
-    """The text of a file in Unicode, Windows-1252 or the named encoding, with line feeds for line endings."""
+    """The text of a file, with line feeds for line endings."""
     if not encoding:
-        encoding = assumed_encoding(raw)
-        if encoding == WINDOWS:
+        encoding = detect_encoding(raw)
+        if not encoding.lower().startswith("utf"):
             log.warning(
-                "%s is not in Unicode, and is read as Windows-1252. Do its letters look wrong? %s", path, remedy
+                "%s is not in Unicode, and is read as %s. Do its letters look wrong? %s", path, encoding, remedy
             )
     try:
         text = io.TextIOWrapper(io.BytesIO(raw), encoding).read()
@@ -54,37 +59,46 @@ def decode_text(raw: bytes, path: Path, remedy: str, encoding: str | None = None
 def atomic_write(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
     """Yield a hidden sibling of `path` to write a file or folder to. It takes `path`'s name once whole.
 
-    A folder that is not empty gives way only with `replace_folder`. What it holds under other names is carried over.
+    A folder that exists stays itself, for it may be a mount point, private, or the working directory. The draft lies
+    inside it, and its files move up. They replace their namesakes only with `replace_folder`, and nothing else.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_name(f".{path.name}.{_HOST}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
+    in_place = path.is_dir() and (replace_folder or is_empty(path))
+    home = path if in_place else path.parent
+    home.mkdir(parents=True, exist_ok=True)
+    draft = home / f".{path.name or 'draft'}.{_HOST}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial"
     try:
         yield draft
         if draft.is_file():
             with draft.open("rb") as file:
                 os.fsync(file.fileno())
         else:
-            remove_abandoned_drafts(path.parent)
-        if replace_folder and path.is_dir():
-            _swap_folders(draft, path)
+            remove_abandoned_drafts(home)
+        if in_place and draft.is_dir():
+            _move_files(draft, path)
         else:
             draft.replace(path)
     finally:
         remove(draft)
 
 
-def _swap_folders(draft: Path, path: Path) -> None:
-    # A kill in between leaves the old folder under this name, which is visible and is never cleaned up.
-    old = path.rename(path.with_name(f"{path.name}.{uuid.uuid4().hex[:4]}.old"))
+def _move_files(draft: Path, folder: Path) -> None:
+    """All old files leave before a new one arrives. A kill in between leaves them in `old`, which is never removed."""
+    old = folder / f"{uuid.uuid4().hex[:8]}.old"
+    names = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
+    moves = [(folder / name, old / name) for name in names if (folder / name).is_file()]
+    moves += [(draft / name, folder / name) for name in names]
+    done = []
     try:
-        draft.rename(path)
+        for source, target in moves:
+            target.parent.mkdir(parents=True, exist_ok=True)
+            source.rename(target)
+            done.append((source, target))
     except BaseException:
-        old.rename(path)
+        for source, target in reversed(done):
+            target.rename(source)
+        remove(old)
         raise
-    for entry in list(old.iterdir()):
-        if not (path / entry.name).exists():
-            entry.rename(path / entry.name)
-    old.rename(draft)
+    remove(old)
 
 
 def remove_abandoned_drafts(folder: Path) -> None:
@@ -113,6 +127,29 @@ def remove(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
+def is_empty(folder: Path, *besides: str) -> bool:
+    """Whether a folder holds only drafts, these names, and the lost+found of a new disk."""
+    return all(name in (*besides, "lost+found") or _DRAFT_NAME.fullmatch(name) for name in os.listdir(folder))
+
+
+def refuse_address(path: str | os.PathLike[str]) -> None:
+    """Raise for an address such as s3://bucket/run, also if `Path` has made s3:/bucket/run of it."""
+    if scheme := re.match(r"[\w.+@-]{2,}:(?=/|$)", os.fspath(path)):
+        raise InputError(
+            f"{path} is an address ({scheme[0]}//), and cdcls reads and writes only files on a disk. "
+            "Give a local path, and copy the files or mount the storage there."
+        )
+
+
+def require_writable(folder: Path) -> None:
+    """Fail now, and not after the work, if the folder cannot be made or filled."""
+    refuse_address(folder)
+    nearest = next(place for place in (folder, *folder.absolute().parents) if place.exists())
+    if not (nearest.is_dir() and os.access(nearest, os.W_OK)):
+        raise InputError(f"{folder} cannot be written: {nearest} is not a writable folder. Choose another --out.")
+
+
 def require_empty_folder(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and not (folder.is_dir() and is_empty(folder)):
         raise InputError(f"{folder} already exists and is not an empty folder. Choose another --out.")
+    require_writable(folder)

@@ -28,7 +28,7 @@ def run(
     """
     from search.launch.driver import drive
     from search.launch.requested_study import requested_study
-    from search.study.from_python import plain
+    from search.study.yaml_reader import plain
 
     if isinstance(overrides, Mapping):
         overrides = [f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in plain(overrides).items()]
@@ -51,7 +51,7 @@ def status(folder: PathLike) -> dict[str, Any]:
 def trials(folder: PathLike) -> "pd.DataFrame":
     """A row per trial. `curve` has a mapping per epoch, and each searched or tuned setting has a column."""
     from search.record import Record
-    from search.results.frame import trials_frame
+    from search.results.status import trials_frame
 
     return trials_frame(Record.open(Path(folder)))
 
@@ -64,9 +64,11 @@ def optuna_study(folder: PathLike, storage: str | None = None) -> "optuna.Study"
     return Sampler(Record.open(Path(folder))).stored_study(storage)
 
 
-def export(folder: PathLike, out: PathLike, *, trial: int | None = None, format: str = "cdcls") -> Path:
-    """Write a study's best trial, another trial, or an existing export to `out`, as cdcls, timm or onnx."""
+def export(
+    folder: PathLike, out: PathLike, *, trial: int | None = None, target: str | None = None, format: str = "cdcls"
+) -> Path:
+    """Write a study's best model, its best for one target, another trial, or an existing export to `out`."""
     from search.exporting import export_folder
 
-    export_folder(Path(folder), Path(out), trial, format)
+    export_folder(Path(folder), Path(out), trial, format, target)
     return Path(out)

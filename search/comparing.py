@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 
 from cdcls.data import Dataset, DataSpec, open_dataset
-from cdcls.errors import InputError, counted
+from cdcls.errors import InputError
 from cdcls.fewshot import Evaluator, PairedOutcomes, Pool, accuracy, uneven_evaluation
-from cdcls.fewshot.evaluate_model import episode_pool, used_digests
+from cdcls.fewshot.evaluate_model import PartChoice, admit, evaluation_for
 from cdcls.model import Encoder, Export, load_model
+from cdcls.model.export import Splits
 from cdcls.plugins import use_imports
 from cdcls.settings import EvaluationSettings
 from search.exporting import export_of, winning_seeds
@@ -64,11 +65,16 @@ def own_targets(a: Side, b: Side) -> dict[str, Dataset]:
 
 
 def compare(
-    a: Side, b: Side, datasets: Mapping[str, Dataset], changes: Mapping[str, Any], load: Callable[[Export], Encoder]
+    a: Side,
+    b: Side,
+    datasets: Mapping[str, Dataset],
+    changes: Mapping[str, Any],
+    load: Callable[[Export], Encoder],
+    part: PartChoice | None = None,
 ) -> dict[str, Any]:
     """B minus A. `changes` apply to the episodes of the first that has its own, and `load` puts a model on a device."""
     lead = (b if a.is_plain_backbone else a).seeds[0]
-    evaluation, cautions = lead.evaluation.replace(changes), []
+    evaluation, cautions = evaluation_for(lead, datasets.values(), changes), []
     for side in (a, b):
         if side.is_plain_backbone:
             _match(side.seeds[0], lead)
@@ -83,16 +89,10 @@ def compare(
                 "many. Compare with --balance dirichlet too."
             )
 
-    seen, pools = [used_digests(side.seeds[0].splits) for side in (a, b)], {}
-    for name, dataset in datasets.items():
-        pools[name] = pool = _pool(dataset, seen[0] | seen[1], evaluation)
-        for side, digests in zip((a, b), seen, strict=True):
-            if count := sum(dataset.digests[row] in digests for row in pool.rows):
-                cautions.append(
-                    f"{name} has too few images that are new to both models, so all its images were used. "
-                    f"{counted(count, 'image')} helped to choose or train {side.name}, which flatters it. Give new "
-                    "images with --data."
-                )
+    splits = Splits(met=a.seeds[0].splits.marks | b.seeds[0].splits.marks)
+    admitted = {name: admit(dataset, splits, part) for name, dataset in datasets.items()}
+    pools = {name: each.pool(evaluation) for name, each in admitted.items()}
+    cautions += sorted({caution for each in admitted.values() for caution in each.cautions})
 
     (reference, about_a), (arm, about_b) = (_run(side, pools, evaluation, load) for side in (a, b))
     cells = {
@@ -111,6 +111,7 @@ def compare(
         "a": about_a | {"accuracy": float(np.mean([accuracy(cell.reference) for cell in every]))},
         "b": about_b | {"accuracy": float(np.mean([accuracy(cell.arm) for cell in every]))},
         "images": {name: len(pool.rows) for name, pool in pools.items()},
+        "left_out": {name: each.left_out for name, each in admitted.items()},
         "evaluation": evaluation.dotted() | {"episodes": every[0].arm.shape[1]},
         "cautions": cautions,
     }
@@ -121,15 +122,6 @@ def _match(plain: Export, other: Export) -> None:
     plain.settings = plain.settings.replace({"train.precision": other.settings.train.precision})
     if other.image_size % plain.backbone.architecture.patch_size == 0:
         plain.image_size = other.image_size
-
-
-def _pool(dataset: Dataset, seen: set[str], evaluation: EvaluationSettings) -> Pool:
-    """The images that are not `seen`, nor in a group with one that is. All, if those cannot fill the episodes."""
-    used = np.isin(dataset.units, dataset.units[[each in seen for each in dataset.digests]])
-    try:
-        return episode_pool(dataset, np.flatnonzero(~used), evaluation)
-    except InputError:
-        return episode_pool(dataset, np.arange(len(dataset)), evaluation)
 
 
 def _run(

@@ -1,5 +1,6 @@
 """Turning a trial in a study's record into an exported model."""
 
+import logging
 import os
 import zipfile
 from collections.abc import Callable
@@ -9,22 +10,24 @@ from typing import Any
 
 import yaml
 
-from cdcls.data import Scale
 from cdcls.errors import InputError, suggest
 from cdcls.model import Backbone, Export, for_evaluation, is_export, write_export, write_onnx, write_timm
 from cdcls.storage import atomic_write, require_empty_folder, write_text
 from cdcls.training import restore_model
 from search.kinds import kind_of
+from search.labels import folder_text
 from search.record import Record, Trial
-from search.record.arrays import read_arrays
-from search.record.folder import HOW_TO_REPAIR, backbone_path, target_path, training_path
-from search.record.images import read_used_images
+from search.record.datasets import exported_scale, exported_splits
+from search.record.folder import HOW_TO_REPAIR, backbone_path, training_path
+from search.results.answer import answer_text
 from search.results.cautions import cautions
+from search.results.outcome import outcome_of
+from search.results.sharing import without_paths
+from search.schedule.verdict import OutcomeReader, accuracies
 from search.study import Study
-from search.wording.next_steps import folder_text
 
-# Among an export's splits: the images that trained it, and those that trained or chose what its study started from.
-_EARLIER = "(training)"
+log = logging.getLogger(__name__)
+
 _WRITERS: dict[str, Callable[[Export, Path], None]] = {
     "cdcls": write_export,
     "mlflow": write_export,
@@ -34,15 +37,15 @@ _WRITERS: dict[str, Callable[[Export, Path], None]] = {
 }
 
 
-def export_folder(folder: Path, out: Path, number: int | None, format_name: str) -> Export:
+def export_folder(folder: Path, out: Path, number: int | None, format_name: str, target: str | None = None) -> Export:
     if format_name not in _WRITERS:
         raise InputError(f"{format_name!r} is no export format. {suggest(format_name, _WRITERS)}")
     require_empty_folder(out)
-    if is_export(folder) and number is None:
+    if is_export(folder) and number is None and target is None:
         export = Export.open(folder)
     else:
         record = Record.open(folder)
-        export = export_of(record, chosen_trial(record, number))
+        export = export_of(record, chosen_trial(record, number, target), target)
     with atomic_write(Path(os.path.abspath(out))) as draft:
         _WRITERS[format_name](export, draft)
     return export
@@ -58,50 +61,56 @@ def describe(export: Export) -> str:
     return f"trial {origin['trial']} ({origin.get('name')}, seed {export.settings.train.seed})"
 
 
-def chosen_trial(record: Record, number: int | None) -> Trial:
-    return winning_seeds(record)[0] if number is None else record.trial(number)
-
-
-def winning_seeds(record: Record) -> list[Trial]:
-    """The best trial with all its seeds, or an error that says why the study has none."""
-    export = f"cdcls export {folder_text(record)} --out MODEL --trial"
-    if not record.manifest.has("select"):
+def chosen_trial(record: Record, number: int | None = None, target: str | None = None) -> Trial:
+    """The trial with that number, or the best for that target, or the best model. An error says why there is none."""
+    selecting = [name for name, info in record.manifest.targets.items() if "select" in info.parts]
+    if target is not None and target not in selecting:
+        raise InputError(
+            f"--target: {record.folder} has no target {target!r} with selection images. {suggest(target, selecting)}"
+        )
+    if number is not None:
+        return record.trial(number)
+    kind, export = kind_of(record), f"cdcls export {folder_text(record)} --out MODEL --trial"
+    if not selecting:
         raise InputError(
             f"{record.folder} has no selection images, so no trial is its best. Choose one yourself:\n  {export} NUMBER"
         )
-    seeds = kind_of(record).best_seeds()
-    if not seeds:
-        raise InputError(f"{record.folder} has no best trial yet. Let one complete.")
-    if seeds[0].proxy:
+    if models := kind.models():
+        if models.better_study:
+            log.warning("The best model of %s scores higher on the selection images.", models.better_study)
+        return record.trials[models.best if target is None else models.by_target[target]]
+    if under_proxy := kind.best_trial():
         raise InputError(
-            f"{record.folder} has no confirmed winner yet, and its best trial so far ran under the proxy. "
-            f"Let the study finish, or take that trial:\n  {export} {seeds[0].number}"
+            f"{record.folder} has no model at full size yet, and its best trial so far ran under the proxy. "
+            f"Let the study finish, or take that trial:\n  {export} {under_proxy.number}"
         )
-    return seeds
+    raise InputError(f"{record.folder} has no best trial yet. Let one complete.")
 
 
-def export_of(record: Record, trial: Trial) -> Export:
+def winning_seeds(record: Record) -> list[Trial]:
+    """The seeds of the best settings whose weights were kept. If there are none, the best model stands in."""
+    kept = [trial for trial in kind_of(record).best_seeds() if record.has_final_weights(trial) and not trial.proxy]
+    return kept or [chosen_trial(record)]
+
+
+def export_of(record: Record, trial: Trial, target: str | None = None) -> Export:
+    """With a `target`, the export has the features and head that suit that one, and states its scores there alone."""
     manifest, settings, weights = record.manifest, trial.settings, record.weights_of(trial)
     if trial.state != "complete" or not record.has_final_weights(trial):
         reason = f"is {trial.state}"
         if trial.state == "complete":
             _name_lost_file(record, trial)
-            kept = "the winner's" if manifest.study.keep == "best" else "those of controls, arms and leading trials"
+            kept = "the best model's" if manifest.study.keep == "best" else "those of controls, arms and leading trials"
             reason = f"has no weights, because `keep: {manifest.study.keep}` keeps only {kept}"
         raise InputError(
             f"Trial {trial.number} {reason}. To train it again, run:\n"
             f"  cdcls train {folder_text(record)} --trial {trial.number} --out NEW_FOLDER"
         )
+    if target and (own := trial.results["select"].by_target.get(target)):
+        settings = settings.replace(own.chosen)
     backbone = Backbone.open(backbone_path(record.folder, manifest.backbone(settings)))
     model, extras = restore_model(backbone, settings, weights)
-    scores: dict[str, Any] = {part: result.accuracies for part, result in trial.results.items()}
-    scores |= {f"{part}, uneven queries": each.uneven for part, each in trial.results.items() if each.uneven}
-    scores["score"] = trial.score
-    if "select" in trial.results and trial.tune:
-        scores["score, last CLS token"] = trial.results["select"].last_cls
-    if trial is kind_of(record).best_trial():
-        opening = "The table is for this model alone. The study's answer, which follows, is for the mean of all seeds."
-        scores["summary"] = " ".join([opening, *kind_of(record).answer(), *cautions(record)])
+    scores = _scores(record, trial, target)
     origin = {
         "study": manifest.name,
         "study_id": manifest.id,
@@ -113,8 +122,30 @@ def export_of(record: Record, trial: Trial) -> Export:
         "source_classes": manifest.source.classes if manifest.source else [],
     }
     encoder = for_evaluation(model, settings).as_backbone()
-    described = scores, origin, _splits(record, trained=settings.train.epochs > 0), _scale(record)
+    described = scores, origin, exported_splits(record, trained=settings.train.epochs > 0), exported_scale(record)
     return Export(encoder, model.image_size, model.block, settings, manifest.study.evaluation, extras, *described)
+
+
+def _scores(record: Record, trial: Trial, target: str | None) -> dict[str, Any]:
+    scores: dict[str, Any] = {}
+    for part, result in trial.results.items():
+        if target is None:
+            scores[part] = result.accuracies
+            scores |= {f"{part}, uneven queries": result.uneven} if result.uneven else {}
+        elif target in result.accuracies:
+            own = result.by_target.get(target)
+            scores[part] = {target: own.accuracies if own else result.accuracies[target]}
+    scores["score"] = trial.results["select"].best_score_on(target) if target else trial.score
+    if "select" in trial.results and trial.tune and target is None:
+        scores["score, last CLS token"] = trial.results["select"].last_cls
+    if "test" in scores and trial.results["test"].outcomes:
+        outcomes = OutcomeReader(record, "test").of([trial], target_choice=target is not None)
+        scores["intervals"] = [
+            each.model_dump() for each in accuracies({name: outcomes[name] for name in scores["test"]})
+        ]
+    if target is None and trial is kind_of(record).best_trial():
+        scores["summary"] = without_paths(record, " ".join([answer_text(outcome_of(record)), *cautions(record)]))
+    return scores
 
 
 def _name_lost_file(record: Record, trial: Trial) -> None:
@@ -140,26 +171,3 @@ def study_of_trial(record: Record, trial: Trial) -> Study:
     """A study with the trial's settings fixed, for `cdcls train`."""
     own = {"trial": trial.settings, "tune": trial.untuned, "clusters": trial.clusters}
     return record.manifest.study.without_variation(published={}, **own).taken_from(record.folder)
-
-
-def _scale(record: Record) -> Scale:
-    """The export's pixel scale: the targets', or else the source's. It has none if the targets differ."""
-    manifest = record.manifest
-    scales = [info.scale for info in manifest.targets.values() if info.scale != Scale()]
-    first, *others = scales or [manifest.source.scale if manifest.source else Scale()]
-    return first if all(other == first for other in others) else Scale()
-
-
-def _splits(record: Record, *, trained: bool) -> dict[str, Any]:
-    splits: dict[str, Any] = {}
-    for name, info in record.manifest.targets.items():
-        arrays = read_arrays(target_path(record.folder, record.manifest, name))
-        splits[name] = {"role": record.manifest.study.targets[name].role, "fingerprint": info.fingerprint} | {
-            part: {"rows": arrays[part].tolist(), "digests": arrays["digests"][arrays[part]].astype(str).tolist()}
-            for part in info.parts
-        }
-    used = read_used_images(record.folder, record.manifest)
-    earlier = used.inherited | (used.source if trained else set())
-    if earlier:
-        splits[_EARLIER] = {"fingerprint": None, "select": {"digests": sorted(earlier)}}
-    return splits

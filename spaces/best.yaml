@@ -4,6 +4,7 @@
 # successors, with features and head tuned for every training. The answer says how much each side gave.
 description: The best model from CD-CLS, its successors and the backbone's rate, with features and head tuned.
 extends: paper
+evaluation: {disjoint_groups: true}
 
 space:
   domains.orth_weight: {low: 0.1, high: 1000, log: true}

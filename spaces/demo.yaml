@@ -13,10 +13,12 @@ trial:
   train: {epochs: 3, batch_size: 64, backbone_lr_scale: 0.01}
 evaluation: {episodes: 500}
 
+# The paper's token rate of 0.01 suits its 30,000 steps. In the few steps here, the tokens move only from about 0.1 on.
 space:
-  domains.orth_weight: {low: 0.1, high: 1000, log: true}
+  domains.orth_weight: {low: 0.01, high: 100, log: true}
   domains.count: [1, 2, 4, 8, classes]
-  domains.lr_scale: {low: 1e-6, high: 1, log: true}
+  domains.lr_scale: {low: 0.1, high: 100, log: true}
   cls.block: [1, 2, 4]
 search: {trials: 10}
 confirm: {finalists: 1, seeds: 3}
+keep: best

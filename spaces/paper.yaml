@@ -2,7 +2,8 @@
 #
 # The paper's recipe at full size, which needs GPUs: --dry-run gives the cost on yours. The paper reports a
 # mean accuracy of 53.68 (1-shot) and 66.10 (5-shot) for the settings of the `paper` control. It picks the
-# best epoch on the test images and we do not, so expect less.
+# best epoch on the test images and we do not, so expect less. As in the paper, a patient or a lesion can be in
+# both the support and the queries of an episode. A study that extends this one with its own targets keeps them apart.
 description: The four axes of CD-CLS on the paper's benchmark.
 
 source: ${CDCLS_DATA:-data}/miniImagenet
@@ -15,7 +16,7 @@ targets:
 trial:
   backbone: {name: vit_small_patch16_224.dino, image_size: 224}
   train: {epochs: 100}
-evaluation: {way: 5, shots: [1, 5], queries: 15, episodes: 2000, seed: 0}
+evaluation: {way: 5, shots: [1, 5], queries: 15, episodes: 2000, seed: 0, disjoint_groups: false}
 
 space:
   domains.orth_weight: {low: 0.1, high: 1000, log: true}

@@ -3,6 +3,7 @@
 # For backbones other than DINO's, where a random CLS token can cost more than training wins back.
 description: The four axes, and also the CLS token's start, the backbone's rate and feature centring.
 extends: paper
+evaluation: {disjoint_groups: true}
 
 space:
   domains.orth_weight: {low: 0.1, high: 1000, log: true}

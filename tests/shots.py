@@ -58,6 +58,44 @@ def write_shots(folder, objects, shots, rng):
     return folder
 
 
+def relit(image, rng):
+    """The same picture 15 to 20% darker or brighter, cut by about 1%, resized, and saved as a JPEG."""
+    size = np.array(image.size)
+    box = (*(size * rng.uniform(0, 0.013, 2)), *(size * rng.uniform(0.987, 1, 2)))
+    small = image.resize(tuple((size * rng.uniform(0.7, 0.95)).astype(int)), Image.Resampling.BILINEAR, box)
+    _rgb(np.asarray(small) * (1 + rng.choice([-1, 1]) * rng.uniform(0.15, 0.2))).save(
+        saved := io.BytesIO(), "JPEG", quality=85
+    )
+    return Image.open(saved)
+
+
+def casting(rng, side=96):
+    """A grey, round part in a fixture. All have the same rings, and differ only a little in their shine."""
+    y, x = np.mgrid[-1 : 1 : side * 1j, -1 : 1 : side * 1j] + rng.normal(0, 0.015, (2, 1, 1))
+    pixels = np.full((side, side), 180.0)
+    for radius, level in ((0.85, 90), (0.75, 150), (0.55, 60), (0.45, 170), (0.25, 30)):
+        shine = level * rng.uniform(0.93, 1.07) + 12 * np.cos(2 * np.arctan2(y, x) + rng.uniform(0, 6))
+        pixels = np.where(np.hypot(x, y) < radius, shine, pixels)
+    return _rgb(gaussian_filter(pixels, 0.5) + rng.normal(0, 2, pixels.shape))
+
+
+def write_noise(folder, objects, rng, copies=False):
+    """Three images of each numbered object, in three classes that mean nothing, as CLASS/OBJECT_SHOT in any format.
+
+    An object's images have only their colours in common, as a patient's may. With `copies` they are near copies.
+    """
+    for number in objects:
+        own, place = np.random.default_rng(number), folder / "abc"[number % 3]
+        place.mkdir(parents=True, exist_ok=True)
+        colour = own.uniform(50, 160, 3)
+        sources = [own] if copies else [rng] * 3
+        images = [_rgb(colour + 80 * gaussian_filter(each.normal(size=(32, 32)), 1.5)[..., None]) for each in sources]
+        images += [relit(images[0], rng) for _ in range(3 - len(images))]
+        for index, image in enumerate(images):
+            image.save(place / f"{number:04}_{index}.{rng.choice(['png', 'bmp'])}")
+    return folder
+
+
 def objects_of(paths):
     return np.array([int(path.rpartition("/")[2][:4]) for path in paths])
 

@@ -5,10 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from search.design.requests import TrialRequest
+from search.kinds.requests import TrialRequest
 from search.record import EpochResult, EvalResult, Launch, Manifest, Record
-from search.schedule.pruning import should_prune
-from search.schedule.sampler import Sampler
+from search.schedule.sampler import Sampler, should_prune
 from search.study import Study
 
 SPACE = {
@@ -29,7 +28,7 @@ def true_score(params, count, block, orth_weight):
 
 def simulated_search(trials, seed, *, count=0, block=0, orth_weight=0, noise=1, sampler="tpe", early_stopping="asha"):
     """Scores fall by six points over nine epochs, as a pretrained backbone's can, so epochs cannot be mixed."""
-    search = {"trials": trials, "seed": seed, "sampler": sampler, "early_stopping": early_stopping}
+    search = {"trials": trials, "seed": seed, "sampler": sampler, "early_stopping": early_stopping, "first_rung": 1}
     data = {"source": {"path": "none"}, "targets": {"target": {"path": "none"}}}
     study = Study.parse(data | {"trial": {"train": {"epochs": 9}}, "search": search, "space": SPACE})
     facts = {"fingerprint": "", "layout": "", "images": 0, "groups": None, "skipped_images": 0, "notes": []}

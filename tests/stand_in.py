@@ -8,7 +8,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from search.record import EpochResult, EvalResult
-from search.record.arrays import outcome_key, write_arrays
+from search.record.folder import outcome_key, write_arrays
 from search.runner.worker import Worker
 from search.schedule.jobs import EpochScored, Evaluated, Failed, Trained
 
@@ -39,15 +39,16 @@ def scoring(score_of, at_rungs=lambda job: None):
     return patch.object(Worker, "run", lambda worker, job: work(job, worker.manifest, score_of(job), at_rungs(job)))
 
 
-def favouring(count):
-    """Within it, the real worker runs, but trials with another domains.count get half their accuracy."""
+def favouring(count, share=1.0):
+    """Within it, the real worker runs. Trials with this domains.count get `share` of their accuracy, others half."""
     run = Worker.run
 
     def biased(worker, job):
         for report in run(worker, job):
-            if isinstance(report, Evaluated) and job.settings.domains.count != count:
+            if isinstance(report, Evaluated):
+                factor = share if job.settings.domains.count == count else 0.5
                 for shots in report.result.accuracies.values():
-                    shots.update({shot: accuracy / 2 for shot, accuracy in shots.items()})
+                    shots.update({shot: accuracy * factor for shot, accuracy in shots.items()})
             yield report
 
     return patch.object(Worker, "run", biased)

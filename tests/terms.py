@@ -114,6 +114,26 @@ class Gain(cdcls.Method):
         vit.patch_embed.proj.weight.requires_grad_(False).mul_(1.1)
 
 
+class Freezing(cdcls.Method):
+    """Flips, at epoch 2, whether the blocks and a parameter of its own learn."""
+
+    def __init__(self, learns_first):
+        super().__init__()
+        self.learns_first = learns_first
+        self.factor = torch.nn.Parameter(torch.ones(()))
+
+    def prepare(self, vit):
+        self.blocks = vit.blocks
+        self.requires_grad_(self.learns_first)
+
+    def begin_epoch(self, epoch):
+        if epoch == 2:
+            self.requires_grad_(not self.learns_first)
+
+    def loss(self, step):
+        return self.factor * step.features.square().mean()
+
+
 class Surgery(cdcls.Method):
     """Changes the ViT in a way that no plain one can hold."""
 

@@ -32,6 +32,7 @@ from search.record import Record
 from search.runner.stopping import Stop
 from search.runner.worker import Worker
 from search.schedule.coordinator import Coordinator
+from search.schedule.forecast import before_the_start, image_passes, remaining_jobs
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "search"]
@@ -112,7 +113,7 @@ def write_study(path, toys, changes=None, **whole):
             "train": {"epochs": 3, "batch_size": 16, "backbone_lr_scale": 1, "precision": "fp32"},
         },
         "evaluation": {"way": 3, "shots": [1, 2], "queries": 3, "episodes": 60, "finetune_episodes": 4},
-        "search": {"trials": 6},
+        "search": {"trials": 6, "first_rung": 1},
         "confirm": {"finalists": 0},
         "resources": {"gpus": 0, "cpus": 1},
     }
@@ -160,6 +161,11 @@ def launch_here(study, out, *overrides):
     """A coordinator and a worker of a study whose time was up before its first job."""
     record = run_here(study, out, *overrides, stop=Stop(1e-9))
     return Coordinator(record), Worker(out, record.manifest.launches[-1].id)
+
+
+def forecast_passes(record):
+    """The image passes that --dry-run expects of the whole study."""
+    return sum(sum(image_passes(record.manifest, job)) for job in remaining_jobs(before_the_start(record.manifest)))
 
 
 def cli(*arguments, status=0):

@@ -15,25 +15,24 @@ from sklearn.linear_model import LogisticRegression
 import cdcls
 from cdcls import hardware
 from cdcls.data import DataSpec, open_dataset
-from cdcls.data.halving import halve
+from cdcls.data.gate import halve
 from cdcls.fewshot import Evaluator, Pool
-from cdcls.fewshot.confusion import class_balance, scored
-from cdcls.fitting.candidates import features_for
-from cdcls.fitting.embedded import Embedded
+from cdcls.fewshot.intervals import class_balance, scored
+from cdcls.fitting.candidates import Embedded, features_for
 from cdcls.fitting.validation import cross_validate
 from cdcls.model.features import Piece
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("samples", type=Path)
 parser.add_argument("folder", type=Path)
-parser.add_argument("--crop", default="center")
+parser.add_argument("--crop", default="whole")
 parser.add_argument("--halvings", type=int, default=2)
 parser.add_argument("--draws", type=int, default=30)
 arguments = parser.parse_args()
 
 hardware.keep_freed_memory()
 encoder = cdcls.load("facebook/dinov2-small", image_size=112, device="cpu", features={"crop": arguments.crop})
-features = list(features_for(encoder.module, {}))
+features = features_for(encoder.module, {})
 
 
 def embedded(name):
@@ -50,7 +49,8 @@ def embedded(name):
 def fit_and_test(images, train, test):
     """The estimate, and of the test images: whether each is labelled rightly, and its score."""
     labels, units = images.labels[train], images.units[train]
-    fitted = cross_validate(Embedded({key: x[train] for key, x in images.pieces.items()}, labels, units), features)
+    pieces = {key: x[train] for key, x in images.pieces.items()}
+    fitted = cross_validate(Embedded(pieces, labels, units), list(features))
     logits = images.features(fitted.candidate.pieces, test)[0] @ fitted.weight.T + fitted.bias
     scores, predicted = logits.softmax(1).max(1)
     estimate = scored(labels, fitted.predicted, units, range(labels.max() + 1))

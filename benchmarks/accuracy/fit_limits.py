@@ -15,12 +15,11 @@ import cdcls
 from cdcls import hardware
 from cdcls.data import DataSpec, open_dataset, read_image
 from cdcls.data.copies import find_near_copies
-from cdcls.data.halving import halve
-from cdcls.fewshot.confusion import class_balance, scored
-from cdcls.fitting.candidates import features_for
-from cdcls.fitting.embedded import Embedded, embed
-from cdcls.fitting.unfamiliar import fit_familiarity
-from cdcls.fitting.validation import cross_validate
+from cdcls.data.gate import halve
+from cdcls.fewshot.intervals import class_balance, scored
+from cdcls.fitting.candidates import Embedded, embed, features_for
+from cdcls.fitting.fit import with_doubtful_copies
+from cdcls.fitting.validation import cross_validate, fit_familiarity
 from cdcls.model.features import Piece
 from tests.shots import DEFECTS, objects_of, surface, write_shots
 
@@ -83,8 +82,10 @@ def row_with_copies(name):
     for seed in range(arguments.draws):
         half = halve(images.labels, objects, seed)
         rows = np.flatnonzero(half)
-        units = copies_among(dataset, images, rows).units()
-        fitted, estimate = fit(subset(images, rows, units))
+        copies = copies_among(dataset, images, rows)
+        own = subset(images, rows, units := copies.units())
+        fitted, estimate = fit(own)
+        estimate = with_doubtful_copies(estimate, own, fitted, copies.doubtful, np.ones(len(rows), bool), seed)
         blind = fit(subset(images, rows, images.units[rows]))[1]
         given = (images.features(fitted.candidate.pieces, ~half)[0] @ fitted.weight.T + fitted.bias).argmax(1).numpy()
         true = 100 * class_balance(images.labels[~half]) @ (given == images.labels[~half])

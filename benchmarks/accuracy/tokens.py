@@ -16,13 +16,12 @@ from joblib import Parallel, delayed
 from scipy import stats
 
 from cdcls import hardware
-from cdcls.analysis.measures import channel_cka
+from cdcls.analysis import channel_cka
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
 from cdcls.fewshot import PairedOutcomes, Pool, paired_interval
-from cdcls.fewshot.evaluation import predictions
-from cdcls.fewshot.pool_features import PoolFeatures
+from cdcls.fewshot.evaluation import PoolFeatures, predictions
 from cdcls.model import ClsViT, load_backbone, random_tokens
-from cdcls.model.onednn_linear import packed_weights
+from cdcls.model.blocks import packed_weights
 from cdcls.settings import AdaptSettings, BackboneSettings, EvaluationSettings, TrialSettings
 
 SOURCE = "caltech/train"

@@ -7,6 +7,7 @@ targets:
   EuroSAT: ${CDCLS_SAMPLES}/EuroSAT
   CropDiseases: ${CDCLS_SAMPLES}/CropDiseases
   skin28: ${CDCLS_SAMPLES}/skin28
+evaluation: {disjoint_groups: false}  # as in the paper
 trial:
   backbone: {name: vit_small_patch16_224.dino, image_size: 96}
   train: {epochs: 4, batch_size: 32, lr: 0.003, backbone_lr_scale: 0.001}

@@ -1,10 +1,9 @@
-"""Listing, checking and caching many images: time should grow in proportion, and memory stay flat.
+"""Listing, checking, grouping and caching many images: time should grow in proportion, and memory stay flat.
 
 python -m benchmarks.speed.data_scaling [--size 112] [--images 10000 100000]
 """
 
 import argparse
-import io
 import os
 import subprocess
 import sys
@@ -18,7 +17,8 @@ MEASURE = """
 import resource, sys, time
 started = time.perf_counter()
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
-dataset = open_dataset(DataSpec(path=sys.argv[1]))
+from cdcls.data.gate import linked
+dataset = linked(open_dataset(DataSpec(path=sys.argv[1])))
 dataset.fingerprint
 pixels = evaluation_pixels(dataset, int(sys.argv[2]))
 seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
@@ -28,12 +28,14 @@ print(f"peak memory {peak / 1024:.0f} MB, cache {pixels.nbytes / 1e6:.0f} MB")
 
 
 def write_images(folder, count):
-    """64 px JPEGs, as EuroSAT's. Bytes after the image's end make each file distinct."""
-    Image.fromarray(np.random.default_rng(0).integers(0, 256, (64, 64, 3), np.uint8)).save(jpeg := io.BytesIO(), "JPEG")
+    """64 px JPEGs, as EuroSAT's. One in a hundred is a darker copy of the one before."""
+    rng = np.random.default_rng(0)
     for index in range(count):
-        path = folder / f"class{index % 100}" / f"{index}.jpg"
+        path = folder / f"class{index // 2 % 100}" / f"{index}.jpg"
         path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(jpeg.getvalue() + str(index).encode())
+        if index % 100 != 1:
+            pixels = rng.integers(0, 256, (16, 16, 3), np.uint8)
+        Image.fromarray(pixels // 2 if index % 100 == 1 else pixels).resize((64, 64)).save(path)
 
 
 parser = argparse.ArgumentParser(description=__doc__)

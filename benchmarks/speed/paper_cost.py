@@ -6,31 +6,41 @@ python -m benchmarks.speed.paper_cost [--ours TRAINED EMBEDDED --plain TRAINED E
 """
 
 import argparse
+from typing import NamedTuple
 
-from search.design.work import Work
-from search.kinds import kind_of
+import numpy as np
+
 from search.kinds.search import Search
-from search.launch.pricing import sketched_record
+from search.launch.cost import sketched_manifest
+from search.schedule.forecast import before_the_start, image_passes, remaining_jobs
 from search.study import load_study
+
+
+class Work(NamedTuple):
+    trained: float
+    embedded: float
+    epochs: float = 0
+
+    @property
+    def images(self):
+        return self.trained + self.embedded
 
 
 def searches(*overrides):
     """The search's work without confirmation and with its least number of seeds, and that of a plain run."""
-    study = load_study("paper", overrides)
-    record = sketched_record(study, Search)
-    manifest, stages = record.manifest, kind_of(record).forecast()
-    confirmation = stages.pop("confirmation")
-    unconfirmed = sum(stages.values(), Work())
+    manifest = sketched_manifest(load_study("paper", overrides), Search)
+    jobs, epochs = remaining_jobs(before_the_start(manifest)), manifest.study.trial.train.epochs
+
+    def work(jobs):
+        return Work(*np.sum([(*image_passes(manifest, job), job.epochs) for job in jobs], axis=0))
+
     # Each plain epoch trains on the source and embeds every target.
-    passes = manifest.source.images, sum(each.images for each in manifest.targets.values())
-    plain_epoch = Work(0, *passes, *passes)
-    return unconfirmed, unconfirmed + confirmation, plain_epoch * study.trial.train.epochs
+    plain = Work(epochs * manifest.source.images, epochs * sum(each.images for each in manifest.targets.values()))
+    return work(job for job in jobs if job.stage != "confirmation"), work(jobs), plain
 
 
 def hours(work, trained, embedded, checkpoint=0):
-    return (
-        work.trained_at_full_size / trained + work.embedded_at_full_size / embedded + work.epochs * checkpoint
-    ) / 3600
+    return (work.trained / trained + work.embedded / embedded + work.epochs * checkpoint) / 3600
 
 
 if __name__ == "__main__":

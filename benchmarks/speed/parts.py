@@ -22,13 +22,12 @@ from benchmarks.speed.peak import image_operations, matrix_peak
 from cdcls import hardware
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
 from cdcls.data.episodes import sample_episodes
-from cdcls.fewshot.evaluation import accuracy, predictions
-from cdcls.fewshot.pool_features import PoolFeatures
+from cdcls.fewshot.evaluation import PoolFeatures, accuracy, predictions
 from cdcls.model import Encoder, build_model, load_model
 from cdcls.settings import AdaptSettings, TrialSettings
 from cdcls.training import Source, Trainer
 from cdcls.training.batches import Batches
-from search.runner.checkpoints import Checkpoints
+from search.runner.worker import Checkpoints
 
 ROWS = ["episodes", "training", "checkpoints", "embedding", "batches"]
 

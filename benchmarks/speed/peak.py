@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional as F
 
 from cdcls import hardware
-from cdcls.model.onednn_linear import Linear, packed_weights
+from cdcls.model.blocks import Linear, packed_weights
 
 
 @torch.no_grad()

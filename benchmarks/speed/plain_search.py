@@ -18,8 +18,8 @@ from benchmarks.speed import plain
 from cdcls import hardware
 from cdcls.data import open_dataset
 from cdcls.fewshot import split_target
+from cdcls.methods.cd_cls import cluster_classes
 from cdcls.model import Backbone
-from cdcls.training import cluster_classes
 from search.record import Record
 from search.record.folder import backbone_path
 from search.runner.local import local_ray, local_resources

@@ -15,8 +15,8 @@ import time
 from pathlib import Path
 
 from benchmarks.samples import write_study
-from search.kinds import kind_of
 from search.record import Record, ranking
+from search.schedule.forecast import before_the_start, image_passes, remaining_jobs
 
 
 def timed(module, *words):
@@ -33,6 +33,7 @@ def ours(study, *overrides):
     seconds = timed("search", "search", study, "--out", study.parent / "out", *words)
     record = Record.open(study.parent / "out")
     best = ranking.ranked(ranking.trials_of_kind(record, "search"))[0]
+    expected = sum(sum(image_passes(record.manifest, job)) for job in remaining_jobs(before_the_start(record.manifest)))
     trained = sorted((trial for trial in record.trials if trial.curve), key=lambda trial: trial.curve[0].time)
     print(
         f"{', '.join(record.manifest.launches[-1].hardware)}, {record.manifest.study.trial.train.precision}\n"
@@ -40,7 +41,7 @@ def ours(study, *overrides):
         f"  controls: { {trial.name: round(trial.score, 2) for trial in ranking.trials_of_kind(record, 'control')} }\n"
         f"  {sum(len(trial.curve) for trial in trained)} epochs, {sum(trial.seconds for trial in record.trials):.0f} s "
         f"in workers; {sum(trial.images for trial in record.trials):,} image passes, "
-        f"forecast {sum(work.images for work in kind_of(record).forecast().values()):,.0f}\n"
+        f"forecast {expected:,.0f}\n"
         f"  (epochs, peak GB) of each trial in turn: "
         f"{[(len(trial.curve), round(trial.peak_memory / 1e9, 2)) for trial in trained]}",
         flush=True,

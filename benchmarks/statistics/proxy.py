@@ -1,4 +1,4 @@
-"""Does a search with a third of the epochs find as good a winner? A replay on the curves of proxy_curves.csv.
+"""Do early stopping and a proxy of a third of the epochs find as good a winner? A replay of proxy_curves.csv.
 
 python -m benchmarks.statistics.proxy [--seeds 100]
 
@@ -20,14 +20,14 @@ from search.study import load_study
 
 TRIALS = 12
 EPOCHS = SCORED[-1]
-FULL = ["search.first_rung=3"]  # two rungs, as under the proxy
 PROXY = [f"search.proxy={{train.epochs: {EPOCHS // 3}}}"]
 SEARCHES = [  # name, overrides, finalists
-    ("full", FULL, 2),
+    ("full, no early stopping", ["search.early_stopping=none"], 2),
+    ("full", [], 2),
+    ("full, first rung at epoch 1", ["search.first_rung=1"], 2),
     ("proxy", PROXY, 2),
     ("proxy", PROXY, 1),
-    ("proxy, first rung at epoch 3", [*PROXY, "search.first_rung=3"], 2),
-    ("proxy, no early stopping", [*PROXY, "search.early_stopping=none"], 2),
+    ("proxy, first rung at epoch 1", [*PROXY, "search.first_rung=1"], 2),
 ]
 
 table = pd.read_csv(Path(__file__).with_name("proxy_curves.csv"), dtype={"domains.count": str}, index_col=list(GRID))
@@ -61,7 +61,7 @@ def main():
     for column in table.columns.drop(final.name):
         print(f"Rank correlation of {column} with {final.name}: {spearmanr(table[column], final)[0]:.2f}")
 
-    print("| Search | Finalists | Epochs searched | Winner's test score | Against the full search |")
+    print("| Search | Finalists | Epochs searched | Winner's test score | Against the first row |")
     reference = None
     for name, overrides, finalists in SEARCHES:
         scores, epochs = np.array([search(overrides, finalists, seed) for seed in seeds]).T

@@ -16,7 +16,7 @@ from scipy.stats import sem, spearmanr
 
 from benchmarks.statistics.curves import GRID, SCORED
 from benchmarks.statistics.replaying import empty_record, replayed_trials
-from search.kinds import kind_of
+from search.schedule.forecast import before_the_start, remaining_jobs
 from search.study import load_study
 
 parser = argparse.ArgumentParser(description=__doc__)
@@ -30,8 +30,8 @@ STRATEGIES = [
     ["sampler=tpe", "start=uniform"],
     ["sampler=tpe", "early_stopping=none"],
     ["sampler=tpe"],
-    ["sampler=tpe", "first_rung=3"],
-    ["sampler=tpe", "reduction=2"],
+    ["sampler=tpe", "first_rung=1"],
+    ["sampler=tpe", "first_rung=2", "reduction=2"],
     ["sampler=gp", "start=uniform"],
     ["sampler=gp"],
 ]
@@ -89,7 +89,8 @@ for name, scores in [("fp32", other), ("another seed", table.loc["bf16", 1].iloc
 
 spent = np.array([[row[0] for row in islice(replay([], seed), 50)] for seed in seeds])
 for trials in (16, 50):
-    expected = kind_of(empty_record(study_of([f"trials={trials}"], 0))).forecast()["search"].trained
+    jobs = remaining_jobs(before_the_start(empty_record(study_of([f"trials={trials}"], 0)).manifest))
+    expected = sum(job.epochs for job in jobs if job.stage == "search")
     print(f"{trials} trials take {spent[:, trials - 1].mean():.0f} epochs, and --dry-run expects {expected:.0f}")
 
 print(f"Best complete trial after {BUDGETS} epochs (± standard error); runs that stopped their best, and its lead")

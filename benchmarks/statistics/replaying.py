@@ -3,11 +3,10 @@
 from itertools import count
 from pathlib import Path
 
-from search.design.requests import TrialRequest
+from search.kinds.requests import TrialRequest
 from search.record import DatasetInfo, EpochResult, EvalResult, Manifest, Record
-from search.record.entries import backbone_key
-from search.schedule.pruning import should_prune
-from search.schedule.sampler import Sampler
+from search.record.manifest import backbone_key
+from search.schedule.sampler import Sampler, should_prune
 
 
 def empty_record(study):

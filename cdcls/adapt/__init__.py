@@ -1,4 +1,4 @@
-"""Heads: the ways from support features to a classifier, one to a file."""
+"""Heads: the ways from support features to a classifier."""
 
 from cdcls.adapt.base import Head, episode_count, make_head, settings_in_effect
 

@@ -1,4 +1,4 @@
-"""Cross-entropy on the support set trains a classifier and, if asked, tokens.
+"""The heads that train on the support set.
 
 The classifier is a matrix without bias on L2-normalised features. It starts at the normalised class means,
 so every episode starts from the same state and nothing random enters. The loss is summed over episodes, and
@@ -19,6 +19,8 @@ from cdcls.methods.cd_cls import DomainSettings, orthogonality
 from cdcls.model import Encoder, in_chunks, random_tokens
 from cdcls.model.features import stack_views
 from cdcls.settings import VIEWS
+
+# Cross-entropy on the support set trains a classifier and, if asked, tokens.
 
 MOMENTUM = 0.9
 TOKEN_SETTINGS = ("cls", "cls_lr", "orth_weight")
@@ -121,3 +123,33 @@ class Finetune(Head):
 def held_images(encoder: Encoder) -> int:
     """How many images' activations may be kept for a backward pass."""
     return max(encoder.module.images_per_pass, 128 // 2**encoder.module.halvings)
+
+
+# Prototypes refined with softly labelled queries. The paper does not define its version; this one is ours.
+
+ROUNDS = 10
+
+
+class Transductive(Finetune):
+    """Refined prototypes. If it finetunes, it keeps only the change to the token."""
+
+    transductive, geometric = True, False
+
+    def fit(self, support: Tensor, targets: Tensor) -> None:
+        self.support, self.targets = support, targets
+
+    def logits(self, query: Tensor) -> Tensor:
+        support, query = centred(self.support, query), centred(query, query)
+        labelled = self.targets.T @ support  # (E, W, D) sums; only their directions count
+        logits = SHARPNESS * query @ F.normalize(labelled, dim=-1).mT
+        for _ in range(ROUNDS):
+            prototypes = F.normalize(labelled + logits.softmax(-1).mT @ query, dim=-1)
+            logits = SHARPNESS * query @ prototypes.mT
+        return logits
+
+    @property
+    def reads_support(self) -> bool:
+        return True
+
+    def inert(self) -> set[str]:
+        return super().inert() if self.trains_tokens else {"normalize", "steps", "lr", *TOKEN_SETTINGS}

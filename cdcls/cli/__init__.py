@@ -2,15 +2,15 @@
 
 import typer
 
-from cdcls.cli import analyze, data, evaluate, fit, predict
+from cdcls.cli import classifiers, data, evaluate
 from cdcls.cli.console import new_app, run
 
 
 def add_commands(app: typer.Typer) -> None:
-    app.command()(fit.fit)
+    app.command()(classifiers.fit)
     app.command()(evaluate.evaluate)
-    app.command()(predict.predict)
-    app.command()(analyze.analyze)
+    app.command()(classifiers.predict)
+    app.command()(evaluate.analyze)
     app.add_typer(data.app, name="data")
 
 

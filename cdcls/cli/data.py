@@ -10,6 +10,9 @@ from cdcls.cli import options as o
 from cdcls.cli.console import BAD_INPUT, print_json, printable, text_table
 from cdcls.errors import counted, first_few
 from cdcls.settings import EvaluationSettings
+from cdcls.storage import refuse_address
+
+_MOST_IMAGES_NAMED = 10
 
 app = typer.Typer(help="Inspect and download datasets.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -30,10 +33,11 @@ def check(
 
     The exit status is 2 if some image cannot be used, or there are fewer than two classes.
     """
-    from cdcls.data.contact_sheet import write_contact_sheet
     from cdcls.data.dataset import inspect_dataset
-    from cdcls.data.summary import summarize
+    from cdcls.data.summary import summarize, write_contact_sheet
 
+    if contact_sheet:
+        refuse_address(contact_sheet)
     evaluation = EvaluationSettings.parse({"way": way, "shots": shot, "queries": queries})
     dataset = inspect_dataset(o.data_spec(context, path))
     summary = summarize(dataset, evaluation)
@@ -56,6 +60,10 @@ def _as_text(summary: dict[str, Any]) -> str:
         for name in summary["classes"] | summary["published"]
     ]
     totals = [counted(summary["images"], "image"), counted(len(summary["classes"]), "class")]
+    problems, unusable = summary["problems"], summary["unusable"]  # those of single images come first
+    if unusable > _MOST_IMAGES_NAMED:
+        rest = f"and {counted(unusable - _MOST_IMAGES_NAMED, 'more image')}; --json lists them all"
+        problems = [*problems[:_MOST_IMAGES_NAMED], rest, *problems[unusable:]]
     lines = [
         f"Layout: {summary['layout']}",
         ", ".join([*totals, counted(summary["groups"], "group") if grouped else "no groups"]),
@@ -68,7 +76,7 @@ def _as_text(summary: dict[str, Any]) -> str:
         f"On all images: {summary['episodes']['all']}",
         f"As a search's target, split in two: {summary['episodes']['split']}",
         f"{counted(len(summary['problems']), 'problem')}{':' if summary['problems'] else '.'}",
-        *(f"  {problem}" for problem in summary["problems"]),
+        *(f"  {problem}" for problem in problems),
     ]
     return "\n".join(lines)
 
@@ -79,7 +87,7 @@ def fetch(
     to: Annotated[Path | None, Option(help="Default: $CDCLS_DATA, or ./data.")] = None,
 ) -> None:
     """Download a public dataset, and print its folder."""
-    from cdcls.data.fetch import fetch
+    from cdcls.data.public_sets import fetch
 
     for name in names:
         print(fetch(name, to))

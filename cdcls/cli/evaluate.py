@@ -1,15 +1,30 @@
-"""`cdcls evaluate`: a model's accuracy on datasets, in few-shot episodes or as a fixed classifier."""
+"""The commands that measure a model."""
 
+import logging
+from contextlib import suppress
 from pathlib import Path
-from statistics import fmean
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from typer import Context, Option
+from typer import Argument, Context, Option
 
 from cdcls.cli import options as o
 from cdcls.cli.console import print_json, printable, text_table
-from cdcls.errors import InputError
+from cdcls.data.episodes import accuracy_text
+from cdcls.errors import InputError, suggest
+from cdcls.storage import require_writable
 
+if TYPE_CHECKING:
+    from cdcls.data import DataSpec
+
+log = logging.getLogger(__name__)
+
+
+# `cdcls evaluate`: a model's accuracy on datasets, in few-shot episodes or as a fixed classifier.
+
+PartChoice = Annotated[
+    Literal["select", "test", "all"] | None,
+    Option(help="test, the default: groups that the model has not met. select: those that it has. all: both."),
+]
 _NO_EPISODES = (
     "uses no episodes. Give only one --data, and leave out --way, --shot, --queries, --balance, --episodes and "
     "--[no-]disjoint-groups."
@@ -22,10 +37,7 @@ def evaluate(
     model: o.Model,
     data: Annotated[list[str], Option(help="A labelled dataset. Repeat it for several.")],
     support: Annotated[str | None, Option(help="Fit on these images and test on --data, without episodes.")] = None,
-    part: Annotated[
-        Literal["select", "test", "all"] | None,
-        Option(help="Which images of an export's own target. Default: test there, and all elsewhere."),
-    ] = None,
+    part: PartChoice = None,
     way: o.Way = None,
     shot: o.Shot = None,
     queries: o.Queries = None,
@@ -57,46 +69,54 @@ def evaluate(
     needs_episodes = len(data) > 1 or changes.keys() - {"seed"}
     if support and needs_episodes:
         raise InputError(f"--support {_NO_EPISODES}")
-    datasets = dict(zip(short_names(data), (o.read_dataset(context, path) for path in data), strict=True))
 
-    from cdcls.fewshot import evaluate_model, labelling
+    from cdcls.fewshot import evaluate_model
+    from cdcls.fewshot.classifier import evaluate_labels, fit_support
 
     export, encoder = o.load_encoder(context, model)
-    datasets = {name: o.for_model(dataset, encoder) for name, dataset in datasets.items()}
     if export.classes and needs_episodes:
         raise InputError(f"{model} is a classifier, and {_NO_EPISODES}")
-    evaluation = export.evaluation.replace(changes)
-    chosen = {name: evaluate_model.choose_rows(dataset, export.splits, part) for name, dataset in datasets.items()}
-    name, (rows, used) = next(iter(chosen.items()))
-    if support:
-        examples = o.read_dataset(context, support)
-        fitted = labelling.fit_support(encoder, examples, method)
-        seen = set(examples.digests), labelling.group_digests(examples, range(len(examples)))
-        result = labelling.evaluate_labels(fitted, examples.classes, datasets[name], rows, *seen)
+    examples = o.read_dataset(context, support) if support else None
+    if (support or export.classes) and not context.params["split"]:
+        context.params["split"] = held_out_split(o.data_spec(context, data[0]))
+    datasets = dict(zip(short_names(data), (o.read_dataset(context, path) for path in data), strict=True))
+    evaluation = evaluate_model.evaluation_for(export, datasets.values(), changes)
+    admitted = {name: evaluate_model.admit(each, export.splits, part, examples) for name, each in datasets.items()}
+    for each in admitted.values():
+        each.dataset = o.for_model(each.dataset, encoder)
+    first = next(iter(admitted.values()))
+    if examples:
+        fitted = fit_support(encoder, examples, method)
+        result = evaluate_labels(fitted, examples.classes, first)
         result |= {"ci95": None, "method": fitted.adapt_.method, "support_images": len(examples)}
     elif export.classes:
-        groups = {group for split in export.splits.values() for group in split.get("groups", ())}
-        seen = evaluate_model.used_digests(export.splits), groups
-        classifier = o.as_classifier(context, encoder)
-        result = labelling.evaluate_labels(classifier, export.classes, datasets[name], rows, *seen)
+        result = evaluate_labels(o.as_classifier(context, encoder), export.classes, first)
     else:
-        pools = {
-            name: (evaluate_model.episode_pool(datasets[name], rows, evaluation), used)
-            for name, (rows, used) in chosen.items()
-        }
+        pools = {name: (each.pool(evaluation), each.part) for name, each in admitted.items()}
         result = evaluate_model.evaluate_episodes(encoder, pools, evaluation)
-    result = {"method": encoder.adapt.method, "part": used} | result
+    result = {"method": encoder.adapt.method, "part": first.part} | result
     result |= {"precision": encoder.precision, "image_size": encoder.image_size}
     result["features"] = encoder.module.features.dotted()
-    result["cautions"] = [
-        caution
-        for name in chosen
-        for caution in evaluate_model.used_row_cautions(datasets[name], export.splits, *chosen[name])
-    ]
+    result["left_out"] = sum(each.left_out for each in admitted.values())
+    result["cautions"] = sorted({caution for each in admitted.values() for caution in each.cautions})
+    for caution in result["cautions"]:
+        log.warning("%s", caution)
     if as_json:
         print_json(result)
     else:
         print(printable(_fixed_text(result) if "confusion" in result else _episodes_text(result)))
+
+
+def held_out_split(spec: "DataSpec") -> str | None:
+    """The split of a dataset that a classifier is tested on, if it has one."""
+    from cdcls.data.layouts import list_images
+
+    for split in ("test", "val"):
+        with suppress(InputError):
+            if list_images(spec.replace({"split": split}), as_source=False).entries:
+                log.info("%s: reading the split %s. Name another with --split.", spec.path, split)
+                return split
+    return None
 
 
 def short_names(paths: list[str]) -> list[str]:
@@ -115,23 +135,25 @@ def _episodes_text(result: dict[str, Any]) -> str:
     header, rows = [f"{result['way']}-way", *(cell["data"] for cell in columns)], []
     if len(columns) > 1:
         header.append("Average")
-    for shot, cells in by_shot.items():
-        rows.append([f"{shot}-shot", *(f"{cell['accuracy']:.2f} ± {cell['ci95']:.2f}" for cell in cells)])
-        if len(cells) > 1:
-            rows[-1].append(f"{fmean(cell['accuracy'] for cell in cells):.2f}")
+    for (shot, cells), average in zip(by_shot.items(), result["averages"], strict=True):
+        rows.append([f"{shot}-shot", *map(_accuracy_text, [*cells, average] if len(cells) > 1 else cells)])
     lines = [text_table(header, rows), ""]
     lines += [f"{c['data']}: {c['images']:,} images of {c['classes']} classes (--part {c['part']})." for c in columns]
     lines.append(
-        f"Mean accuracy {result['accuracy']:.2f}%: {result['method']}, {result['episodes']:,} episodes, "
+        f"Mean accuracy {_accuracy_text(result)}: {result['method']}, {result['episodes']:,} episodes, "
         f"{result['queries']} queries ({result['balance']}), {result['image_size']} px, {result['precision']}.\n"
-        "± is the 95% interval over episodes. Other images of the same kind can move a score by much more."
+        "In brackets, the 95% interval for other images of the same kind."
     )
     if "uneven" in result:
         lines.append(
             "This head scores higher when every class has equally many queries. With uneven numbers (--balance "
-            f"dirichlet), its accuracy is {result['uneven']['accuracy']:.2f}%."
+            f"dirichlet), its accuracy is {_accuracy_text(result['uneven'])}."
         )
     return "\n".join(lines)
+
+
+def _accuracy_text(result: dict[str, Any]) -> str:
+    return accuracy_text(result["accuracy"], result["low"], result["high"])
 
 
 def _fixed_text(result: dict[str, Any]) -> str:
@@ -150,3 +172,42 @@ def confusion_text(result: dict[str, Any]) -> str:
     ]
     header = ["true \\ predicted", "recall", *(f"({number + 1})" for number in range(len(rows)))]
     return text_table(header, rows)
+
+
+# `cdcls analyze`: the paper's figures of domain similarity, similarity maps and frequencies, for any models.
+
+
+def analyze(
+    context: Context,
+    models: Annotated[list[str], Argument(metavar="MODEL...", help="Exports, checkpoint files or backbones' names.")],
+    source: Annotated[str, Option(help="The source dataset.")],
+    out: Annotated[Path, Option(help="The folder for the figures and their CSV files.")],
+    data: Annotated[list[str] | None, Option(help="A target dataset. Repeat it for several.")] = None,
+    only: Annotated[list[str] | None, Option(help="similarity, maps or frequency. Default: all three.")] = None,
+    sample: Annotated[int, Option(min=2, help="Images per dataset.")] = 256,
+    seed: Annotated[int, Option(min=0, help="Random seed of the samples and the random token.")] = 0,
+    backbone: o.BackboneName = None,
+    image_size: o.ImageSize = None,
+    precision: o.PrecisionChoice = None,
+    device: o.Device = None,
+    skip_unreadable: o.SkipUnreadable = False,
+) -> None:
+    """Draw the paper's analyses for one or more models: domain similarity, similarity maps, frequency sweep."""
+    require_writable(out)
+
+    from cdcls.analysis import ANALYSES, Subject, run_analyses
+
+    names = only or [name for name in ANALYSES if data or name != "similarity"]
+    for name in set(names) - ANALYSES.keys():
+        raise InputError(f"--only {name} is no analysis. {suggest(name, ANALYSES)}")
+    if "similarity" in names and not data:
+        raise InputError("Domain similarity compares the source with targets. Add one with --data.")
+    paths = [source, *(data or [])]
+    datasets = {
+        name: o.read_dataset(context, path, as_source=path == source)
+        for name, path in zip(short_names(paths), paths, strict=True)
+    }
+    subjects = [
+        Subject(name, *o.load_encoder(context, model)) for name, model in zip(short_names(models), models, strict=True)
+    ]
+    print(*run_analyses(names, subjects, datasets, sample, seed, out), sep="\n")

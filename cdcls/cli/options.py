@@ -51,14 +51,14 @@ Parts = Annotated[str | None, Option(help="To read of each block, as in cls,mean
 Views = Annotated[Literal["one", "flip", "dihedral"] | None, Option(help="To average over. Each costs a pass.")]
 Crop = Annotated[Literal["center", "whole"] | None, Option(help="whole keeps an image's edges.")]
 
-Split = Annotated[str | None, Option(help="Which split to read: train, val, test, …")]
+Split = Annotated[str | None, Option(help="Which split to read: train, val, test, …, or all of a table.")]
 Layout = Annotated[Literal["auto", "folders"], Option(help="folders: take each subfolder for a class.")]
 Images = Annotated[str | None, Option(help="The folder of a label file's images.")]
 PathColumn = Annotated[str | None, Option(help="A table's column of image paths.")]
 LabelColumn = Annotated[str | None, Option(help="A table's column of labels.")]
 GroupColumn = Annotated[str | None, Option(help="A table's column of groups, or none.")]
 Sheet = Annotated[str | None, Option(help="A workbook's sheet.")]
-Encoding = Annotated[str | None, Option(help="A table's encoding, if not Unicode or Windows-1252.")]
+Encoding = Annotated[str | None, Option(help="A table's encoding. Default: detect it.")]
 SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Leave out missing and damaged images.")]
 SkipSmall = Annotated[bool, Option("--skip-small-classes", help="Leave out classes that are too small.")]
 
@@ -68,6 +68,7 @@ def _data_options(
     layout: Layout = "auto",
     include: Annotated[list[str] | None, Option(help="Read only such images, as '*.jpg'. Repeatable.")] = None,
     exclude: Annotated[list[str] | None, Option(help="Leave out such files and folders. Repeatable.")] = None,
+    max_per_class: Annotated[int | None, Option(help="Read at most so many images of each class.")] = None,
     class_depth: Annotated[int | None, Option(help="The classes are the folders so many levels down.")] = None,
     label_pattern: Annotated[str | None, Option(help="Takes the label from a file's name, as '^([a-z]+)'.")] = None,
     group_pattern: Annotated[str | None, Option(help="Takes the group. With a slash, both see the path.")] = None,
@@ -80,7 +81,6 @@ def _data_options(
     sheet: Sheet = None,
     encoding: Encoding = None,
     skip_unreadable: SkipUnreadable = False,
-    rules: Annotated[int | None, Option(help="1 or 2: read the data as a study of that format does.")] = None,
 ) -> None: ...
 
 
@@ -129,7 +129,7 @@ def read_dataset(context: Context, path: str, *, as_source: bool = False) -> "Da
 
 def for_model(target: "Dataset", encoder: "Encoder") -> "Dataset":
     """A target as this model reads it, with what to know about its score."""
-    from cdcls.data.published_counts import seen_in_pretraining
+    from cdcls.data.public_sets import seen_in_pretraining
 
     for note in target.enlargement(encoder.image_size) + seen_in_pretraining(target.classes):
         log.warning("%s: %s", target.spec.path, note)

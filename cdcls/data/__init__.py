@@ -1,9 +1,8 @@
 """Layouts on disk → one list of (image, class, group) → cached pixels. Nothing here imports torch."""
 
 from cdcls.data.cache import cache_root, clear_cache
-from cdcls.data.dataset import Dataset, open_dataset
+from cdcls.data.dataset import Dataset, Pixels, evaluation_pixels, open_dataset, training_pixels, training_side
 from cdcls.data.images import ImageLike, evaluation_view, read_image
-from cdcls.data.pixels import Pixels, evaluation_pixels, training_pixels, training_side
 from cdcls.data.scale import Scale
 from cdcls.data.spec import BUILTIN_PREFIX, DataSpec
 

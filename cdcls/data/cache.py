@@ -11,7 +11,7 @@ from typing import TypeVar
 from filelock import FileLock
 from joblib import cpu_count
 
-from cdcls.storage import atomic_write, remove
+from cdcls.storage import atomic_write, refuse_address, remove
 
 SECTIONS = ("pixels", "scans", "unpacked", "builtin")
 
@@ -21,14 +21,24 @@ T = TypeVar("T")
 
 def cache_root() -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "cdcls"
-    return Path(os.environ.get("CDCLS_CACHE") or default).expanduser().absolute()
+    root = os.environ.get("CDCLS_CACHE") or default
+    refuse_address(root)
+    return Path(root).expanduser().absolute()
+
+
+def cache_path(name: str) -> Path:
+    """The place of SECTION/NAME. Only its owner may enter a section, for it holds images and their names."""
+    path = cache_root() / name
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if path.parent.stat().st_mode & 0o077:  # as an earlier release left it
+        path.parent.chmod(0o700)
+    return path
 
 
 def cached(name: str, build: Callable[[Path], None]) -> Path:
     """The path of a cached file or folder. If it is absent, one process builds it while the others wait."""
-    path = cache_root() / name
+    path = cache_path(name)
     if not path.exists():
-        path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):
             if not path.exists():
                 for leftover in path.parent.glob(f".{path.name}.*.partial"):

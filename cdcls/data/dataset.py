@@ -5,19 +5,28 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
 
 import numpy as np
+from PIL import Image
 
-from cdcls.data import format1
+from cdcls.data.cache import cached, map_in_threads
+from cdcls.data.decoding import DECODER
+from cdcls.data.images import CROPS, RESIZE_RATIO, read_image, square_view
 from cdcls.data.scale import Kind, Scale, Span, plain_kind
 from cdcls.data.spec import DataSpec, Entry
 from cdcls.data.usable_images import deep_levels, usable_images
-from cdcls.digests import digest
 from cdcls.errors import InputError, counted, first_few
+from cdcls.storage import digest
 
 log = logging.getLogger(__name__)
+
+
+PER_IMAGE = ("paths", "groups", "digests", "identities", "sketches")  # a dataset's lists
 
 
 @dataclass(eq=False)
@@ -30,7 +39,10 @@ class Dataset:
     classes: list[str]
     labels: np.ndarray  # (N,) index into classes
     groups: list[str | None]
-    digests: list[str]
+    digests: list[str]  # of the files
+    identities: list[str]  # digests of the decoded pixels
+    sketches: list[str]
+    units: np.ndarray  # (N,) ids that join identical images and a group's. `gate.linked` adds near copies
     sizes: np.ndarray  # (N, 2) width and height
     problems: list[str] = field(default_factory=list)  # one per image that was left out
     notes: list[str] = field(default_factory=list)
@@ -41,28 +53,16 @@ class Dataset:
         return len(self.paths)
 
     @cached_property
-    def units(self) -> np.ndarray:
-        """(N,) ids that join the images of a group, and byte-identical images. A split never cuts a unit."""
-        if self.group_count is None and len(set(self.digests)) == len(self):
-            return np.arange(len(self), dtype=np.int32)
-
-        from scipy.sparse import coo_array
-        from scipy.sparse.csgraph import connected_components
-
-        first: dict[tuple[str, str], int] = {}
-        edges = [
-            (row, first.setdefault((kind, key), row))
-            for kind, keys in (("digest", self.digests), ("group", self.groups))
-            for row, key in enumerate(keys)
-            if key is not None
-        ]
-        graph = coo_array((np.ones(len(edges)), np.transpose(edges)), shape=(len(self), len(self)))
-        return connected_components(graph, directed=False)[1]
-
-    @cached_property
     def fingerprint(self) -> str:
-        """A hash of the images, classes, groups and scale. It does not depend on where the files lie."""
-        return digest([self.digests, self.labels.tolist(), self.units.tolist(), *self.spans])
+        """A hash of the files, classes, named groups and scale. It does not depend on where the files lie."""
+        return digest([self.digests, self.labels.tolist(), joined_by(self.digests, self.groups).tolist(), *self.spans])
+
+    def subset(self, rows: np.ndarray) -> "Dataset":
+        """Some of the images. Classes that have none of them are dropped."""
+        present, labels = np.unique(self.labels[rows], return_inverse=True)
+        lists: dict[str, Any] = {name: [getattr(self, name)[row] for row in rows] for name in PER_IMAGE}
+        classes, units = [self.classes[label] for label in present], joined_by(self.units[rows].tolist())
+        return replace(self, classes=classes, labels=labels, units=units, sizes=self.sizes[rows], **lists)
 
     @property
     def spans(self) -> list[tuple[Kind, Span]]:
@@ -107,7 +107,7 @@ class Dataset:
             return self.notes
         examples = first_few(self.problems, 2, ". ")
         skipped = f"Skipped {counted(len(self.problems), 'image')} that cannot be used: {examples}."
-        return [*self.notes, f"{skipped} `cdcls data check` lists them all."]
+        return [*self.notes, f"{skipped} `cdcls data check --json` lists them all."]
 
     def class_counts(self) -> dict[str, int]:
         counts = np.bincount(self.labels, minlength=len(self.classes))
@@ -135,8 +135,7 @@ def open_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
 
 def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
     """The usable images, with the others named in `problems`."""
-    select = format1.usable_images if spec.rules == 1 else usable_images
-    listing, rows, scale = select(spec, as_source=as_source)
+    listing, rows, scale = usable_images(spec, as_source=as_source)
     levels = deep_levels(rows)
     if levels:
         listing.notes.append(
@@ -146,26 +145,52 @@ def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
 
     labels = Counter(entry.label for entry, _ in rows)
     names = {label: unicodedata.normalize("NFC", label) for label in labels}
-    if spec.uses_format3_rules:
-        names = _with_spacing_merged(names, labels, listing.notes)
+    names = _with_spacing_merged(names, labels, listing.notes)
     classes = _sorted_classes(set(names.values()))
     position = {name: index for index, name in enumerate(classes)}
     label_of = {label: position[name] for label, name in names.items()}
     rows.sort(key=lambda row: (label_of[row[0].label], _order(row[0]), row[0].path))
+    groups, identities = [entry.group for entry, _ in rows], [scan.identity for _, scan in rows]
     return Dataset(
         spec=spec,
         layout=listing.layout,
         paths=[entry.path for entry, _ in rows],
         classes=classes,
         labels=np.array([label_of[entry.label] for entry, _ in rows], dtype=np.int64),
-        groups=[entry.group for entry, _ in rows],
+        groups=groups,
         digests=[scan.digest for _, scan in rows],
+        identities=identities,
+        sketches=[scan.sketch for _, scan in rows],
+        units=joined_by(identities, groups),
         sizes=np.array([(scan.width, scan.height) for _, scan in rows], dtype=np.int64).reshape(-1, 2),
         problems=sorted(listing.problems),
         notes=listing.notes + _similar_class_notes(classes),
         scale=scale,
         deep=Counter(each.kind for each in levels),
     )
+
+
+def joined_by(*columns: Sequence[Hashable]) -> np.ndarray:
+    """(N,) ids, counted up in order, that join the rows which have the same value in any column. None joins none."""
+    count, edges = len(columns[0]), []
+    for column in columns:
+        first: dict[Hashable, int] = {}
+        edges += [
+            (row, first[key]) for row, key in enumerate(column) if key is not None and first.setdefault(key, row) != row
+        ]
+    return connected(edges, count)
+
+
+def connected(edges: Sequence[tuple[int, int]] | np.ndarray, count: int) -> np.ndarray:
+    """(count,) the component of each node of a graph."""
+    if not len(edges):
+        return np.arange(count, dtype=np.int32)
+
+    from scipy.sparse import coo_array
+    from scipy.sparse.csgraph import connected_components
+
+    graph = coo_array((np.ones(len(edges)), np.transpose(edges)), shape=(count, count))
+    return connected_components(graph, directed=False)[1]
 
 
 def _order(entry: Entry) -> str:
@@ -211,3 +236,39 @@ def _similar_class_notes(classes: list[str]) -> list[str]:
         f"These labels differ only in case, spaces, hyphens or underscores, and count as separate classes: "
         f"{first_few(twins, separator='; ')}. If they mean the same, spell them alike."
     ]
+
+
+# Decoded images in a memory-mapped uint8 file, named by their content, that all trials on a machine share.
+
+Pixels: TypeAlias = np.ndarray  # (N, side, side, 3) uint8
+
+
+def evaluation_pixels(dataset: Dataset, size: int, crop: str = "center") -> Pixels:
+    return _pixels(dataset, size, CROPS[crop])
+
+
+def training_pixels(dataset: Dataset, size: int) -> Pixels:
+    """Whole images, squashed to squares. Crops are drawn in the original proportions, which undoes that."""
+    return _pixels(dataset, training_side(dataset, size), square_view)
+
+
+def training_side(dataset: Dataset, size: int) -> int:
+    """The side at which training images are cached: 1.5 × the input, which keeps detail for small crops."""
+    return min(int(1.5 * size), int(dataset.sizes.max()))
+
+
+def _pixels(dataset: Dataset, side: int, view: Callable[[Image.Image, int], np.ndarray]) -> Pixels:
+    def build(draft: Path) -> None:
+        if len(dataset) > 5000:
+            log.info("Caching %s images of %s", f"{len(dataset):,}", dataset.spec.path)
+        with draft.open("wb") as file:  # written, not mapped: memory stays flat, and a full disk is an OSError
+            file.writelines(
+                map_in_threads(lambda path: view(read_image(path, dataset.scale), side).tobytes(), dataset.paths)
+            )
+
+    name = f"pixels/{digest([DECODER, view.__name__, RESIZE_RATIO, dataset.spans, dataset.digests])}-{side}.u8"
+    path = cached(name, build)
+    if path.stat().st_size != len(dataset) * side * side * 3:  # cut short while the cache was being moved
+        path.unlink(missing_ok=True)
+        path = cached(name, build)
+    return np.memmap(path, dtype=np.uint8, mode="r", shape=(len(dataset), side, side, 3))

@@ -11,13 +11,27 @@ import numpy as np
 import PIL
 from PIL import ExifTags, Image
 
-from cdcls.data.dicom import dicom_pixels, is_dicom
-from cdcls.data.unreadable import TOO_LARGE, UnreadableImage, check_pixels
+from cdcls.data.scale import DicomPixels, Window
+
+# The error for an image that cannot be read, and the limit on an image's size.
+
+MAX_PIXELS = 175_000_000
+TOO_LARGE = f"the image has more than {MAX_PIXELS:,} pixels; scale it down"
+
+
+class UnreadableImage(Exception):
+    """The message says what is wrong with the file and what to do, without naming it."""
+
+
+def check_pixels(count: int) -> None:
+    if count > MAX_PIXELS:
+        raise UnreadableImage(TOO_LARGE)
+
 
 Picture: TypeAlias = Image.Image | np.ndarray  # an array is grey (H, W), RGB (H, W, 3) or RGBA (H, W, 4)
 
 # Part of the caches' keys. Raise the number when the same file would give other pixels or another scan.
-DECODER = (4, PIL.__version__)
+DECODER = (5, PIL.__version__)
 MAX_FILE_BYTES = 2**30
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "AVIF")
@@ -199,3 +213,81 @@ def _heic(raw: bytes) -> Picture:
     file = pillow_heif.open_heif(io.BytesIO(raw))
     check_pixels(file.size[0] * file.size[1])
     return from_pillow(file.to_pillow())
+
+
+# Single-frame DICOM files. They need pydicom, of the `formats` extra.
+
+HEADER_BYTES = 132
+
+
+def is_dicom(start: bytes) -> bool:
+    return start[128:HEADER_BYTES] == b"DICM"
+
+
+def patient_of(raw: bytes) -> str | None:
+    """The patient's id in an image file, if it is a DICOM file that has one."""
+    if not is_dicom(raw):
+        return None
+
+    import pydicom
+
+    return str(pydicom.dcmread(io.BytesIO(raw), specific_tags=["PatientID"]).get("PatientID") or "").strip() or None
+
+
+def dicom_pixels(raw: bytes) -> np.ndarray:
+    """The pixels in the modality's own units, such as Hounsfield's, with dense tissue bright. No window is applied."""
+    import pydicom.pixels
+
+    file = pydicom.dcmread(io.BytesIO(raw))
+    if "Rows" not in file:
+        raise UnreadableImage("this DICOM file holds no image, or is cut short; leave it out, or copy it again")
+    if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
+        raise UnreadableImage(f"this DICOM file has {frames} frames; convert each to a PNG")
+    check_pixels(file.Rows * file.Columns)
+    _decompress_jpeg(file)
+    values = file.pixel_array
+    if file.PhotometricInterpretation == "PALETTE COLOR":
+        return pydicom.pixels.apply_color_lut(values, file)
+    if file.PhotometricInterpretation == "MONOCHROME1":
+        values = (-1 if file.PixelRepresentation else 2**file.BitsStored - 1) - values
+    if values.dtype == np.uint8:
+        return values
+    # Always floats, so that CT files with and without a rescaling share one scale.
+    rescaled = pydicom.pixels.apply_modality_lut(values, file).astype(np.float32).view(DicomPixels)
+    if file.get("Modality") not in ("CT", "PT") and not file.PixelRepresentation and np.array_equal(rescaled, values):
+        rescaled.bits = file.BitsStored
+    if file.PhotometricInterpretation == "MONOCHROME2":
+        rescaled.window = _window(file)
+    return rescaled
+
+
+def _window(file: Any) -> Window | None:
+    """The first of a file's windows."""
+    try:
+        center, width = (float(np.ravel(file.get(tag))[0]) for tag in ("WindowCenter", "WindowWidth"))
+    except (TypeError, ValueError):  # it is absent or damaged, which does the pixels no harm
+        return None
+    return center - width / 2, center + width / 2
+
+
+def _decompress_jpeg(file: Any) -> None:
+    """Replace lossless JPEG, JPEG-LS and 12-bit JPEG by plain pixels. Pillow, which pydicom calls, reads none."""
+    import imagecodecs
+    from pydicom import encaps, uid
+
+    syntax = file.file_meta.TransferSyntaxUID
+    deep_jpeg = syntax == uid.JPEGExtended12Bit and file.BitsStored > 8
+    if not (deep_jpeg or syntax in (uid.JPEGLossless, uid.JPEGLosslessSV1, *uid.JPEGLSTransferSyntaxes)):
+        return
+    frame = next(encaps.generate_frames(file.PixelData, number_of_frames=1))
+    if b"\xff\xd9" not in frame[-16:]:  # libjpeg would fill in what is missing
+        raise UnreadableImage("this DICOM file's image is cut short; copy it again")
+    if syntax in uid.JPEGLSTransferSyntaxes:
+        values = imagecodecs.jpegls_decode(frame)
+    else:
+        unconverted = "RGB" if file.SamplesPerPixel == 3 else None  # pydicom converts the colours, by the file's tags
+        values = imagecodecs.jpeg8_decode(frame, colorspace=unconverted, outcolorspace=unconverted)
+    values = values.reshape(file.Rows, file.Columns, file.SamplesPerPixel)
+    file.PixelData = values.astype(f"<u{file.BitsAllocated // 8}").tobytes()
+    file.PlanarConfiguration = 0
+    file.file_meta.TransferSyntaxUID = uid.ExplicitVRLittleEndian

@@ -1,33 +1,44 @@
 """Recognising which layout a path holds: a label file, or else splits, class folders, or a wrapper around those."""
 
 import os
+import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from cdcls.data.builtin import builtin_folder
-from cdcls.data.folders import captured, read_paths
 from cdcls.data.labels.cells import suffix_of
 from cdcls.data.labels.discovery import LabelFiles, find_label_files, read_files, read_label_files
-from cdcls.data.name_heuristics import DATASET_WORDS, EXAMPLE_WORDS, PHOTO_WORDS, is_of_masks, split_in, words
-from cdcls.data.named_splits import choose_split, only, split_folders
-from cdcls.data.spec import BUILTIN_PREFIX, DataSpec, Listing
-from cdcls.data.tree import Tree
-from cdcls.errors import InputError, first_few
+from cdcls.data.named_splits import (
+    DATASET_WORDS,
+    EXAMPLE_WORDS,
+    MASK_WORDS,
+    PHOTO_WORDS,
+    choose_split,
+    is_of_masks,
+    only,
+    split_folders,
+    split_in,
+    words,
+)
+from cdcls.data.spec import BUILTIN_PREFIX, DataSpec, Entry, Listing
+from cdcls.data.tree import Tree, stem_of
+from cdcls.errors import InputError, counted, first_few
+from cdcls.storage import digest
 
 _AS_CLASSES = "To take the subfolders for the classes, use --layout folders (in a study, `layout: folders`)."
 _BY_PATTERN = "--label-pattern (in a study, `label_pattern:`), such as '^([a-z]+)' for cat.1.jpg"
 
 
-def list_images(spec: DataSpec, *, as_source: bool, ignored: Sequence[str] = ()) -> Listing:
-    """The images and labels at the spec's path, less the files that match a pattern in `ignored`."""
+def list_images(spec: DataSpec, *, as_source: bool) -> Listing:
+    """The images and labels at the spec's path."""
     if spec.path.startswith(BUILTIN_PREFIX):
         path = builtin_folder(spec.path.removeprefix(BUILTIN_PREFIX))
     else:
         path = Path(os.path.abspath(os.path.expanduser(spec.path)))
     root = path.parent if path.is_file() else path
-    tree = Tree(root, spec.include, [*spec.exclude, *ignored], bare_dicom=spec.uses_format3_rules)
+    tree = Tree(root, spec.include, spec.exclude)
     if path.is_dir():
         listing = (
             read_paths(path, spec, tree) if spec.layout == "folders" else _read_folder(path, spec, tree, as_source)
@@ -46,13 +57,15 @@ def list_images(spec: DataSpec, *, as_source: bool, ignored: Sequence[str] = ())
         )
     if spec.group_pattern:
         _group_by_pattern(listing, spec.group_pattern, tree)
+    if spec.max_per_class:
+        listing.entries = _sample(listing.entries, spec.max_per_class, tree)
     return listing
 
 
 def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> Listing:
     with_images = [inner for inner in tree.folders(folder) if tree.has_images(inner)]
     places = [] if spec.labels_in_paths else [folder, *sorted(set(tree.folders(folder)) - set(with_images))]
-    like_classes = sum(map(tree.has_own_images, with_images)) > 1 and not split_folders(with_images, spec, tree)
+    like_classes = sum(map(tree.has_own_images, with_images)) > 1 and not split_folders(with_images, tree)
     try:
         files = [file for place in places for file in tree.other_files(place)]
         found = find_label_files(files, spec, tree, packed=not with_images)
@@ -72,7 +85,7 @@ def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> L
         if found.guessed:
             return read_label_files(folder, found.guessed, spec, tree, as_source)
         raise InputError("\n".join([*found.complaints[:3], str(error)])) from None
-    if spec.uses_heuristics and not spec.labels_in_paths and listing.labels_from == "class folders":
+    if not spec.labels_in_paths and listing.labels_from == "class folders":
         _refuse_contradiction(listing, _rival_tables(found, with_images, spec, tree), spec, tree)
         listing.notes += [
             f"The classes are the folders' names, since no table was understood. {complaint}"
@@ -82,7 +95,7 @@ def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> L
 
 
 def _read_subfolders(folder: Path, with_images: list[Path], spec: DataSpec, tree: Tree, as_source: bool) -> Listing:
-    if splits := split_folders(with_images, spec, tree):
+    if splits := split_folders(with_images, tree):
         chosen, spec, notes = choose_split(folder, splits, spec)
         inner = only(folder, chosen)
         if len(splits) > 1 and not (tree.folders(inner) or tree.other_files(inner) or spec.label_pattern):
@@ -97,12 +110,12 @@ def _read_subfolders(folder: Path, with_images: list[Path], spec: DataSpec, tree
 
     below = with_images or tree.folders(folder)
     photos = [path for path in below if not is_of_masks(path.name)]
-    if spec.uses_heuristics and len(photos) == 1 and photos[0].name.lower() in PHOTO_WORDS and not spec.labels_in_paths:
+    if len(photos) == 1 and photos[0].name.lower() in PHOTO_WORDS and not spec.labels_in_paths:
         below = photos  # images/ beside masks/
     wraps = len(below) == 1 and not folder.resolve().is_relative_to(below[0].resolve())  # as EuroSAT/2750
     if wraps and not (spec.label_pattern and tree.has_own_images(folder)):
         return _read_folder(below[0], spec, tree, as_source)
-    if spec.uses_format3_rules and not spec.labels_in_paths and (wrapper := _wrapper_among(with_images, tree)):
+    if not spec.labels_in_paths and (wrapper := _wrapper_among(with_images, tree)):
         return _read_wrapper_or_classes(folder, wrapper, with_images, spec, tree, as_source)
     _check_classes(folder, with_images, spec, tree)
     listing = read_paths(folder, spec, tree)
@@ -220,3 +233,83 @@ def _group_by_pattern(listing: Listing, pattern: str, tree: Tree) -> None:
             "If they belong to one, change --group-pattern."
         )
     listing.entries = [entry._replace(group=group) for entry, group in zip(listing.entries, groups, strict=True)]
+
+
+def _sample(entries: list[Entry], most: int, tree: Tree) -> list[Entry]:
+    """Up to `most` images a class, in the order of their names' hashes. A mask follows its photo, which betrays it."""
+
+    def rank(entry: Entry) -> tuple[str, bool, str]:
+        name = [word for word in words(stem_of(entry.order or entry.path)) if word not in MASK_WORDS | PHOTO_WORDS]
+        return digest(name), is_of_masks(tree.relative(entry.path)), entry.path
+
+    by_class = defaultdict(list)
+    for entry in sorted(entries, key=rank):
+        by_class[entry.label].append(entry)
+    return [entry for members in by_class.values() for entry in members[:most]]
+
+
+# Labels from where the images lie: class folders, or a pattern over their paths.
+
+
+def walk_images(folder: str | Path) -> Iterator[str]:
+    return Tree(folder).images(folder)
+
+
+def read_paths(root: Path, spec: DataSpec, tree: Tree) -> Listing:
+    if spec.label_pattern:
+        return _read_by_pattern(root, spec.label_pattern, tree)
+    return _read_class_folders(root, spec.class_depth or 1, tree)
+
+
+def captured(pattern: str, path: str, tree: Tree) -> str | None:
+    """The pattern's first group, in the file's name or, if the pattern has a slash, in its path."""
+    found = re.search(pattern, tree.relative(path) if "/" in pattern else os.path.basename(path))
+    return found[1] or None if found else None
+
+
+def _read_by_pattern(root: Path, pattern: str, tree: Tree) -> Listing:
+    listing, paths = Listing(f"labels in the paths below {root}", []), list(tree.images(root))
+    for path in paths:
+        if label := captured(pattern, path, tree):
+            listing.entries.append(Entry(path, label))
+        else:
+            listing.problems.append(f"{path}: the label pattern does not match it; rename it, or change the pattern")
+    if not listing.entries:
+        raise InputError(
+            f"The label pattern {pattern} matches none of the {counted(len(paths), 'image')} in {root}: "
+            f"{first_few(map(tree.relative, paths), 3)}. Change it: a pattern without a slash is matched against "
+            "the file's name, and one with a slash against its path."
+        )
+    return listing
+
+
+def _read_class_folders(root: Path, depth: int, tree: Tree) -> Listing:
+    listing, folders, loose = Listing(f"class folders in {root}", [], labels_from="class folders"), [root], 0
+    for _ in range(depth):
+        loose += sum(len(tree.contents(folder).images) for folder in folders)
+        folders = [inner for folder in folders for inner in tree.folders(folder)]
+    empty, others = [], []
+    for folder in folders:
+        label = folder.relative_to(root).as_posix()
+        images = [Entry(path, label) for path in tree.images(folder)]
+        listing.entries += images
+        if not images:
+            empty.append(label)
+        else:
+            others += [os.path.relpath(path, root) for contents in tree.walk(folder) for path in contents.others]
+    if depth > 1 and not listing.entries:
+        raise InputError(f"{root} has no images {depth} folders down. Give a smaller --class-depth.")
+    if empty:
+        listing.notes.append(
+            f"Folders without images are not classes: {first_few(empty)}. If one should be, add its images."
+        )
+    if others:
+        listing.notes.append(
+            f"Files without an image's extension are not read: {first_few(others, 3)}. "
+            "If they are images, add their extension, or convert them to PNG."
+        )
+    if loose:
+        listing.notes.append(
+            f"Left out: {counted(loose, 'image')} outside any class folder. To use one, move it into its class."
+        )
+    return listing

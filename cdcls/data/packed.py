@@ -7,29 +7,36 @@ import zipfile
 import zlib
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
+from itertools import compress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 
 from cdcls.data.cache import cached
-from cdcls.data.labels.columns import find_columns, key_of
-from cdcls.data.name_heuristics import split_in, words
-from cdcls.data.named_splits import choose_split
+from cdcls.data.labels.cells import find_columns, key_of
+from cdcls.data.named_splits import choose_rows, choose_split, split_in, words
 from cdcls.data.spec import DataSpec, Entry, Listing
-from cdcls.digests import digest
 from cdcls.errors import InputError, first_few
+from cdcls.storage import digest
 
 PICKLE_SUFFIXES = {".pkl", ".pickle"}
 MAX_ARRAY_BYTES = 8 * 2**30
 
 _CLASS_NAMES = ("classes", "classnames", "labelnames")
-_Packed = tuple[bytes | np.ndarray, str | None, str | None, str | None]  # image, label, group, file name
 
 
-def read_pickle(file: Path) -> Listing:
-    return _unpack(f"pickle {file}", [file], None, lambda: _pickled_images(file))
+class _Packed(NamedTuple):
+    image: bytes | np.ndarray
+    label: str | None
+    group: str | None = None
+    name: str | None = None  # of the file that it once was
+    split: str | None = None
+
+
+def read_pickle(file: Path, spec: DataSpec) -> Listing:
+    return _unpack(f"pickle {file}", [file], None, lambda: _pickled_images(file), spec)
 
 
 def read_npz(file: Path, spec: DataSpec) -> Listing:
@@ -57,7 +64,8 @@ def read_npz(file: Path, spec: DataSpec) -> Listing:
         if groups and groups not in rows:
             raise InputError(f"{file} has {described}. Name the groups of {images} with --group-column.")
         names = [images, labels[0], groups]
-        listing = _unpack(f"{images} and {labels[0]} in {file}", [file], names, lambda: _npz_images(file, *names))
+        layout = f"{images} and {labels[0]} in {file}"
+        listing = _unpack(layout, [file], names, lambda: _npz_images(file, *names), rest)
     except InputError:
         raise
     except (ValueError, EOFError, zipfile.BadZipFile, zlib.error) as error:
@@ -69,10 +77,12 @@ def read_npz(file: Path, spec: DataSpec) -> Listing:
 def read_parquet(files: list[Path], spec: DataSpec) -> Listing:
     columns = [spec.path_column, spec.label_column, spec.group_column]
     layout = f"parquet {first_few(files, 1)}"
-    return _unpack(layout, files, columns, lambda: (row for file in files for row in _parquet_images(file, spec)))
+    return _unpack(layout, files, columns, lambda: (row for file in files for row in _parquet_images(file, spec)), spec)
 
 
-def _unpack(layout: str, files: list[Path], options: object, images: Callable[[], Iterator[_Packed]]) -> Listing:
+def _unpack(
+    layout: str, files: list[Path], options: object, images: Callable[[], Iterator[_Packed]], spec: DataSpec
+) -> Listing:
     def build(folder: Path) -> None:
         folder.mkdir()
         rows = []
@@ -88,9 +98,11 @@ def _unpack(layout: str, files: list[Path], options: object, images: Callable[[]
         (folder / "rows.json").write_text(json.dumps(rows))
 
     stamps = [(str(file), file.stat().st_size, file.stat().st_ctime_ns) for file in files]
-    folder = cached(f"unpacked/{files[0].stem[:60]}-{digest([stamps, options])}", build)
-    listing = Listing(layout, [])
-    for number, (label, group, name) in enumerate(json.loads((folder / "rows.json").read_bytes())):
+    folder = cached(f"unpacked/{files[0].stem[:60]}-{digest([_Packed._fields, stamps, options])}", build)
+    rows = json.loads((folder / "rows.json").read_bytes())
+    wanted, notes = choose_rows(files[0], [split or "" for *_, split in rows], spec)
+    listing = Listing(layout, [], notes=notes)
+    for number, (label, group, name, _) in compress(enumerate(rows), wanted):
         if label is None:
             listing.problems.append(f"{layout}: row {number} has no label; give it one")
         else:
@@ -165,7 +177,7 @@ def _pickled_images(file: Path) -> Iterator[_Packed]:
     if not all(0 <= row < len(images) for row in labels):
         raise InputError(f"{file} has labels for more than its {len(images):,} images. Write it again.")
     for row, image in enumerate(images):
-        yield image, labels.get(row), None, None
+        yield _Packed(image, labels.get(row))
 
 
 def _channels_last(images: np.ndarray, file: Path) -> np.ndarray:
@@ -201,7 +213,7 @@ def _npz_images(file: Path, images_name: Any, labels_name: Any, groups_name: Any
         label = _text(values[0]) if len(values) == 1 else None
         if label and values.dtype.kind == "f":
             label = None if label == "nan" else label.removesuffix(".0")
-        yield image, label and names.get(label, label), None if group is None else _text(group), None
+        yield _Packed(image, label and names.get(label, label), None if group is None else _text(group))
 
 
 def _parquet_images(file: Path, spec: DataSpec) -> Iterator[_Packed]:
@@ -221,7 +233,9 @@ def _parquet_images(file: Path, spec: DataSpec) -> Iterator[_Packed]:
         names = described.get("info", {}).get("features", {}).get(columns["label"], {}).get("names", [])
         for batch in table.iter_batches(64, columns=list(columns.values())):
             for row in batch.to_pylist():
-                image, label, group = (row.get(columns.get(role)) for role in ("path", "label", "group"))
+                image, label, group, split = (
+                    row.get(columns.get(role)) for role in ("path", "label", "group", "split")
+                )
                 raw, name = (image.get("bytes"), image.get("path")) if isinstance(image, dict) else (image, None)
                 if not isinstance(raw, bytes):
                     raise InputError(
@@ -230,7 +244,7 @@ def _parquet_images(file: Path, spec: DataSpec) -> Iterator[_Packed]:
                     )
                 if names and isinstance(label, int):
                     label = names[label] if 0 <= label < len(names) else None
-                label, group = (None if value is None else str(value) for value in (label, group))
-                yield raw, label, group, name and Path(name).name
+                label, group, split = (None if value is None else str(value) for value in (label, group, split))
+                yield _Packed(raw, label, group, name and Path(name).name, split)
     except pyarrow.ArrowException as error:
         raise InputError(f"{file} is not a whole parquet file ({error}). Download it again.") from None

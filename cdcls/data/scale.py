@@ -1,6 +1,7 @@
 """From pixels of more than eight bits to eight, by one scale for a whole dataset."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple, Self, TypeAlias
 
@@ -8,16 +9,18 @@ import numpy as np
 
 from cdcls.schema import Settings
 
-Kind: TypeAlias = str  # "integer", "float", or a depth of DetectorCounts, such as "12-bit DICOM"
-Span: TypeAlias = tuple[float, float]  # the values that become black and white
+Kind: TypeAlias = str  # "integer", "float", or a depth of DicomPixels, such as "12-bit DICOM"
+Window: TypeAlias = tuple[float, float]  # the values that a DICOM file asks a viewer to show
+# The values that become black and white, and perhaps a window between them, which gets most of the greys.
+Span: TypeAlias = tuple[float, float] | tuple[float, float, float, float]
 
 SIXTEEN_BIT_RULE = "scaled from the fewest of 8, 10, 12 or 16 bits that hold the image's brightest pixel"
+_WINDOW_GREYS = (32, 223)  # so what lies outside a window is still seen
 
 
-class DetectorCounts(np.ndarray):
-    """A DICOM file's pixels that have no unit. Only those of the same depth can share a scale."""
-
-    bits: int | None = None
+class DicomPixels(np.ndarray):
+    bits: int | None = None  # of pixels that have no unit. Only those of the same depth can share a scale
+    window: Window | None = None
 
 
 class Levels(NamedTuple):
@@ -26,6 +29,7 @@ class Levels(NamedTuple):
     kind: Kind
     low: float
     high: float
+    window: Window | None = None
 
     @classmethod
     def of(cls, values: np.ndarray) -> Self:
@@ -35,7 +39,8 @@ class Levels(NamedTuple):
         if not finite.size:
             return cls(_kind(values), 0, 0)
         low, high = np.quantile(finite, 0.001, method="higher"), np.quantile(finite, 0.999, method="lower")
-        return cls(_kind(values), *sorted([float(low), float(high)]))
+        window = values.window if isinstance(values, DicomPixels) else None
+        return cls(_kind(values), float(min(low, high)), float(max(low, high)), window)
 
 
 class Scale(Settings):
@@ -46,11 +51,10 @@ class Scale(Settings):
 
     @classmethod
     def of(cls, levels: Iterable[Levels]) -> Self:
-        used: dict[Kind, Span] = {}
-        for kind, low, high in levels:
-            lowest, highest = used.get(kind, (low, high))
-            used[kind] = min(low, lowest), max(high, highest)
-        return cls(spans={kind: _span(*used[kind]) for kind in sorted(used)})
+        by_kind = defaultdict(list)
+        for each in levels:
+            by_kind[each.kind].append(each)
+        return cls(spans={kind: _shared_span(by_kind[kind]) for kind in sorted(by_kind)})
 
     def following(self, model: "Scale") -> "Scale":
         """The scale for these data under a model: the model's own, unless that would clip or flatten them."""
@@ -75,14 +79,18 @@ class Scale(Settings):
         span, values = self.span_of(_kind(values)), np.asarray(values)
         if span is None and values.dtype == np.uint16 and values.ndim == 3:
             return (values >> 8).astype(np.uint8)
-        low, high = span or _own_span(values)
-        scaled = (values - np.float32(low)) * np.float32(255 / (high - low))
+        low, high, *window = span or _own_span(values)
+        if window:
+            scaled = np.interp(values, [low, *window, high], [0, *_WINDOW_GREYS, 255])
+        else:
+            scaled = (values - np.float32(low)) * np.float32(255 / (high - low))
         return np.rint(np.nan_to_num(scaled).clip(0, 255)).astype(np.uint8)
 
     def __str__(self) -> str:
-        spans = [
-            f"{kind}s are read from {low:g} (black) to {high:g} (white)" for kind, (low, high) in self.spans.items()
-        ]
+        spans = []
+        for kind, (low, high, *window) in self.spans.items():
+            stretched = " with {:g} to {:g} as the greys {} to {}".format(*window, *_WINDOW_GREYS) if window else ""
+            spans.append(f"{kind}s are read from {low:g} (black) to {high:g} (white){stretched}")
         return ", and ".join(spans) or f"each is {SIXTEEN_BIT_RULE}"
 
 
@@ -114,12 +122,22 @@ def _top(high: float) -> int:
 
 
 def _kind(values: np.ndarray) -> Kind:
-    if isinstance(values, DetectorCounts) and values.bits:
+    if isinstance(values, DicomPixels) and values.bits:
         return f"{values.bits}-bit DICOM"
     return "float" if values.dtype.kind == "f" else "integer"
 
 
-def _span(low: float, high: float) -> Span:
+def _shared_span(levels: list[Levels]) -> Span:
+    """The span that holds all these images, with the window of most of them, if that would get few of its greys."""
+    low, high = _span(min(each.low for each in levels), max(each.high for each in levels))
+    ((window, count),) = Counter(tuple(each.window or (low, high)) for each in levels).most_common(1)
+    start, end = max(window[0], low), min(window[1], high)
+    if 2 * count > len(levels) and 0 < end - start < (high - low) / 2:
+        return low, high, start, end
+    return low, high
+
+
+def _span(low: float, high: float) -> tuple[float, float]:
     """The values that become black and white.
 
     From 0 to 1 or to the top of the fewest bits, which leaves room for new images, unless that wastes contrast.
@@ -131,7 +149,8 @@ def _span(low: float, high: float) -> Span:
 def _own_span(values: np.ndarray) -> Span:
     if is_unsigned_16(values):
         return 0, next(2**bits - 1 for bits in (8, 10, 12, 16) if int(values.max()) < 2**bits)
-    return _span(*Levels.of(values)[1:])
+    levels = Levels.of(values)
+    return _span(levels.low, levels.high)
 
 
 def _suits(span: Span, needed: Span) -> bool:

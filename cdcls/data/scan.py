@@ -10,29 +10,29 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-from cdcls.data.cache import cache_root, map_in_threads
-from cdcls.data.decoding import DECODER, Picture, UnreadableImage, decode, read_bytes
-from cdcls.data.scale import Levels, has_alpha
-from cdcls.digests import digest
-from cdcls.storage import write_text
+from cdcls.data.cache import cache_path, map_in_threads
+from cdcls.data.decoding import DECODER, Picture, UnreadableImage, decode, patient_of, read_bytes
+from cdcls.data.scale import Levels
+from cdcls.storage import digest, write_text
 
 log = logging.getLogger(__name__)
 
 
 class Scan(NamedTuple):
     stamp: str
-    digest: str = ""
+    digest: str = ""  # of the file
     width: int = 0
     height: int = 0
     levels: Levels | None = None  # if it has more than eight bits
     flat: bool = False  # nearly all of it has a few values, as a mask has
-    format: str = ""
-    deep_alpha: bool = False  # it has more than eight bits and an alpha band
+    patient: str | None = None  # as a DICOM file names them
+    identity: str = ""  # a digest of the decoded pixels
+    sketch: str = ""
     problem: str | None = None
 
 
 def scan_files(paths: Sequence[str], dataset_path: str) -> list[Scan]:
-    index = cache_root() / "scans" / f"{digest([DECODER, os.path.abspath(dataset_path)])}.json"
+    index = cache_path(f"scans/{digest([DECODER, Scan._fields, os.path.abspath(dataset_path)])}.json")
     try:
         known = {path: Scan(*fields) for path, fields in json.loads(index.read_bytes()).items()}
     except (OSError, ValueError, TypeError):
@@ -60,11 +60,28 @@ def _scan(path: str) -> Scan:
     stamp = _stamp(path)
     try:
         raw = read_bytes(path)
-        picture, size, image_format = decode(raw, thumbnail=True)
+        picture, size, image_format = decode(raw)
     except UnreadableImage as problem:
         return Scan(stamp, problem=str(problem))
-    levels, alpha = (Levels.of(picture), has_alpha(picture)) if isinstance(picture, np.ndarray) else (None, False)
-    return Scan(stamp, hashlib.sha256(raw).hexdigest()[:16], *size, levels, _is_flat(picture), image_format, alpha)
+    levels = Levels.of(picture) if isinstance(picture, np.ndarray) else None
+    small = _as_drafted(picture) if isinstance(picture, Image.Image) else picture
+    flat = _is_flat(small if image_format in ("JPEG", "MPO") else picture)
+    patient, identity = patient_of(raw), _identity(picture, size)
+    return Scan(stamp, _hashed(raw), *size, levels, flat, patient, identity, sketch(small))
+
+
+def _hashed(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]
+
+
+def _identity(picture: Picture, size: tuple[int, int]) -> str:
+    pixels = picture.astype("<f4") if isinstance(picture, np.ndarray) else picture
+    return _hashed(b"%d %d " % size + pixels.tobytes())
+
+
+def _as_drafted(image: Image.Image) -> Image.Image:
+    """The image at down to an eighth of its size, where a JPEG's noise has averaged out."""
+    return image.reduce(max(factor for factor in (1, 2, 4, 8) if factor == 1 or 32 * factor <= min(image.size)))
 
 
 def _is_flat(picture: Picture) -> bool:
@@ -74,3 +91,38 @@ def _is_flat(picture: Picture) -> bool:
         sample = picture[:: 1 + picture.shape[0] // 33, :: 1 + picture.shape[1] // 33]
         counts = np.unique(sample, return_counts=True)[1].tolist()
     return sum(sorted(counts)[-6:]) >= 0.8 * sum(counts)
+
+
+# A sketch is 256 bits that say where an image is brighter than its surroundings: a perceptual hash.
+# It hardly changes when the image is resized, saved again, or lit otherwise.
+
+_SIDE = 32
+
+
+def grey(picture: Picture) -> Image.Image:
+    """The picture in one band of floats from 0 to 255. One of more than eight bits is stretched to that range."""
+    if isinstance(picture, Image.Image):
+        return picture.convert("F")
+    values = np.nan_to_num(np.atleast_3d(picture)[..., :3].mean(2, np.float32), posinf=0, neginf=0)
+    return Image.fromarray(np.float32(255) * (values - values.min()) / (np.ptp(values) or 1))
+
+
+def sketch(picture: Picture) -> str:
+    pixels = np.asarray(grey(picture).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
+    details = _NARROW @ pixels @ _NARROW.T - _WIDE @ pixels @ _WIDE.T
+    # Not zero, or the bits of an even background would follow a JPEG's noise.
+    return np.packbits(details > 0.1 * np.abs(details).mean() + 0.01).tobytes().hex()
+
+
+def sketch_bits(sketches: Sequence[str]) -> np.ndarray:
+    """(N, 32) uint8."""
+    return np.frombuffer(bytes.fromhex("".join(sketches)), np.uint8).reshape(-1, 32)
+
+
+def _blur_and_halve(sigma: float) -> np.ndarray:
+    distances = np.arange(0.5, _SIDE, 2)[:, None] - np.arange(_SIDE)
+    weights = np.exp(-0.5 * np.square(distances / sigma))
+    return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
+
+
+_NARROW, _WIDE = _blur_and_halve(0.9), _blur_and_halve(1.6)

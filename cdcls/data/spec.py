@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 from pydantic import Field, field_validator, model_validator
 
 from cdcls.schema import Settings
+from cdcls.storage import refuse_address
 
 BUILTIN_PREFIX = "builtin:"
 
@@ -16,13 +17,16 @@ class DataSpec(Settings):
     path: str = Field(min_length=1)
     """A folder or a label file."""
     split: str | None = None
-    """Which split to read where there are several. The default is `train`; a target's file list, `novel`."""
+    """Which split to read where there are several. The default is `train`; a target's file list, `novel`. `all`
+    reads every row of a table."""
     layout: Literal["auto", "folders"] = "auto"
     """`folders` takes each subfolder for a class, whatever else lies there."""
     include: tuple[str, ...] = ()
     """Read only the images that match one of these patterns, such as `*.jpg`, or lie in a folder that does."""
     exclude: tuple[str, ...] = ()
     """Leave out the files and folders that match one of these patterns, such as `*_thumb.*` or `rejects`."""
+    max_per_class: int | None = Field(None, ge=1)
+    """Read at most so many images of each class, to try something small. They are drawn by name, always the same."""
     class_depth: int | None = Field(None, ge=1, le=20)
     """The classes are the folders so many levels down, as `Greek/alpha` at 2. Label files are ignored."""
     label_pattern: str | None = None
@@ -45,23 +49,11 @@ class DataSpec(Settings):
     sheet: str | None = None
     """A workbook's sheet."""
     encoding: str | None = None
-    """A table's encoding, if it is neither Unicode nor Windows-1252."""
+    """A table's encoding. The default is to detect it."""
     skip_unreadable: bool = False
     """Leave out missing, unlabelled and damaged images instead of stopping."""
     skip_small_classes: bool = False
     """Leave out classes that are too small for the episodes instead of stopping."""
-    rules: Literal[1, 2, 3] = 3
-    """1 or 2 reads the data as a study of that format does. Such a study sets it by itself."""
-
-    @property
-    def uses_heuristics(self) -> bool:
-        """Whether splits, label files and columns are recognised by more than their standard names."""
-        return self.rules > 1
-
-    @property
-    def uses_format3_rules(self) -> bool:
-        """False for a study of an earlier format, which has to find and scale its images as it did then."""
-        return self.rules >= 3
 
     @property
     def labels_in_paths(self) -> bool:
@@ -71,6 +63,12 @@ class DataSpec(Settings):
     @classmethod
     def _read_bare_path(cls, given: Any) -> Any:
         return {"path": given} if isinstance(given, str) else given
+
+    @field_validator("path", "images")
+    @classmethod
+    def _check_path(cls, path: str | None) -> str | None:
+        refuse_address(path or "")
+        return path
 
     @field_validator("include", "exclude", mode="before")
     @classmethod

@@ -1,14 +1,17 @@
 """What `cdcls data check` reports."""
 
 from collections import Counter, defaultdict
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 
 from cdcls.data.copies import survey_near_copies
 from cdcls.data.dataset import Dataset
-from cdcls.data.halving import feasible_episodes_text, halve, usable_classes
-from cdcls.data.published_counts import compare_with_published
+from cdcls.data.gate import feasible_episodes_text, halve, usable_classes
+from cdcls.data.images import evaluation_view, read_image
+from cdcls.data.public_sets import compare_with_published
 from cdcls.errors import InputError, counted, first_few
 from cdcls.settings import BackboneSettings, EvaluationSettings
 
@@ -18,7 +21,7 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
     notes += dataset.enlargement(BackboneSettings().image_size)
     published = compare_with_published(counts)
     copies: dict[str, list[int]] = defaultdict(list)
-    for row, digest in enumerate(dataset.digests):
+    for row, digest in enumerate(dataset.identities):
         copies[digest].append(row)
     duplicates = [rows for rows in copies.values() if len(rows) > 1]
     if mixed := [rows for rows in duplicates if len(set(dataset.labels[rows])) > 1]:
@@ -30,10 +33,7 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
 
     near = survey_near_copies(dataset)
     if ungrouped := near.ungrouped():
-        notes.append(
-            f"{near.described(ungrouped)}. `cdcls fit` keeps them in one fold, but they flatter a study's scores. "
-            "Give each object a group, with --group-column or --group-pattern."
-        )
+        notes.append(f"{near.described(ungrouped)}. Each set of them counts as one group.")
 
     episodes = dict.fromkeys(["all", "split"], "No episode fits.")
     if len(counts) < 2:
@@ -42,7 +42,7 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
             "a subfolder per class, or a table of paths and labels."
         )
     else:
-        selects = halve(dataset.labels, dataset.units, evaluation.seed)
+        selects = halve(dataset.labels, near.units(), evaluation.seed)
         halves = [np.bincount(dataset.labels[side], minlength=len(counts)) for side in (selects, ~selects)]
         episodes["all"] = feasible_episodes_text(halves[0] + halves[1], evaluation)
         episodes["split"] = feasible_episodes_text(np.minimum(*halves), evaluation)
@@ -71,3 +71,27 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
         "problems": problems,
         "notes": notes,
     }
+
+
+# A picture of what the model will see: a row per class.
+
+_TILE, _COLUMNS, _CAPTION, _MAX_CLASSES = 96, 10, 22, 200
+
+
+def write_contact_sheet(dataset: Dataset, path: Path) -> None:
+    import matplotlib
+
+    if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):
+        raise InputError(f"--contact-sheet is {path}. Give a name that ends in .png or .jpg.")
+    font = ImageFont.truetype(Path(matplotlib.get_data_path()) / "fonts/ttf/DejaVuSans.ttf", 13)
+    classes = dataset.classes[:_MAX_CLASSES]
+    sheet = Image.new("RGB", (_COLUMNS * (_TILE + 2) + 2, len(classes) * (_TILE + _CAPTION) + 2), "white")
+    for label, name in enumerate(classes):
+        rows, top = np.flatnonzero(dataset.labels == label), label * (_TILE + _CAPTION)
+        ImageDraw.Draw(sheet).text((2, top + 4), f"{name} ({len(rows):,})", fill="black", font=font)
+        spread = rows[np.linspace(0, len(rows) - 1, min(len(rows), _COLUMNS)).astype(int)]
+        for column, row in enumerate(spread):
+            tile = Image.fromarray(evaluation_view(read_image(dataset.paths[row], dataset.scale), _TILE))
+            sheet.paste(tile, (2 + column * (_TILE + 2), top + _CAPTION))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    sheet.save(path)

@@ -9,8 +9,8 @@ import numpy as np
 from PIL import Image
 from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
+from cdcls.data.decoding import UnreadableImage, check_pixels
 from cdcls.data.scale import opacity
-from cdcls.data.unreadable import UnreadableImage, check_pixels
 
 _COLOUR_BANDS = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}
 

@@ -7,8 +7,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from cdcls.data.decoding import IMAGE_SUFFIXES
-from cdcls.data.dicom import HEADER_BYTES, is_dicom
+from cdcls.data.decoding import HEADER_BYTES, IMAGE_SUFFIXES, is_dicom
 from cdcls.errors import InputError
 
 _JUNK = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin", "lost+found"}
@@ -24,6 +23,10 @@ def stem_of(path: str) -> str:
     """The last component without an image's extension. Any other dot belongs to the name."""
     name = path.replace("\\", "/").rpartition("/")[2]
     return name.rpartition(".")[0] if is_image(name) else name
+
+
+def _is_image_file(path: str) -> bool:
+    return is_image(path) or _is_bare_dicom(path)
 
 
 def _is_bare_dicom(path: str) -> bool:
@@ -47,10 +50,8 @@ class Contents(NamedTuple):
 
 
 class Tree:
-    def __init__(
-        self, root: str | Path, include: Sequence[str] = (), exclude: Sequence[str] = (), *, bare_dicom: bool = True
-    ) -> None:
-        self.root, self.include, self.exclude, self.bare_dicom = Path(root), include, exclude, bare_dicom
+    def __init__(self, root: str | Path, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> None:
+        self.root, self.include, self.exclude = Path(root), include, exclude
         self.matched: set[str] = set()
         self._contents: dict[str, Contents] = {}
 
@@ -59,11 +60,8 @@ class Tree:
 
     def admits(self, path: str) -> bool:
         """Whether a path is read. `exclude` is about any file or folder, and `include` about images only."""
-        wanted = not self.include or not self._is_image(path) or self._matches(path, self.include)
+        wanted = not self.include or not _is_image_file(path) or self._matches(path, self.include)
         return not self._matches(path, self.exclude) and wanted
-
-    def _is_image(self, path: str) -> bool:
-        return is_image(path) or (self.bare_dicom and _is_bare_dicom(path))
 
     def _matches(self, path: str, patterns: Sequence[str]) -> bool:
         """Whether a pattern matches the end of a path, or of a folder that it lies in, in any case."""
@@ -90,7 +88,7 @@ class Tree:
                             continue
                         if entry.is_dir():
                             found.folders.append(entry.path)
-                        elif self._is_image(entry.path):
+                        elif _is_image_file(entry.path):
                             found.images.append(entry.path)
                         else:
                             found.others.append(entry.path)

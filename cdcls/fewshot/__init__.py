@@ -1,9 +1,16 @@
 """Splits, episodes, evaluation and intervals."""
 
-from cdcls.fewshot.episodes import Episodes, evaluation_episodes, uneven_evaluation
 from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
 from cdcls.fewshot.intervals import Interval, PairedOutcomes, paired_interval
-from cdcls.fewshot.targets import Pool, Target, split_target
+from cdcls.fewshot.targets import (
+    Episodes,
+    Pool,
+    Target,
+    evaluation_episodes,
+    split_target,
+    split_targets,
+    uneven_evaluation,
+)
 
 __all__ = [
     "Episodes",
@@ -17,5 +24,6 @@ __all__ = [
     "evaluation_episodes",
     "paired_interval",
     "split_target",
+    "split_targets",
     "uneven_evaluation",
 ]

@@ -13,11 +13,13 @@ from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.validation import check_is_fitted
 
 from cdcls.adapt import make_head
-from cdcls.adapt.checked import checked_logits
-from cdcls.data import ImageLike
+from cdcls.data import Dataset, ImageLike
 from cdcls.data.images import measure_scale, several
-from cdcls.errors import InputError
-from cdcls.model import Encoder, load
+from cdcls.errors import InputError, first_few
+from cdcls.fewshot.evaluate_model import Admitted
+from cdcls.fewshot.intervals import scored
+from cdcls.model import Classifier, Encoder, load
+from cdcls.output_checks import checked_logits
 from cdcls.schema import flatten
 from cdcls.settings import AdaptSettings
 
@@ -99,3 +101,28 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
     def predict(self, images: Iterable[ImageLike]) -> np.ndarray:
         probabilities = self.predict_proba(images)
         return self.classes_[probabilities.argmax(1)]
+
+
+# Evaluating a classifier that labels each image once: one from `cdcls fit`, or one fitted on a fixed support set.
+
+
+def fit_support(encoder: Encoder, support: Dataset, method: str | None) -> FewShotClassifier:
+    """A classifier fitted on all of `support`. Its probabilities are in the order of `support.classes`."""
+    return FewShotClassifier(encoder.scaled_for(support.scale), method=method).fit(support.paths, support.labels)
+
+
+def evaluate_labels(
+    classifier: Classifier | FewShotClassifier, classes: list[str], admitted: Admitted
+) -> dict[str, Any]:
+    test, rows = admitted.dataset, admitted.rows
+    if unknown := sorted(set(test.classes) - set(classes)):
+        raise InputError(
+            f"{test.spec.path} has classes that the classifier has no example of: {first_few(map(repr, unknown))}. "
+            "Add examples of them, or spell the labels alike."
+        )
+    names = [test.classes[label] for label in test.labels[rows]]
+    if admitted.left_out and (lost := sorted(set(test.classes) - set(names))):
+        raise admitted.refusal(f"None is left of {first_few(map(repr, lost))}.")
+    truth = np.array([classes.index(name) for name in names])
+    given = classifier.predict_proba([test.paths[row] for row in rows]).argmax(1)
+    return scored(truth, given, test.units[rows], classes) | {"shared_images": admitted.left_out}

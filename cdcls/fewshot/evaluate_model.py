@@ -1,17 +1,20 @@
 """Evaluating one model on a user's data, in episodes."""
 
 import logging
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from typing import Any, Literal
 
 import numpy as np
 
 from cdcls.data import Dataset
-from cdcls.data.halving import usable_classes
+from cdcls.data.gate import is_met, key_cautions, linked, shared_groups, usable_classes
 from cdcls.errors import InputError, counted, first_few
-from cdcls.fewshot.episodes import uneven_evaluation
-from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
-from cdcls.fewshot.targets import Pool
-from cdcls.model import Encoder
+from cdcls.fewshot.evaluation import Evaluator, episode_interval
+from cdcls.fewshot.intervals import Outcomes, accuracy_interval
+from cdcls.fewshot.targets import Pool, uneven_evaluation
+from cdcls.model import Encoder, Export
+from cdcls.model.export import Splits
 from cdcls.settings import EvaluationSettings
 
 log = logging.getLogger(__name__)
@@ -19,48 +22,70 @@ log = logging.getLogger(__name__)
 PartChoice = Literal["select", "test", "all"]
 
 
-def choose_rows(dataset: Dataset, splits: dict[str, Any], part: PartChoice | None) -> tuple[np.ndarray, PartChoice]:
-    """The images to evaluate on. `splits` are an export's, and know its targets' images by their content."""
-    own = [split for split in splits.values() if split["fingerprint"] == dataset.fingerprint]
-    stored = {name: split[name] for split in own for name in ("select", "test") if name in split}
-    part = part or ("test" if "test" in stored else "all")
-    if part != "all" and part not in stored:
-        reason = f"has no {part} images in this model's study" if own else "is not one of this model's own targets"
-        raise InputError(f"--part {part}: {dataset.spec.path} {reason}. Use --part all.")
-    rows = np.arange(len(dataset)) if part == "all" else np.array(stored[part]["rows"])
-    for caution in used_row_cautions(dataset, splits, rows, part):
-        log.warning("%s", caution)
-    return rows, part
+@dataclass(eq=False)
+class Admitted:
+    """The images of a dataset that pass the gate."""
 
+    dataset: Dataset  # whose units join near copies
+    rows: np.ndarray
+    part: PartChoice
+    left_out: int  # because the model has met their groups
+    cautions: list[str]
 
-def used_row_cautions(dataset: Dataset, splits: dict[str, Any], rows: np.ndarray, part: PartChoice) -> list[str]:
-    """A caution, if the model has met some of the images that it is to be tested on."""
-    used = used_digests(splits)
-    count = sum(dataset.digests[row] in used for row in rows)
-    if part == "select" or not count:
-        return []
-    images = counted(count, "image")
-    return [
-        f"{dataset.spec.path}: {images} helped to choose or train this model, which flatters it. For a fair score, "
-        "give --data images that are new to it."
-    ]
-
-
-def used_digests(splits: dict[str, Any]) -> set[str]:
-    """The digests of the images that helped to choose or train a model."""
-    return {each for split in splits.values() for each in split.get("select", {}).get("digests", ())}
-
-
-def episode_pool(dataset: Dataset, rows: np.ndarray, evaluation: EvaluationSettings) -> Pool:
-    usable = usable_classes(dataset, [rows], evaluation)
-    if not usable.all():
-        log.warning(
-            "%s: left out the classes %s, which have too few images for these episodes. To keep them, lower --shot "
-            "or --queries, or add images.",
-            dataset.spec.path,
-            first_few(np.array(dataset.classes)[~usable]),
+    def refusal(self, reason: object) -> InputError:
+        """The error for too few images, with why others were left out."""
+        if not self.left_out:
+            return InputError(str(reason))
+        return InputError(
+            f"{self.dataset.spec.path}: the model has met {self.left_out:,} of the {len(self.dataset):,} images or "
+            f"their groups, and too few remain for a fair score. {reason}\nGive images that are new to it. --part all "
+            "takes the met ones too, which flatters it."
         )
-    return Pool(dataset, rows[usable[dataset.labels[rows]]])
+
+    def pool(self, evaluation: EvaluationSettings) -> Pool:
+        """The images of the classes that can fill the episodes."""
+        dataset, rows = self.dataset, self.rows
+        try:
+            usable = usable_classes(dataset, [rows], evaluation)
+            pool = Pool(dataset, rows[usable[dataset.labels[rows]]])
+            for shot in evaluation.shots:
+                pool.episodes(evaluation, shot)
+        except InputError as error:
+            raise self.refusal(error) from None
+        if not usable.all():
+            log.warning(
+                "%s: left out the classes %s, which have too few images for these episodes. To keep them, lower "
+                "--shot or --queries, or add images.",
+                dataset.spec.path,
+                first_few(np.array(dataset.classes)[~usable]),
+            )
+        return pool
+
+
+def admit(dataset: Dataset, splits: Splits, part: PartChoice | None = None, support: Dataset | None = None) -> Admitted:
+    """The images to score a model on: those of groups that neither it nor its `support` has met, unless `part` says."""
+    dataset, marks = linked(dataset), splits.marks
+    met = is_met(dataset, marks)
+    if support:
+        own, theirs = shared_groups([dataset, support])
+        met |= np.isin(own, theirs)
+    if part == "select" and not met.any():
+        raise InputError(f"--part select: this model has met no image of {dataset.spec.path}. Use --part all.")
+    if part in ("select", "all"):
+        return Admitted(dataset, np.flatnonzero(met | (part == "all")), part, 0, [])
+
+    rows = np.array(splits.test_rows.get(dataset.fingerprint, range(len(dataset))), int)
+    left_out = int(met.sum())
+    if left_out:
+        log.info("%s: left out %s whose groups the model has met.", dataset.spec.path, counted(left_out, "image"))
+    part = "test" if left_out or dataset.fingerprint in splits.test_rows else "all"
+    return Admitted(dataset, rows[~met[rows]], part, left_out, key_cautions(dataset, marks))
+
+
+def evaluation_for(export: Export, datasets: Iterable[Dataset], changes: Mapping[str, Any]) -> EvaluationSettings:
+    """The export's episodes, with some changes. Its study's `disjoint_groups` holds only for that study's targets."""
+    own = all(dataset.fingerprint in export.splits.test_rows for dataset in datasets)
+    return export.evaluation.replace({**({} if own else {"disjoint_groups": True}), **changes})
 
 
 def evaluate_episodes(
@@ -76,21 +101,25 @@ def evaluate_episodes(
 def _episode_results(
     evaluator: Evaluator, pools: dict[str, tuple[Pool, PartChoice]], evaluation: EvaluationSettings
 ) -> dict[str, Any]:
-    results, outcomes = [], []
+    results, targets = [], []
     for name, (pool, part) in pools.items():
         log.info("Evaluating on %s (%s)", name, counted(len(pool.rows), "image"))
-        for shot, graded in evaluator.outcomes(pool, evaluation, evaluator.encoder.adapt).items():
-            outcomes.append(graded)
+        cells = {}
+        for shot, right in evaluator.outcomes(pool, evaluation, evaluator.encoder.adapt).items():
+            cells[shot] = Outcomes(pool.episodes(evaluation, shot), pool.labels, pool.units, right[None])
             results.append(
                 {"data": name, "part": part, "shot": shot}
-                | {"accuracy": accuracy(graded), "ci95": episode_interval(graded)}
+                | accuracy_interval([[cells[shot]]])._asdict()
+                | {"ci95": episode_interval(right)}
                 | {"images": len(pool.rows), "classes": len(np.unique(pool.labels))}
                 | {"skipped_images": len(pool.dataset.problems)}
             )
+        targets.append(cells)
+    outcomes = [cell.right[0] for cells in targets for cell in cells.values()]
     once_each = results[:: len(evaluation.shots)]
     parts = {result["part"] for result in results}
     return {
-        "accuracy": float(np.mean([accuracy(graded) for graded in outcomes])),
+        **accuracy_interval([list(cells.values()) for cells in targets])._asdict(),
         "ci95": episode_interval(*outcomes),
         "images": sum(result["images"] for result in once_each),
         "classes": sum(result["classes"] for result in once_each),
@@ -100,4 +129,8 @@ def _episode_results(
         "balance": evaluation.balance,
         "episodes": len(outcomes[0]),
         "results": results,
+        "averages": [
+            {"shot": shot} | accuracy_interval([[cells[shot]] for cells in targets])._asdict()
+            for shot in evaluation.shots
+        ],
     }

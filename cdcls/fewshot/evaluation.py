@@ -1,22 +1,95 @@
-"""Running episodes, and keeping each query's outcome."""
+"""Running episodes on a model: with its own features and head, or with each of a grid."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import groupby, product
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from cdcls.adapt import episode_count, make_head
-from cdcls.adapt.checked import checked_logits
+from cdcls.adapt import episode_count, make_head, settings_in_effect
 from cdcls.data import evaluation_pixels
-from cdcls.data.episodes import Episodes
-from cdcls.fewshot.pool_features import PoolFeatures
+from cdcls.data.episodes import Accuracies, Episodes, mean_accuracy
+from cdcls.errors import InputError
 from cdcls.fewshot.targets import Pool
 from cdcls.model import Encoder
-from cdcls.model.features import Piece
-from cdcls.output_checks import check_shape
-from cdcls.settings import VIEWS, AdaptSettings, EvaluationSettings, FeatureSettings
+from cdcls.model.features import Piece, pieces_of
+from cdcls.output_checks import check_shape, checked_logits
+from cdcls.settings import VIEWS, AdaptSettings, EvaluationSettings, FeatureSettings, TrialSettings
+from cdcls.storage import digest
+
+# Gathering each episode's features from a pool's. Wide ones are projected to a few dimensions without loss.
+
+SMALL_POOL = 4096  # images, for which a copy of the features and a table of all their products fit in memory
+
+
+class PoolFeatures:
+    """The concatenation of `pieces`, each (N, D). It is formed only for a small pool."""
+
+    def __init__(self, pieces: Sequence[Tensor]) -> None:
+        self.pieces, self.device = pieces, pieces[0].device
+        self._is_small = len(pieces[0]) <= SMALL_POOL
+        self.width = sum(piece.shape[1] for piece in pieces)
+
+    def of(self, rows: Tensor) -> Tensor:
+        """(E, A) → (E, A, width)"""
+        if self._is_small or len(self.pieces) == 1:
+            return _gather(self._whole, rows)
+        return torch.cat([_gather(piece, rows) for piece in self.pieces], dim=2)
+
+    def numbers_per_image(self, shots: int) -> int:
+        """How many numbers `coordinates` holds at once for each image of an episode with so many support images."""
+        return 4 * shots if self._is_small else 4 * shots + self.pieces[0].shape[1]
+
+    def coordinates(self, support: Tensor, query: Tensor) -> tuple[Tensor, Tensor]:
+        """Rows (E, S) and (E, Q) → (E, S, S + 1) and (E, Q, S + 1).
+
+        S coordinates span the support, and the last is how far a query lies outside. That keeps every length, and
+        every product with a support image, so wide features cost a geometric head no more than narrow ones.
+        """
+        shots = support.shape[1]
+        among, across = self._products(support, torch.cat([support, query], 1)).split([shots, query.shape[1]], 2)
+        # With a margin above the rounding errors, a support that has copies of an image can be factored too.
+        margin = 4 * shots * torch.finfo(among.dtype).eps * self._squares[support].amax(1, keepdim=True)
+        spanning = torch.linalg.cholesky_ex(among + torch.diag_embed(margin.expand(-1, shots))).L
+        inside = torch.linalg.solve_triangular(spanning, across, upper=False).mT
+        outside = (self._squares[query] - inside.square().sum(2)).clamp_min(0).sqrt()
+        return F.pad(spanning, (0, 1)), torch.cat([inside, outside[..., None]], 2)
+
+    @cached_property
+    def _whole(self) -> Tensor:
+        return torch.cat(list(self.pieces), dim=1) if len(self.pieces) > 1 else self.pieces[0]
+
+    @cached_property
+    def _squares(self) -> Tensor:
+        return torch.stack([torch.linalg.vector_norm(piece, dim=1) for piece in self.pieces]).square().sum(0)
+
+    @cached_property
+    def _table(self) -> Tensor:
+        table = self._squares.new_zeros(len(self._squares), len(self._squares))
+        for piece in self.pieces:
+            table.addmm_(piece, piece.T)
+        return table
+
+    def _products(self, some: Tensor, others: Tensor) -> Tensor:
+        """Rows (E, A) and (E, B) → (E, A, B)."""
+        if self._is_small:
+            return self._table[some[:, :, None], others[:, None]]
+        products = self._squares.new_zeros(*some.shape, others.shape[1])
+        for piece in self.pieces:
+            products.baddbmm_(_gather(piece, some), _gather(piece, others).mT)
+        return products
+
+
+def _gather(piece: Tensor, rows: Tensor) -> Tensor:
+    return piece.index_select(0, rows.flatten()).view(*rows.shape, -1)
+
+
+# Running episodes, and keeping each query's outcome.
 
 
 class Evaluator:
@@ -124,3 +197,65 @@ def _batches(episodes: Episodes, size: int) -> Iterator[tuple[np.ndarray, np.nda
     support, query = (rows.reshape(len(rows), -1) for rows in episodes)
     for start in range(0, len(support), size):
         yield support[start : start + size], query[start : start + size]
+
+
+# Choosing features and head for one model: every combination is scored on features that are read once.
+
+Grid = Mapping[str, Sequence[Any]]  # dotted setting → its choices
+
+
+class Combination(NamedTuple):
+    chosen: dict[str, Any]
+    settings: TrialSettings
+    outcomes: dict[str, dict[int, np.ndarray]]  # target → shot → each query's
+
+    @property
+    def accuracies(self) -> Accuracies:
+        return {name: {shot: accuracy(each) for shot, each in shots.items()} for name, shots in self.outcomes.items()}
+
+    @property
+    def score(self) -> float:
+        return mean_accuracy(self.accuracies)
+
+    def score_on(self, target: str) -> float:
+        return mean_accuracy({target: self.accuracies[target]})
+
+
+def combinations(settings: TrialSettings, grid: Grid, depth: int) -> list[Combination]:
+    """The grid's distinct combinations, not yet scored, less those that read a CLS token before it has joined."""
+    distinct: dict[str, Combination] = {}
+    for values in product(*grid.values()):
+        chosen = dict(zip(grid, values, strict=True))
+        each = settings.replace(chosen)
+        try:
+            pieces = pieces_of(each.features, depth, each.cls.block)
+        except InputError:
+            continue
+        effect = digest([pieces, each.features.crop, each.features.views, settings_in_effect(each.adapt)])
+        distinct.setdefault(effect, Combination(chosen, each, {}))
+    if not distinct:
+        raise ValueError(
+            f"cls.block is {settings.cls.block}, but the features read only the CLS token of earlier blocks. Add a "
+            "later block to features.blocks, or add mean to features.parts."
+        )
+    return list(distinct.values())
+
+
+def scored_combinations(
+    evaluator: Evaluator, pools: Mapping[str, Pool], evaluation: EvaluationSettings, settings: TrialSettings, grid: Grid
+) -> list[Combination]:
+    """The grid's combinations with their outcomes, the best first. A tie goes to the earlier; an empty grid has one."""
+    candidates = combinations(settings, grid, evaluator.encoder.module.architecture.depth)
+
+    def order(candidate: Combination) -> tuple[str, ...]:
+        features = candidate.settings.features
+        return features.crop, features.views, str(features)
+
+    for _, sharing_a_pass in groupby(sorted(candidates, key=order), key=lambda candidate: order(candidate)[:2]):
+        group = list(sharing_a_pass)
+        for name, pool in pools.items():
+            if len(group) > 1:
+                evaluator.embed(pool, [candidate.settings.features for candidate in group])
+            for _, each, outcomes in group:
+                outcomes[name] = evaluator.outcomes(pool, evaluation, each.adapt, each.features)
+    return sorted(candidates, key=lambda candidate: -candidate.score)

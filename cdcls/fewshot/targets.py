@@ -1,14 +1,39 @@
-"""Dividing a target into images that select and images that test."""
+"""A target's selection and test images, and their episodes."""
 
-from collections.abc import Set
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Set
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from cdcls.adapt import make_head
 from cdcls.data import Dataset
-from cdcls.data.halving import halve, usable_classes
-from cdcls.fewshot.episodes import Episodes, evaluation_episodes
-from cdcls.settings import EvaluationSettings, Part, Role
+from cdcls.data.dataset import joined_by
+from cdcls.data.episodes import Episodes, sample_episodes, sample_format3_episodes, unbalanced
+from cdcls.data.gate import halve, is_met, usable_classes
+from cdcls.errors import InputError
+from cdcls.settings import AdaptSettings, EvaluationSettings, Part, Role
+
+# The episodes of an evaluation.
+
+
+def evaluation_episodes(evaluation: EvaluationSettings, shot: int, labels: np.ndarray, units: np.ndarray) -> Episodes:
+    groups = units if evaluation.disjoint_groups else None
+    wanted = labels, evaluation.way, shot, evaluation.queries, evaluation.episodes, evaluation.seed
+    if evaluation.disjoint_groups == "format 3":
+        episodes = sample_format3_episodes(*wanted, units)
+    else:
+        episodes = sample_episodes(*wanted, groups)
+    return unbalanced(episodes, labels, evaluation.seed, groups) if evaluation.balance == "dirichlet" else episodes
+
+
+def uneven_evaluation(evaluation: EvaluationSettings, adapt: AdaptSettings) -> EvaluationSettings | None:
+    """For a transductive head, the same evaluation with uneven queries: it gains from balance that real use lacks."""
+    if make_head(adapt).transductive and evaluation.balance == "balanced":
+        return evaluation.replace({"balance": "dirichlet"})
+    return None
+
+
+# Dividing a target into images that select and images that test.
 
 
 @dataclass(eq=False)
@@ -39,6 +64,18 @@ class Pool:
         rows = np.sort(np.concatenate([shuffled[labels == label][:per_class] for label in np.unique(labels)]))
         return self if len(rows) == len(self.rows) else Pool(self.dataset, rows)
 
+    def for_rungs(self, per_class: int, evaluation: EvaluationSettings) -> "Pool":
+        """The thinned pool, unless its groups are too few for the episodes."""
+        if evaluation.disjoint_groups == "format 3":
+            return self
+        pool = self.thinned(max(per_class, evaluation.images_per_class), evaluation.seed)
+        try:
+            for shot in evaluation.shots:
+                pool.episodes(evaluation, shot)
+        except InputError:
+            return self
+        return pool
+
 
 @dataclass(eq=False)
 class Target:
@@ -46,38 +83,62 @@ class Target:
     role: Role
     pools: dict[Part, Pool]
     skipped_classes: list[str]
-    moved: int = 0  # used images that select, where the seed alone would have made them test
+    moved: int = 0  # images that the seed or the role would have put on a side which their groups may not be on
 
 
-def split_target(dataset: Dataset, role: Role, evaluation: EvaluationSettings, used: Set[str] = frozenset()) -> Target:
-    """Divide a target by its role. `split` keeps the `used` images, which trained or chose the model, from its test."""
-    everything, moved = np.arange(len(dataset)), 0
+def split_targets(
+    targets: Mapping[str, tuple[Dataset, Role]],
+    groups: Mapping[str, np.ndarray],
+    evaluation: EvaluationSettings,
+    met: Set[str],
+) -> dict[str, Target]:
+    """Divide targets so that each of their shared `groups` lies on one side, and none that was `met` tests."""
+    selecting: set[int] = set()
+    testing: set[int] = set()
+    divided = {}
+    for name, (dataset, role) in targets.items():
+        selecting.update(groups[name] if role in ("select", "both") else groups[name][is_met(dataset, met)])
+        testing.update(groups[name] if role == "test" else ())
+    for name, (dataset, role) in sorted(targets.items()):
+        own = replace(dataset, units=joined_by(groups[name].tolist()))
+        spent, reserved = (np.isin(groups[name], list(side)) for side in (selecting, testing - selecting))
+        try:
+            divided[name] = target = split_target(own, role, evaluation, spent, reserved)
+        except InputError as error:
+            if role in ("select", "both") or not (spent.any() or reserved.any()):
+                raise
+            raise InputError(
+                f"{error}\nOf the {len(own):,} images of {name}, {spent.sum():,} cannot test and {reserved.sum():,} "
+                "cannot select, because another target has their groups, or the starting model or settings have met "
+                "them. Add new images, or give this target another role."
+            ) from None
+        if role == "split":
+            selecting.update(groups[name][target.pools["select"].rows])
+            testing.update(groups[name][target.pools["test"].rows])
+    return {name: divided[name] for name in targets}
+
+
+def split_target(
+    dataset: Dataset,
+    role: Role,
+    evaluation: EvaluationSettings,
+    spent: np.ndarray | None = None,
+    reserved: np.ndarray | None = None,
+) -> Target:
+    """Divide a target by its role. The masks are of whole units: `spent` ones cannot test, `reserved` ones must."""
+    everything, nothing = np.arange(len(dataset)), np.zeros(len(dataset), bool)
+    spent, reserved = (nothing if mask is None else mask for mask in (spent, reserved))
     parts: dict[Part, np.ndarray]
+    moved = int(spent.sum()) if role == "test" else 0
     if role == "split":
         selects = halve(dataset.labels, dataset.units, evaluation.seed)
-        is_spent = np.array([digest in used for digest in dataset.digests])
-        if (misplaced := is_spent & ~selects).any():
-            selects = _halve_again(dataset, evaluation, is_spent, selects)
-            moved = int((misplaced & selects).sum())
+        if moved := int(np.where(selects, reserved, spent).sum()):
+            selects = halve(dataset.labels, dataset.units, evaluation.seed, spent, reserved)
         parts = {"select": everything[selects], "test": everything[~selects]}
     elif role == "both":
         parts = {"select": everything, "test": everything}
     else:
-        parts = {role: everything}
+        parts = {role: everything[~spent] if role == "test" else everything}
     usable = usable_classes(dataset, list(parts.values()), evaluation, halved=role == "split")
     pools = {part: Pool(dataset, rows[usable[dataset.labels[rows]]]) for part, rows in parts.items()}
     return Target(dataset, role, pools, [dataset.classes[label] for label in np.flatnonzero(~usable)], moved)
-
-
-def _halve_again(dataset: Dataset, evaluation: EvaluationSettings, used: np.ndarray, plain: np.ndarray) -> np.ndarray:
-    """A split with the used images on the selection side, except in classes that would have too few left to test."""
-
-    def fills_episodes(selects: np.ndarray) -> np.ndarray:
-        counts = [np.bincount(dataset.labels[side], minlength=len(dataset.classes)) for side in (selects, ~selects)]
-        return np.minimum(*counts) >= evaluation.images_per_class
-
-    selects = halve(dataset.labels, dataset.units, evaluation.seed, used)
-    pinned = used & fills_episodes(selects)[dataset.labels]
-    selects = halve(dataset.labels, dataset.units, evaluation.seed, pinned)
-    loses_a_class = (fills_episodes(plain) & ~fills_episodes(selects)).any()
-    return plain if loses_a_class or not (pinned & ~plain).any() else selects

@@ -11,15 +11,12 @@ import numpy as np
 from cdcls import __version__
 from cdcls.data import Dataset
 from cdcls.data.copies import NearCopies, find_near_copies
+from cdcls.data.dataset import joined_by
+from cdcls.data.gate import is_met, key_cautions, marks_of
 from cdcls.errors import InputError, counted, first_few
-from cdcls.fewshot.confusion import class_balance, scored
-from cdcls.fewshot.evaluate_model import used_row_cautions
-from cdcls.fewshot.labelling import group_digests
-from cdcls.fitting.candidates import features_for
-from cdcls.fitting.embedded import Embedded, embed
-from cdcls.fitting.limits import affordable, check_size
-from cdcls.fitting.unfamiliar import fit_familiarity
-from cdcls.fitting.validation import cross_validate
+from cdcls.fewshot.intervals import class_balance, scored
+from cdcls.fitting.candidates import Embedded, affordable, check_size, embed, features_for
+from cdcls.fitting.validation import Fitted, cross_validate, fit_familiarity, held_out_labels
 from cdcls.model import Encoder, Export
 from cdcls.model.features import PATCH_PARTS
 
@@ -27,20 +24,29 @@ log = logging.getLogger(__name__)
 
 _LEAST_UNITS = 3  # of a class: one to fit on, one to choose on and one to test on
 _MOST_SUSPECTS = 20
-_FITTED_ON = "(fit)"  # among an export's splits. It has no fingerprint, since it has no test part
 
 
 def fit_classifier(
-    export: Export, encoder: Encoder, dataset: Dataset, fixed: Mapping[str, Any], seed: int, join_copies: bool = True
+    export: Export,
+    encoder: Encoder,
+    dataset: Dataset,
+    fixed: Mapping[str, Any],
+    seed: int,
+    join_copies: bool = True,
+    score_met: bool = False,
 ) -> tuple[Export, dict[str, Any]]:
-    """The classifier, and what `cdcls fit --json` prints. `fixed` are the `features.*` that are not to be chosen."""
+    """The classifier, and what `cdcls fit --json` prints. `fixed` are the `features.*` that are not to be chosen.
+
+    All images are fitted on. The estimate leaves out the groups that the model has met, unless `score_met`.
+    """
     rows = usable_rows(dataset)
     paths = [dataset.paths[row] for row in rows]
     present, labels = np.unique(dataset.labels[rows], return_inverse=True)
     classes = [dataset.classes[label] for label in present]
     check_size(dataset.spec.path, len(rows), len(classes))
     features = affordable(features_for(encoder.module, fixed), len(rows), encoder.module.architecture.width)
-    splits = {name: split for name, split in export.splits.items() if name != _FITTED_ON}
+    met = is_met(dataset, set() if score_met else export.splits.met)[rows]
+    _require_new_images(dataset, rows, met)
 
     log.info("Embedding %s at %d px", counted(len(rows), "image"), encoder.image_size)
     pieces = embed(replace(encoder, scale=dataset.scale), paths, features)
@@ -53,6 +59,10 @@ def fit_classifier(
             "and so do the images of a group. Add images of other objects, or use --ignore-near-copies, which "
             "flatters the estimate."
         )
+    fair = ~np.isin(images.units, images.units[met])
+    _require_new_images(dataset, rows, ~fair)
+    if met.any():
+        log.info("The estimate leaves out %s whose groups the model has met.", counted(int((~fair).sum()), "image"))
     log.info("Cross-validating")
     fitted = cross_validate(images, list(features), seed)
     familiarity = fit_familiarity(images, fitted.candidate.pieces, seed)
@@ -63,12 +73,12 @@ def fit_classifier(
     )
     chosen = {f"features.{name}": value for name, value in settings.features.dotted().items()}
     chosen |= {f"adapt.{name}": getattr(settings.adapt, name) for name in ("method", "penalty", "standardize")}
-    estimate = scored(labels, fitted.predicted, images.units, classes)
-    estimate["confidence"] = confidence_table(fitted.probabilities, labels)
+    estimate = scored(labels[fair], fitted.predicted[fair], images.units[fair], classes)
+    if join_copies:
+        estimate = with_doubtful_copies(estimate, images, fitted, copies.doubtful, fair, seed)
+    estimate |= {"images": len(rows), "left_out": int((~fair).sum())}
+    estimate["confidence"] = confidence_table(fitted.probabilities[fair], labels[fair])
     estimate["near_copies"] = sum(map(len, copies.sets()))
-    cautions = used_row_cautions(dataset, splits, rows, "all") + copy_cautions(copies, join_copies)
-    seen = {"digests": [dataset.digests[row] for row in rows]}
-    groups = sorted(group_digests(dataset, rows))
     classifier = replace(
         export,
         image_size=encoder.image_size,
@@ -78,15 +88,36 @@ def fit_classifier(
         extras=export.extras | {"fit.weight": fitted.weight, "fit.bias": fitted.bias} | familiarity.extras(),
         scores=estimate,
         origin=export.origin | {"fit": {"cdcls": __version__, "images": len(rows), "seed": seed}},
-        splits=splits | {_FITTED_ON: {"fingerprint": None, "select": seen, "groups": groups}},
+        splits=export.splits.model_copy(update={"fitted_on": marks_of(dataset, rows)}),
     )
     return classifier, estimate | {
         "settings": chosen,
         "image_size": encoder.image_size,
         "mislabelled": suspects(fitted.probabilities, labels, classes, paths),
         "near_copy_sets": copies.paths(),
-        "cautions": cautions,
+        "cautions": key_cautions(dataset, export.splits.met) + copy_cautions(copies, join_copies),
     }
+
+
+def _require_new_images(dataset: Dataset, rows: np.ndarray, met: np.ndarray) -> None:
+    if lost := np.setdiff1d(dataset.labels[rows], dataset.labels[rows[~met]]).tolist():
+        raise InputError(
+            f"{dataset.spec.path}: the model has met {met.sum():,} of the images or their groups, and none is left for "
+            f"a fair estimate of {first_few(dataset.classes[label] for label in lost)}. Add images that are new to it. "
+            "--part all takes the met ones too, which flatters the estimate."
+        )
+
+
+def with_doubtful_copies(
+    estimate: dict[str, Any], images: Embedded, fitted: Fitted, doubtful: np.ndarray, fair: np.ndarray, seed: int
+) -> dict[str, Any]:
+    """The estimate. If many images cannot be told from copies, its interval reaches down to where they all are."""
+    units = joined_by(images.units.tolist(), doubtful.tolist())
+    if not _LEAST_UNITS <= len(np.unique(units)) < 0.9 * len(np.unique(images.units)):
+        return estimate
+    predicted = held_out_labels(replace(images, units=units), fitted.candidate, seed)
+    low = scored(images.labels[fair], predicted[fair], units[fair], estimate["labels"])["low"]
+    return estimate | {"low": min(estimate["low"], low)}
 
 
 def copy_cautions(copies: NearCopies, joined: bool) -> list[str]:
@@ -96,20 +127,15 @@ def copy_cautions(copies: NearCopies, joined: bool) -> list[str]:
         return []
     if not joined:
         return [f"{copies.described(sets)}. They flatter the estimate. Leave out --ignore-near-copies."]
-    cautions = [
-        f"{copies.described(sets)}. Each set of them stayed in one fold, so the estimate is for new objects. Photos "
-        "of one object from different sides are not recognised as copies. Put those in one group with --group-column "
-        "or --group-pattern."
-    ]
+    log.info("%s. Each set of them stays in one fold.", copies.described(sets))
     objects = _units_per_class(dataset.labels[copies.rows], copies.units())
-    if few := [
-        f"{dataset.classes[label]} ({count})" for label, count in enumerate(objects) if 0 < count < _LEAST_UNITS
-    ]:
-        cautions.append(
-            f"These classes show fewer than {_LEAST_UNITS} objects, so their recall says little: {first_few(few)}. "
-            "Add images of other objects."
-        )
-    return cautions
+    few = [f"{dataset.classes[label]} ({count})" for label, count in enumerate(objects) if 0 < count < _LEAST_UNITS]
+    if not few:
+        return []
+    return [
+        f"These classes show fewer than {_LEAST_UNITS} objects, so their recall says little: {first_few(few)}. "
+        "Add images of other objects."
+    ]
 
 
 def _units_per_class(labels: np.ndarray, units: np.ndarray) -> np.ndarray:

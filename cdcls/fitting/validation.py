@@ -1,19 +1,95 @@
-"""Choosing a classifier by cross-validation, and estimating the accuracy of that whole procedure."""
+"""What held-out images tell: which classifier to take, its accuracy, its calibration, and what is familiar to it."""
 
+import math
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from scipy import sparse
+from scipy.optimize import minimize_scalar
+from scipy.special import log_softmax, softmax
 from torch import Tensor
 
 from cdcls.adapt.linear import CentredSupport
-from cdcls.fitting.calibration import calibrated_brier, calibration_factor
-from cdcls.fitting.candidates import HEADS_AND_PENALTIES, Candidate, Pieces
-from cdcls.fitting.embedded import Embedded
-from cdcls.fitting.folds import assign_folds, thinned, to_choose_on
+from cdcls.fewshot.intervals import class_balance
+from cdcls.fitting.candidates import HEADS_AND_PENALTIES, Candidate, Embedded, Pieces, batches
+from cdcls.model.export import Familiarity, sketch
 from cdcls.progress import progress
+
+# Dividing images into folds.
+
+FOLDS = 5
+
+
+def assign_folds(labels: np.ndarray, units: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """(N,) a fold for each image. A unit is never cut, and each class is spread as evenly as that allows."""
+    units = np.unique(units, return_inverse=True)[1]
+    shares = sparse.csr_array((1 / np.bincount(labels)[labels], (units, labels)))  # of each class, in each unit
+    held = np.zeros((FOLDS, shares.shape[1]))
+    fold_of = np.zeros(shares.shape[0], int)
+    shuffled = rng.permutation(len(fold_of))
+    # Units that hold much of a class go first, so that small ones can even out what they leave.
+    for unit in shuffled[np.argsort(-shares.max(1).toarray()[shuffled], kind="stable")]:
+        share = shares[unit].toarray()
+        fold_of[unit] = fold = np.lexsort([held.sum(1), held @ share])[0]
+        held[fold] += share
+    return fold_of[units]
+
+
+def to_choose_on(labels: np.ndarray, folds: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    """A mask of about `most` images. Where thinning leaves more, because classes are many, it has only some classes."""
+    kept = thinned(labels, folds, most, rng)
+    if kept.sum() <= most:
+        return kept
+    classes = rng.permutation(labels.max() + 1)
+    fitting = np.cumsum(np.bincount(labels[kept])[classes]) <= most
+    return kept & np.isin(labels, classes[fitting])
+
+
+def thinned(labels: np.ndarray, folds: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:
+    """A mask of about `most` images. The largest classes give way, and each keeps two images in every fold."""
+    if len(labels) <= most:
+        return np.ones(len(labels), bool)
+    cells = labels * FOLDS + folds
+    order = np.lexsort([rng.random(len(cells)), cells])
+    rank = np.empty_like(order)  # of an image within its class and fold
+    rank[order] = np.arange(len(cells)) - np.searchsorted(cells[order], cells[order])
+    return rank < max(2, np.sort(rank)[most])
+
+
+# From held-out logits to probabilities: one factor for all classes, so that no label changes.
+
+_LOG_FACTORS = (-4, 9)
+
+
+def calibration_factor(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The inverse temperature for these held-out logits.
+
+    It minimises the cross-entropy, with classes weighted equally.
+
+    N images without an error do not prove certainty. As in Platt's scaling, the targets are therefore softened by what
+    one more image could have shown, which also keeps the factor finite.
+    """
+    weights, way = class_balance(labels), logits.shape[1]
+    doubt = 1 / (1 / (weights @ weights) + 2)
+    targets = np.where(labels[:, None] == np.arange(way), 1 - doubt, doubt / (way - 1)) * weights[:, None]
+
+    def loss(log_factor: float) -> float:
+        return -(targets * log_softmax(np.exp(log_factor) * logits, axis=1)).sum()
+
+    return float(np.exp(minimize_scalar(loss, bounds=_LOG_FACTORS, options={"xatol": 1e-2}).x))
+
+
+def calibrated_brier(logits: np.ndarray, labels: np.ndarray) -> float:
+    """The Brier score after calibration. It has less noise than accuracy, and a wrong label costs it little."""
+    errors = softmax(calibration_factor(logits, labels) * logits, axis=1)
+    errors[np.arange(len(labels)), labels] -= 1
+    return float(class_balance(labels) @ np.square(errors).sum(1))
+
+
+# Choosing a classifier by cross-validation, and estimating the accuracy of that whole procedure.
 
 MOST_TO_CHOOSE_ON = 600  # images: the cost of comparing candidates stops growing there
 _MOST_TO_CALIBRATE_ON = 10_000
@@ -79,3 +155,39 @@ def cross_validate(images: Embedded, features: Sequence[Pieces], seed: int = 0) 
     factor = calibration_factor(logits[some].astype(float), labels[some])
     probabilities = torch.from_numpy(logits).mul_(factor).softmax(1).numpy()
     return Fitted(chosen, factor * head.weights[0], factor * head.bias[0, :, 0], predicted, probabilities)
+
+
+def held_out_labels(images: Embedded, candidate: Candidate, seed: int) -> np.ndarray:
+    """(N,) each image's label by one candidate, fitted without the image's fold."""
+    folds = assign_folds(images.labels, images.units, np.random.default_rng(seed))
+    predicted = np.empty_like(images.labels)
+    for fold in np.unique(folds):
+        (head,) = images.heads([candidate], folds != fold)
+        predicted[folds == fold] = images.logits(head, candidate.pieces, folds == fold).argmax(1)
+    return predicted
+
+
+# Finding the distance to the nearest training image beyond which an image is unfamiliar.
+
+FALSE_ALARMS = 0.05
+MOST_REFERENCES = 10_000  # training images to compare with: this bounds the classifier's size and time
+
+
+def fit_familiarity(images: Embedded, pieces: Pieces, seed: int) -> Familiarity:
+    """Each image is held out with its unit, and measured against the rest. 5% of them lie beyond the threshold."""
+    rng, count = np.random.default_rng(seed), len(images.labels)
+    signs = torch.tensor(rng.choice([-1, 1], images.width(pieces)), dtype=torch.float32)
+    kept = np.flatnonzero(thinned(images.labels, np.zeros(count, int), MOST_REFERENCES, rng))
+    references = torch.cat([sketch(images.features(pieces, rows)[0], signs) for rows in batches(kept)])
+    familiarity = Familiarity(signs, references, torch.zeros(1))
+
+    nearest = []
+    for rows in batches(rng.permutation(count)[:MOST_REFERENCES]):
+        same_unit = torch.from_numpy(images.units[rows, None] == images.units[kept])
+        distances = familiarity.distances(images.features(pieces, rows)[0])
+        nearest.append(distances.masked_fill(same_unit, math.inf).amin(1))
+    ordered = torch.cat(nearest).sort().values
+    # A new image is one more draw, which is why the rank counts one more image.
+    rank = min(math.ceil((1 - FALSE_ALARMS) * (len(ordered) + 1)), len(ordered))
+    familiarity.threshold[0] = ordered[rank - 1]
+    return familiarity

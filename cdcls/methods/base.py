@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from cdcls.settings import TrialSettings
-    from cdcls.training.pretrained import Pretrained
+    from cdcls.training.preparing import Pretrained
 
 
 @dataclass(frozen=True)

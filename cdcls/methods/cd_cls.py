@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Annotated, Literal, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from cdcls.methods.base import Batch, Hooks, LeadingTokens, MethodSettings, Setup, Step
@@ -153,3 +154,15 @@ class DomainSettings(MethodSettings):
         if not rates["cls"] and (token_stays_zero or not rates["domains"]):
             inert.add("orth_weight")
         return inert
+
+
+# Pseudo-domains: k-means on the rows of the trained baseline's classifier.
+
+
+def cluster_classes(classifier: np.ndarray, count: int) -> list[int]:
+    """Each class's cluster. Clusters are numbered as they first appear, so equal groupings are equal lists."""
+    from sklearn.cluster import KMeans  # here, because it would add two seconds to the start of every worker
+
+    clusters = KMeans(count, n_init=10, random_state=0).fit_predict(classifier.astype(np.float64)).tolist()
+    order = list(dict.fromkeys(clusters))
+    return [order.index(cluster) for cluster in clusters]

@@ -34,7 +34,7 @@ class Method(Hooks, nn.Module):
         return self.state_dict(prefix=f"{self._key}.", keep_vars=True)
 
     def parameter_groups(self) -> dict[str, list[Tensor]]:
-        return {self._key: [parameter for parameter in self.parameters() if parameter.requires_grad]}
+        return {self._key: list(self.parameters())}
 
 
 class LossTerm(Hooks):

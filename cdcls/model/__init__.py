@@ -1,7 +1,6 @@
 """Backbones, the ViT with its movable CLS token, and exports."""
 
-from cdcls.model.architecture import Architecture
-from cdcls.model.backbone import Backbone
+from cdcls.model.backbone import Architecture, Backbone
 from cdcls.model.encoder import Classifier, Encoder, load
 from cdcls.model.export import Export, is_export
 from cdcls.model.formats import write_export, write_onnx, write_timm

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from cdcls.data.episodes import accuracy_text
 from cdcls.markup import markdown_table, markdown_text
 from cdcls.schema import flatten
 
@@ -109,16 +110,24 @@ def _preprocessing(steps: dict[str, Any]) -> str:
 
 
 def _episodes(scores: dict[str, Any], evaluation: dict[str, Any]) -> str:
-    accuracies = [
-        [part, target, shot, f"{accuracy:.2f}"]
-        for part in ("select", "test", "select, uneven queries", "test, uneven queries")
+    intervals = {(each["target"], str(each["shot"])): each for each in scores.get("intervals", [])}
+
+    def quoted(accuracy: float, interval: dict[str, Any]) -> str:
+        return accuracy_text(accuracy, interval.get("low"), interval.get("high"))
+
+    rows = [
+        [part, target, shot, quoted(accuracy, intervals.get((target, str(shot)), {}) if part == "test" else {})]
+        for part in ("test", "select", "test, uneven queries", "select, uneven queries")
         for target, shots in scores.get(part, {}).items()
         for shot, accuracy in shots.items()
     ]
-    return f"""Percent, in {evaluation["way"]}-way episodes with {evaluation["queries"]} queries a class.
+    if overall := intervals.get((None, "None")):
+        rows.insert(0, ["test", "mean", "", quoted(overall["accuracy"], overall)])
+    return f"""In {evaluation["way"]}-way episodes with {evaluation["queries"]} queries a class.
+In brackets, the 95% interval for other images of the same kind.
 The model was chosen on the `select` images, so those figures flatter it. None of them says how it does on other data.
 
-{markdown_table(["images", "target", "shots", "accuracy"], accuracies) if accuracies else "Not measured."}
+{markdown_table(["images", "target", "shots", "accuracy"], rows) if rows else "Not measured."}
 {markdown_text(scores.get("summary", ""))}"""
 
 

@@ -1,28 +1,103 @@
-"""Finding a ViT among a checkpoint's tensors, however it is wrapped and named."""
+"""Reading a ViT as other libraries store it."""
 
+import logging
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from itertools import takewhile
 from operator import eq
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from timm.data import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from torch import Tensor
 
 from cdcls.errors import InputError, counted, first_few
-from cdcls.model.tensor_names import PATCH_EMBEDDING, to_timm_names
+from cdcls.model.backbone import AmbiguousModelError, Architecture, refuse_unsupported
+
+log = logging.getLogger(__name__)
+
+
+# The names that libraries give a ViT's tensors → timm's.
+
+PATCH_EMBEDDING = re.compile(
+    r"(?<![^.])(patch_embed\.proj|embeddings\.patch_embedding(s\.projection)?|conv_proj)\.weight$"
+    r"|(?<![^.])(?<!embeddings\.)class_embedding$"  # OpenCLIP's own is `conv1`, as in every ResNet
+)
+
+_TRANSFORMERS = [
+    (r"^embeddings\.position_embeddings", "pos_embed"),
+    (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
+    (r"^embeddings\.", ""),
+    (r"^(encoder\.layer|layers)\.", "blocks."),
+    (r"^layernorm\.", "norm."),
+    (r"layernorm_before", "norm1"),
+    (r"layernorm_after", "norm2"),
+    (r"attention\.(attention\.)?(q|k|v)(uery|ey|alue|_proj)", r"attn.\2"),
+    (r"attention\.(output\.dense|o_proj)", "attn.proj"),
+    (r"intermediate\.dense|mlp\.weights_in", "mlp.fc1"),
+    (r"output\.dense|mlp\.weights_out", "mlp.fc2"),
+    (r"layer_scale(\d)\.lambda1", r"ls\1.gamma"),
+]
+_CLIP = [  # in Transformers and in OpenCLIP
+    (r"^(embeddings\.)?class_embedding", "cls_token"),
+    (r"^(embeddings\.position_embedding\.weight|positional_embedding)", "pos_embed"),
+    (r"^(embeddings\.patch_embedding|conv1)\.", "patch_embed.proj."),
+    (r"^(pre_layrnorm|ln_pre)\.", "norm_pre."),
+    (r"^(post_layernorm|ln_post)\.", "norm."),
+    (r"^(encoder\.layers|transformer\.resblocks)\.(\d)", r"blocks.\2"),
+    (r"\.layer_norm(\d)", r".norm\1"),
+    (r"\.ls_(\d)", r".ls\1"),
+    (r"\.self_attn\.(q|k|v)_proj", r".attn.\1"),
+    (r"\.attn\.in_proj_", ".attn.qkv."),
+    (r"\.(self_)?attn\.out_proj", ".attn.proj"),
+    (r"\.c_fc\.", ".fc1."),
+    (r"\.c_proj\.", ".fc2."),
+    (r"^proj$", "head.weight"),
+    (r"^embeddings\.position_ids$", "buffer.position_ids"),
+]
+_DINOV2 = [
+    (r"^register_tokens", "reg_token"),
+    (r"^blocks\.\d+\.(\d+)\.", r"blocks.\1."),  # blocks in chunks
+    (r"mlp\.w12", "mlp.fc1"),
+    (r"mlp\.w3", "mlp.fc2"),
+]
+_TORCHVISION = [
+    (r"^class_token", "cls_token"),
+    (r"^conv_proj", "patch_embed.proj"),
+    (r"^encoder\.pos_embedding", "pos_embed"),
+    (r"^encoder\.layers\.encoder_layer_", "blocks."),
+    (r"^encoder\.ln\.", "norm."),
+    (r"\.ln_(\d)", r".norm\1"),
+    (r"self_attention\.in_proj_", "attn.qkv."),
+    (r"self_attention\.out_proj", "attn.proj"),
+    (r"^(blocks\.\d+\.mlp)\.(0|linear_1)\.", r"\1.fc1."),
+    (r"^(blocks\.\d+\.mlp)\.(3|linear_2)\.", r"\1.fc2."),
+]
+
+
+def to_timm_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors under timm's names. Names that are timm's already, or unknown, pass through."""
+    renamed = {}
+    for key, tensor in tensors.items():
+        for pattern, replacement in (*_CLIP, *_TRANSFORMERS, *_DINOV2, *_TORCHVISION):
+            key = re.sub(pattern, replacement, key)
+        is_clips = key in ("cls_token", "pos_embed") and tensor.ndim < 3
+        renamed[key] = torch.atleast_2d(tensor)[None] if is_clips else tensor
+    for key in [key for key in renamed if ".attn.q." in key]:
+        parts = [key.replace(".q.", f".{part}.") for part in "qkv"]
+        if all(part in renamed and renamed[part].shape == renamed[key].shape for part in parts):
+            renamed[key.replace(".q.", ".qkv.")] = torch.cat([renamed.pop(part) for part in parts])
+    return renamed
+
+
+# Finding a ViT among a checkpoint's tensors, however it is wrapped and named.
 
 _ENCODER = {"cls_token", "reg_token", "pos_embed", "patch_embed", "norm_pre", "blocks", "norm"}
 _PRETRAINING_TOKEN = re.compile("mask|decoder|domain_token|center")
-_UNSUPPORTED = {
-    "dist_token|distillation_token": "a distillation token, as DeiT's distilled models do",
-    "rope": "rotary positions, as DINOv3 and EVA-02 do",
-    "relative_position|rel_pos": "relative positions, as BEiT and Swin do",
-    r"q_norm\.": "normalised queries and keys",
-    r"patch_embed\.backbone": "a convolutional stem",
-    "lora_": "LoRA adapters that are not merged into its weights",
-}
+# In a file's or a tensor's name: DINO, iBOT, MAE, DeiT, torchvision, or the authors of CD-CLS.
+_LIKE_DINO = re.compile(r"(?<![a-z])(dino|ibot|mae|deit|teacher|masked_embed|decoder_pos_embed|conv_proj|domain_token)")
 
 
 class FoundEncoder(NamedTuple):
@@ -30,6 +105,7 @@ class FoundEncoder(NamedTuple):
     dropped: list[str]
     summary: str
     remarks: list[str]
+    is_like_dino: bool  # its maker is one of those that use ImageNet's mean and deviation, GELU, and 64 channels a head
 
 
 def find_encoder(checkpoint: Any, origin: str) -> FoundEncoder:
@@ -38,7 +114,7 @@ def find_encoder(checkpoint: Any, origin: str) -> FoundEncoder:
     if not places:
         refuse_unsupported(named, origin)
         raise InputError(
-            f"{origin} holds no ViT under the names of timm, Transformers, DINOv2 or torchvision: none of its "
+            f"{origin} holds no ViT under the names of timm, Transformers, OpenCLIP or torchvision: none of its "
             f"{counted(len(named), 'tensor')} ({first_few(named, 3)}) is a patch embedding. Give a ViT's checkpoint."
         )
     place, *others = sorted(places, key=_rank)
@@ -72,17 +148,8 @@ def find_encoder(checkpoint: Any, origin: str) -> FoundEncoder:
         )
     if others:
         summary += f"; passed over the ViT in {first_few(other[:-1] or 'its top level' for other in others)}"
-    return FoundEncoder(tensors, dropped, f"{summary}.", remarks)
-
-
-def refuse_unsupported(names: Iterable[str], origin: str) -> None:
-    for name in names:
-        for pattern, feature in _UNSUPPORTED.items():
-            if re.search(rf"(^|\.)({pattern})", name):
-                raise InputError(
-                    f"{origin} has {feature} ({name}), which is not supported. "
-                    "Choose a plain ViT with one CLS token and learned positions, such as DINO, DINOv2 or DeiT III."
-                )
+    is_like_dino = any(map(_LIKE_DINO.search, [Path(origin).name.lower(), *named]))
+    return FoundEncoder(tensors, dropped, f"{summary}.", remarks, is_like_dino)
 
 
 def _tensors_in(content: Any, place: str, seen: set[int]) -> Iterator[tuple[str, Tensor]]:
@@ -108,3 +175,78 @@ def _beside(place: str, key: str) -> str:
     """A tensor's name from where it parts from the encoder's."""
     steps, parts = place.split("."), key.split(".")
     return ".".join(parts[sum(takewhile(bool, map(eq, steps, parts))) :])
+
+
+# Reading the configuration of a ViT in the format of Transformers or OpenCLIP, without either.
+
+_CLIP_DEFAULTS = {"hidden_act": "quick_gelu", "patch_size": 32, "layer_norm_eps": 1e-5}
+_CLIP_PIXELS = {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}
+_TELLTALE_TENSORS = {"deit": "distillation_token", "dinov3_vit": "rope_embeddings", "beit": "relative_position_bias"}
+
+
+def read_architecture(config: dict[str, Any], preprocessor: dict[str, Any], origin: str) -> Architecture:
+    family = config.get("model_type")
+    if family in ("clip", "clip_vision_model"):
+        vision = config.get("vision_config_dict") or config.get("vision_config") or config
+        config, preprocessor = _CLIP_DEFAULTS | vision, _CLIP_PIXELS | preprocessor
+    elif family not in ("vit", "vit_mae", "dinov2", "dinov2_with_registers"):
+        refuse_unsupported([_TELLTALE_TENSORS.get(str(family), "")], origin)
+        raise InputError(f"{origin} is a {family!r} model. CD-CLS needs a ViT, MAE, DINOv2 or CLIP, with a CLS token.")
+    original = not family.startswith("dinov2")
+    width = config.get("hidden_size", 768)
+    activation = config.get("hidden_act", "gelu")
+    activation = "gelu_tanh" if activation in ("gelu_new", "gelu_pytorch_tanh") else activation
+    mlp_width = config.get("intermediate_size", 3072) if original else int(width * config.get("mlp_ratio", 4))
+    if config.get("use_swiglu_ffn"):
+        activation, mlp_width = "swiglu", 2 * ((int(mlp_width * 2 / 3) + 7) // 8 * 8)
+    described = {
+        "patch_size": config.get("patch_size", 14 if family == "dinov2" else 16),
+        "width": width,
+        "depth": config.get("num_hidden_layers", 12),
+        "heads": config.get("num_attention_heads", 12),
+        "mlp_width": mlp_width,
+        "activation": activation,
+        "qkv_bias": config.get("qkv_bias", True),
+        "layer_scale": not original,
+        "registers": config.get("num_register_tokens", 4) if family == "dinov2_with_registers" else 0,
+        "antialias": family == "dinov2_with_registers",
+        "pre_norm": family.startswith("clip"),
+        "norm_eps": config.get("layer_norm_eps", 1e-12 if original else 1e-6),
+    }
+    described |= {key: preprocessor[f"image_{key}"] for key in ("mean", "std") if f"image_{key}" in preprocessor}
+    if not preprocessor.get("do_normalize", True):
+        described |= {"mean": (0, 0, 0), "std": (1, 1, 1)}
+    architecture = Architecture.parse(described, origin)
+    if family == "vit" and not {"mean", "std"} <= described.keys():  # the other families have one normalisation
+        problem = f"{origin} has no preprocessor_config.json that says how its images are normalised."
+        remedy = "Copy that file from the model that it was trained from, or write one with image_mean and image_std."
+        if architecture.is_ambiguous:
+            raise AmbiguousModelError(f"{problem} Google's ViTs and DINO differ in that. {remedy}")
+        log.warning(
+            "%s Assumed the mean %s and the deviation %s. %s", problem, architecture.mean, architecture.std, remedy
+        )
+    return architecture
+
+
+def read_open_clip_architecture(config: dict[str, Any], origin: str) -> Architecture:
+    model = config.get("model_cfg", {})
+    vision = model.get("vision_cfg", {})
+    pixels = {key: config.get("preprocess_cfg", {}).get(key, _CLIP_PIXELS[f"image_{key}"]) for key in ("mean", "std")}
+    if vision.get("timm_model_name"):
+        return Architecture.of_timm(vision["timm_model_name"]).replace(pixels, origin)
+    if not isinstance(vision.get("layers", 12), int) or vision.get("attentional_pool"):
+        raise InputError(f"{origin} has a ResNet, or pools by attention. Choose a CLIP whose ViT gives its CLS token.")
+    width = vision.get("width", 768)
+    gelu = "gelu_tanh" if (vision.get("act_kwargs") or {}).get("approximate") == "tanh" else "gelu"
+    described = {
+        "patch_size": vision.get("patch_size", 16),
+        "width": width,
+        "depth": vision.get("layers", 12),
+        "heads": width // vision.get("head_width", 64),
+        "mlp_width": int(width * vision.get("mlp_ratio", 4)),
+        "activation": "quick_gelu" if model.get("quick_gelu") else gelu,
+        "layer_scale": vision.get("ls_init_value") is not None,
+        "pre_norm": not vision.get("no_ln_pre"),
+        "norm_eps": (vision.get("norm_kwargs") or {}).get("eps", 1e-5),
+    }
+    return Architecture.parse(described | pixels, origin)

@@ -17,11 +17,10 @@ from cdcls.data import ImageLike, Pixels, Scale, read_image
 from cdcls.data.cache import map_in_threads
 from cdcls.data.images import CROPS, several
 from cdcls.errors import InputError
-from cdcls.model.export import Export
-from cdcls.model.familiarity import Familiarity
+from cdcls.model.blocks import packed_weights
+from cdcls.model.export import Export, Familiarity
 from cdcls.model.features import Piece
 from cdcls.model.loading import load_model
-from cdcls.model.onednn_linear import packed_weights
 from cdcls.model.vit import ClsViT
 from cdcls.settings import VIEWS, AdaptSettings, FeatureSettings, Precision
 

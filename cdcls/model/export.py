@@ -4,28 +4,128 @@ import json
 import tempfile
 import zipfile
 import zlib
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from pydantic import BaseModel, ValidationError, field_serializer
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
+from torch.nn import functional as F
 
+from cdcls.data.gate import group_marks
 from cdcls.data.images import RESIZE_RATIO
 from cdcls.data.scale import IMAGE_BY_IMAGE, Scale
 from cdcls.errors import InputError
-from cdcls.model.architecture import Architecture
-from cdcls.model.backbone import Backbone
+from cdcls.model.backbone import Architecture, Backbone
 from cdcls.model.card import model_card
-from cdcls.model.familiarity import Familiarity
 from cdcls.model.features import pieces_of
 from cdcls.model.tensors import read_tensors, write_tensors
 from cdcls.model.vit import ClsViT
 from cdcls.settings import EvaluationSettings, TrialSettings
 from cdcls.storage import write_text
 
-FORMAT = 2
+# What an export knows of images: `splits.json`, which every format has.
+
+NAME = "splits.json"
+
+
+class Splits(BaseModel):
+    met: set[str] = set()  # the marks of the images that trained or chose the model
+    fitted_on: set[str] = set()  # those of a classifier's last layer, which the next `fit` replaces
+    test_rows: dict[str, list[int]] = {}  # by the fingerprint of a target of its study
+
+    @property
+    def marks(self) -> set[str]:
+        return self.met | self.fitted_on
+
+    @field_serializer("met", "fitted_on")
+    def _in_order(self, marks: set[str]) -> list[str]:
+        return sorted(marks)
+
+    def save(self, folder: Path) -> None:
+        write_text(folder / NAME, self.model_dump_json())
+
+    @classmethod
+    def of_format_2(cls, stored: dict[str, Any]) -> Self:
+        """From exports of formats 1 and 2, which list the files' digests, and plain digests of the groups' names."""
+        splits = cls()
+        for name, split in stored.items():
+            marks = splits.fitted_on if name == "(fit)" else splits.met
+            marks.update(split.get("select", {}).get("digests", ()), group_marks(split.get("groups", ())))
+            if "test" in split:
+                splits.test_rows[split["fingerprint"]] = split["test"]["rows"]
+        return splits
+
+    @classmethod
+    def beside(cls, weights: str) -> Self:
+        """Those of an export in timm's format, given its folder or its weights. Any other model has none."""
+        path = Path(weights).expanduser()
+        file = (path.parent if path.is_file() else path) / NAME
+        return cls.model_validate(json.loads(file.read_bytes())) if _is_ours(file) else cls()
+
+
+def _is_ours(file: Path) -> bool:
+    if not file.is_file():
+        return False
+    with file.open("rb") as opened:
+        return opened.read(7) == b'{"met":'
+
+
+# Telling whether an image is like those that a classifier was fitted on, by its distance to the nearest of them.
+
+SKETCH_WIDTH = 1024
+_TENSORS = ("signs", "references", "threshold")
+
+
+def sketch(features: Tensor, signs: Tensor) -> Tensor:
+    """(B, F) → (B, at most SKETCH_WIDTH), with nearly the same distances: stretches are added with random signs."""
+    width = min(signs.shape[0], SKETCH_WIDTH)
+    padded = F.pad(features * signs, (0, -signs.shape[0] % width))
+    return padded.unflatten(1, (-1, width)).sum(1)
+
+
+class Familiarity(nn.Module):
+    """Features (B, F) → (B,) whether the nearest of the `references`, which are sketches, is within `threshold`."""
+
+    signs: Tensor
+    threshold: Tensor
+    centre: Tensor
+    centred: Tensor
+    squares: Tensor
+
+    def __init__(self, signs: Tensor, references: Tensor, threshold: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("signs", signs)
+        self.register_buffer("threshold", threshold)
+        # Measured from the references' middle, the terms of a squared distance are small, and do not cancel in fp32.
+        self.register_buffer("centre", references.mean(0))
+        self.register_buffer("centred", references - self.centre)
+        self.register_buffer("squares", self.centred.square().sum(1))
+
+    def distances(self, features: Tensor) -> Tensor:
+        """(B, F) → (B, R), to each reference."""
+        x = sketch(features, self.signs) - self.centre
+        return (x.square().sum(1, keepdim=True) - 2 * x @ self.centred.T + self.squares).clamp_min(0).sqrt()
+
+    def forward(self, features: Tensor) -> Tensor:
+        return self.distances(features).amin(1) <= self.threshold
+
+    def extras(self) -> dict[str, Tensor]:
+        """Its tensors, as an export keeps them."""
+        tensors = self.signs, self.centred + self.centre, self.threshold
+        return {f"familiar.{name}": tensor for name, tensor in zip(_TENSORS, tensors, strict=True)}
+
+    @classmethod
+    def of_extras(cls, extras: Mapping[str, Tensor]) -> Self | None:
+        if "familiar.threshold" not in extras:
+            return None
+        return cls(*(extras[f"familiar.{name}"] for name in _TENSORS)).eval()
+
+
+FORMAT = 3
 _FILES = ("cdcls.json", "splits.json", "model.safetensors")
 
 
@@ -48,6 +148,15 @@ def _is_torch_archive(path: Path) -> bool:
         return b"/data.pkl" in file.read(300)
 
 
+def _without_paths(value: Any) -> Any:
+    """A value of JSON, with each local path cut to its last name."""
+    if isinstance(value, dict):
+        return {key: _without_paths(each) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_without_paths(each) for each in value]
+    return Path(value).name if isinstance(value, str) and value.startswith(("/", "~/")) else value
+
+
 @dataclass(eq=False)
 class Export:
     backbone: Backbone  # with the CLS token that evaluation uses
@@ -58,7 +167,7 @@ class Export:
     extras: dict[str, Tensor] = field(default_factory=dict)  # domain_tokens, token_of_class, classifier
     scores: dict[str, Any] = field(default_factory=dict)
     origin: dict[str, Any] = field(default_factory=dict)
-    splits: dict[str, Any] = field(default_factory=dict)  # target → role, and each part's image digests
+    splits: Splits = field(default_factory=Splits)
     scale: Scale = field(default_factory=Scale)  # of 16-bit and float pixels
     classes: list[str] = field(default_factory=list, kw_only=True)  # of a classifier, with fit.weight and fit.bias
 
@@ -80,6 +189,7 @@ class Export:
 
     def description(self) -> dict[str, Any]:
         architecture, features = self.backbone.architecture, self.settings.features
+        settings = self.settings.model_dump(mode="json")
         return {
             "format": FORMAT,
             "architecture": architecture.model_dump(mode="json"),
@@ -97,16 +207,16 @@ class Export:
                 "sixteen_bit_grey": str(self.scale),
                 "scale": self.scale.model_dump(mode="json"),
             },
-            "settings": self.settings.model_dump(mode="json"),
+            "settings": _without_paths(settings) | {"adapt": settings["adapt"]},  # a head needs its options
             "evaluation": self.evaluation.model_dump(mode="json"),
             "scores": self.scores,
-            "origin": self.origin,
+            "origin": _without_paths(self.origin),
         }
 
     def save(self, folder: Path) -> None:
         encoder = {f"vit.{key}": tensor for key, tensor in self.backbone.tensors.items()}
         write_tensors(folder / "model.safetensors", encoder | self.extras, {"cdcls": "export"})
-        write_text(folder / "splits.json", json.dumps(self.splits))
+        self.splits.save(folder)
         write_text(folder / "README.md", model_card(self.description(), "cdcls"))
         write_text(folder / "cdcls.json", json.dumps(self.description(), indent=2) + "\n")
 
@@ -121,6 +231,8 @@ class Export:
             described, splits = (json.loads((folder / name).read_bytes()) for name in ("cdcls.json", "splits.json"))
             if described["format"] > FORMAT:
                 raise InputError(f"{origin} has format {described['format']}, from a newer cdcls. Upgrade cdcls.")
+            if described["format"] < 3 and described["evaluation"]["disjoint_groups"]:
+                described["evaluation"]["disjoint_groups"] = "format 3"
             tensors = read_tensors(folder / "model.safetensors")
             encoder = {key[4:]: tensors.pop(key) for key in list(tensors) if key.startswith("vit.")}
             return cls(
@@ -132,11 +244,11 @@ class Export:
                 tensors,
                 described["scores"],
                 described["origin"],
-                splits,
+                Splits.model_validate(splits) if described["format"] > 2 else Splits.of_format_2(splits),
                 Scale.parse(described["preprocessing"].get("scale", IMAGE_BY_IMAGE), origin),
                 classes=described.get("classes", []),
             )
-        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError) as error:
+        except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError, ValidationError) as error:
             raise InputError(f"{folder} is not a whole export ({error!r}). Copy or export it again.") from None
 
     @classmethod

@@ -9,16 +9,16 @@ from typing import Any
 
 import huggingface_hub
 import timm
+import torch
 from huggingface_hub.errors import GatedRepoError, RemoteEntryNotFoundError
 
 from cdcls.errors import InputError, suggest
-from cdcls.model.architecture import Architecture
-from cdcls.model.backbone import Backbone
-from cdcls.model.checkpoints import find_encoder
-from cdcls.model.export import Export, is_export, is_part_of_export
+from cdcls.model.backbone import AmbiguousModelError, Architecture, Backbone
+from cdcls.model.checkpoints import FoundEncoder, find_encoder, read_architecture, read_open_clip_architecture
+from cdcls.model.export import Export, Splits, is_export, is_part_of_export
 from cdcls.model.tensors import read_checkpoint
-from cdcls.model.transformers_format import read_architecture
 from cdcls.settings import DEFAULT_BACKBONE, BackboneSettings, ClsSettings
+from cdcls.storage import refuse_address
 from cdcls.tokens import random_tokens
 
 log = logging.getLogger(__name__)
@@ -28,21 +28,28 @@ _WEIGHT_FILES = (
     "pytorch_model.bin",
     "model.safetensors.index.json",
     "pytorch_model.bin.index.json",
+    "open_clip_model.safetensors",
+    "open_clip_pytorch_model.bin",
 )
+_CONFIG_FILES = ("config.json", "open_clip_config.json")
+_HOW_TO_NAME = "with --backbone (in a study, backbone.name beside backbone.weights)"
 _SHARD = re.compile(r"-\d{5}-of-\d{5}")
 _CHECKPOINT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".tar", ".ckpt")
 
 
-def load_model(model: str | os.PathLike[str], *, architecture: str | None = None, seed: int = 0) -> Export:
+def load_model(
+    model: str | os.PathLike[str], *, architecture: str | None = None, seed: int = 0, stored: Architecture | None = None
+) -> Export:
     """An export; or a checkpoint file or a backbone's name, as an export that was never trained."""
     model = os.path.expanduser(model)
     if export := find_export(model):
         return export
-    backbone = (
-        _load(architecture, model, seed) if architecture else load_backbone(BackboneSettings(name=model), seed=seed)
-    )
+    if architecture:
+        backbone = _load(architecture, model, seed)
+    else:
+        backbone = load_backbone(BackboneSettings(name=model), seed=seed, stored=stored)
     patch = backbone.architecture.patch_size
-    return Export(backbone, image_size=min(backbone.native_size, 224 // patch * patch))
+    return Export(backbone, image_size=min(backbone.native_size, 224 // patch * patch), splits=Splits.beside(model))
 
 
 def find_export(name: str) -> Export | None:
@@ -56,36 +63,43 @@ def find_export(name: str) -> Export | None:
     return None
 
 
-def load_backbone(settings: BackboneSettings, *, seed: int = 0) -> Backbone:
-    """Load the named backbone. `seed` draws the CLS token of a checkpoint by the paper's authors, which has none."""
+def load_backbone(settings: BackboneSettings, *, seed: int = 0, stored: Architecture | None = None) -> Backbone:
+    """Load the named backbone. `seed` draws the CLS token of a checkpoint by the paper's authors, which has none.
+
+    `stored` is its architecture when a study began. It settles what the files leave open, so that the study goes on.
+    """
     name, weights = os.path.expanduser(settings.name), settings.weights and os.path.expanduser(settings.weights)
     if not weights and _is_path(name):
-        return _load(None, name, seed)
-    # A study has the default name also where its author gave only weights.
-    return _load(None if weights and name == DEFAULT_BACKBONE else name, weights, seed)
+        return _load(None, name, seed, stored)
+    if weights and name == DEFAULT_BACKBONE:  # a study has that name also where its author gave only weights
+        return _load(None, weights, seed, stored, by_default=True)
+    return _load(name, weights, seed, stored)
 
 
-def _load(name: str | None, weights: str | None, seed: int) -> Backbone:
+def _load(
+    name: str | None, weights: str | None, seed: int, stored: Architecture | None = None, *, by_default: bool = False
+) -> Backbone:
     """Load weights. The architecture is the one described beside them, or the named one, or that of their shapes."""
     origin = str(weights or name)
+    for given in filter(None, (name, weights)):
+        refuse_address(given)
     if weights and is_export(Path(weights)):
         return Export.open(Path(weights)).backbone
     if weights:
         file = _local_weights(Path(weights))
-        if file.name in _WEIGHT_FILES and (file.parent / "config.json").exists():
+        if file.name in _WEIGHT_FILES and any(file.with_name(each).exists() for each in _CONFIG_FILES):
             name = str(file.parent)
-    architecture = _architecture(os.path.expanduser(name)) if name else None
+    try:
+        architecture = _architecture(os.path.expanduser(name)) if name else None
+    except AmbiguousModelError:
+        if (architecture := stored) is None:
+            raise
     files = _shards(file) if weights else _download_weights(origin)
 
-    tensors, dropped, summary, remarks = find_encoder(_read_all(files), origin)
-    if architecture is None:
-        architecture = Architecture.of_tensors(tensors, origin)
-        remarks.append(
-            f"The architecture of {origin} was inferred from its tensors' shapes: width {architecture.width}, "
-            f"{architecture.depth} blocks, patch size {architecture.patch_size}. Assumed {architecture.heads} heads, "
-            f"{architecture.activation}, and ImageNet's mean and deviation. If that is wrong, name a timm model or a "
-            "folder with its config.json: with --backbone, or in a study as a backbone.name other than the default."
-        )
+    tensors, dropped, summary, remarks, _ = found = find_encoder(_read_all(files), origin)
+    architecture = architecture or stored or _guess(found, origin, by_default=by_default)
+    if stored:
+        architecture = architecture.replace({"antialias": stored.antialias})
     if "cls_token" not in tensors and "domain_token" in dropped:
         remarks.append(
             f"{origin} does not store its CLS token. Drawing a random one from seed {seed}. To draw another, change "
@@ -97,6 +111,36 @@ def _load(name: str | None, weights: str | None, seed: int) -> Backbone:
     for remark in remarks:
         log.warning("%s", remark)
     return backbone
+
+
+def _guess(found: FoundEncoder, origin: str, *, by_default: bool) -> Architecture:
+    """The architecture of a bare file, unless published models that differ could have written it."""
+    guess = Architecture.of_tensors(found.tensors, origin)
+    if not guess.is_ambiguous:
+        if not guess.layer_scale:
+            found.remarks.append(
+                f"{origin} does not say its architecture. Assumed {guess.heads} heads, {guess.activation}, and "
+                f"ImageNet's mean and deviation. If that is wrong, name a timm model {_HOW_TO_NAME}."
+            )
+        return guess
+    # A supervised ViT has a classifier, and MoCo v3 gives its CLS token no position.
+    is_another = "head.weight" in found.dropped or not found.tensors.get("pos_embed", torch.ones(1, 1))[:, 0].any()
+    is_default = by_default and not is_another and guess == Architecture.of_timm(DEFAULT_BACKBONE)
+    if is_default or (found.is_like_dino and not guess.pre_norm and not guess.registers):
+        return guess
+    size = {192: "tiny", 384: "small", 768: "base", 1024: "large"}.get(guess.width)
+    models = timm.list_models(
+        [f"{family}_{size}_patch{guess.patch_size}_*" for family in ("vit", "deit")], pretrained=True
+    )
+    plain = (
+        r"_clip_(quickgelu_)?224\.(openai|laion2b)$" if guess.pre_norm else r"\d_224\.(dino|mae|fb_in1k|augreg_in21k)$"
+    )
+    examples = ", ".join(name for name in models if re.search(plain, name) and "distilled" not in name)
+    raise AmbiguousModelError(
+        f"{origin} could be several models, which differ in their heads, activation or normalisation. Say which "
+        f"{_HOW_TO_NAME}: a folder with its config.json, or a timm name"
+        + (f" such as {examples}." if examples else ".")
+    )
 
 
 def _read_all(files: list[Path]) -> Any:
@@ -147,8 +191,10 @@ def _architecture(name: str) -> Architecture:
             raise InputError(f"{name!r} is neither a path nor a model that timm knows. {hint}")
         return Architecture.of_timm(name)
     config = _read_json(name, "config.json")
+    if config is None and (config := _read_json(name, "open_clip_config.json")):
+        return read_open_clip_architecture(config, name)
     if config is None:
-        raise InputError(f"{name} has no config.json. Give a model in the format of timm or Transformers.")
+        raise InputError(f"{name} has no config.json. Give a model in the format of timm, Transformers or OpenCLIP.")
     if "architecture" not in config:
         return read_architecture(config, _read_json(name, "preprocessor_config.json") or {}, name)
     preprocessing = config.get("pretrained_cfg", {})

@@ -83,7 +83,20 @@ def _image_column(table: Any) -> Any:
     names = [name for name in _COLUMNS if name in table] or list(table)
     if not names:
         raise InputError("The input has no column. Give the images in one that is named `image`.")
+    if hasattr(table, "columns") and _is_image_text(str(names[0])):  # a CSV without a header
+        return [names[0], *table[names[0]]]
     return table[names[0]]
+
+
+def _is_image_text(text: str) -> bool:
+    """Whether it is a file in base64, or the path of one, and so no column's name."""
+    is_base64 = re.fullmatch(r"(data:[^,]*,)?[A-Za-z0-9+/=\s]{40,}", text) and " " not in text.strip()
+    return bool(is_base64) or (_takes_paths() and "." in text and os.path.isfile(text))
+
+
+def _takes_paths() -> bool:
+    """A request must not make the server open its own files."""
+    return "_MLFLOW_IS_IN_SERVING_ENVIRONMENT" not in os.environ
 
 
 def _as_image(given: Any) -> ImageLike:
@@ -93,14 +106,12 @@ def _as_image(given: Any) -> ImageLike:
         return np.array(given)
     if not isinstance(given, str):
         return given
-    # A request must not make the server open its own files.
-    takes_paths = "_MLFLOW_IS_IN_SERVING_ENVIRONMENT" not in os.environ
-    if takes_paths and os.path.isfile(given):
+    if _takes_paths() and os.path.isfile(given):
         return given
     try:
         return base64.b64decode(re.sub(r"^data:[^,]*,|\s", "", given), validate=True)
     except ValueError:
-        if takes_paths:
+        if _takes_paths():
             return given
         raise InputError(f"{given[:60]!r} is not base64. Post each image file's content in base64.") from None
 

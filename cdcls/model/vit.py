@@ -13,9 +13,8 @@ from torch.utils.checkpoint import checkpoint
 from cdcls import hardware
 from cdcls.methods.base import Hooks
 from cdcls.model.backbone import Backbone
-from cdcls.model.blocks import every_token, first_token_only, is_watched
+from cdcls.model.blocks import Linear, every_token, first_token_only, is_watched
 from cdcls.model.features import PATCH_PARTS, Piece, cls_parts, patch_parts, pieces_of, stack_views
-from cdcls.model.onednn_linear import Linear
 from cdcls.settings import VIEWS, FeatureSettings, TrialSettings
 from cdcls.tokens import random_tokens
 

@@ -1,7 +1,6 @@
-"""Source training: batches, the schedule, pseudo-domains and the loop."""
+"""Source training: batches, the schedule and the loop."""
 
 from cdcls.training.batches import Source
-from cdcls.training.clusters import cluster_classes
 from cdcls.training.loop import Trainer, restore_model
 
-__all__ = ["Source", "Trainer", "cluster_classes", "restore_model"]
+__all__ = ["Source", "Trainer", "restore_model"]

@@ -20,13 +20,12 @@ from cdcls.model import Backbone, ClsViT, build_model, in_chunks, random_tokens,
 from cdcls.model.tensors import host_copies
 from cdcls.settings import TrialSettings
 from cdcls.training.batches import Batches, Source
-from cdcls.training.combined import MethodChain
 from cdcls.training.cuda_graph import CudaGraphStep, can_use_cuda_graphs
-from cdcls.training.objectives import episode_logits
-from cdcls.training.optimizer import build_optimizer, load_optimizer, optimizer_tensors
-from cdcls.training.preparing import PreparedModel, plain_model
-from cdcls.training.pretrained import Pretrained
-from cdcls.training.schedule import rate_factor
+from cdcls.training.hooks import MethodChain
+from cdcls.training.optimizer import build_optimizer, load_optimizer, optimizer_tensors, rate_factor
+from cdcls.training.preparing import PreparedModel, Pretrained, plain_model
+
+_LEARNS = "/requires_grad"
 
 
 class Trainer:
@@ -60,6 +59,7 @@ class Trainer:
         groups = self._parameter_groups()
         self.optimizer = build_optimizer(groups, self.methods.own)
         self.base_rates = [group["lr"] for group in self.optimizer.param_groups]
+        self._learnt_at_start = {name: tensor.requires_grad for name, tensor in self._tensors().items()}
 
         # Images whose activations are held at once. It falls when a GPU runs out of memory. A CPU has no such
         # warning, and is faster on chunks that stay in its cache.
@@ -73,7 +73,10 @@ class Trainer:
 
     def _parameter_groups(self) -> list[dict[str, Any]]:
         """A group for each learning rate. A parameter whose rate is 0 is frozen."""
-        of_methods = self.methods.parameter_groups()
+        of_methods = {  # a method may keep the ViT as an attribute, which does not make its weights the method's
+            name: [parameter for parameter in parameters if parameter not in self.prepared.pretrained]
+            for name, parameters in self.methods.parameter_groups().items()
+        }
         for name, added in self.prepared.added.items():
             if name in of_methods:
                 of_methods[name] = list(dict.fromkeys([*of_methods[name], *added]))
@@ -184,10 +187,15 @@ class Trainer:
 
     def state(self) -> dict[str, Tensor]:
         """What a checkpoint holds. The backbone's tensors that have not changed are left out."""
-        return self._live_state() | self.prepared.folded()
+        return self.prepared.state() | self._other_tensors() | self.prepared.folded()
 
-    def _live_state(self) -> dict[str, Tensor]:
-        return self.prepared.state() | {"classifier": self.classifier} | self.methods.state()
+    def _tensors(self) -> dict[str, Tensor]:
+        return self.prepared.tensors() | self._other_tensors()
+
+    def _other_tensors(self) -> dict[str, Tensor]:
+        """Those that are no part of the backbone."""
+        own = {name: each for name, each in self.methods.state().items() if each not in self.prepared.pretrained}
+        return {"classifier": self.classifier} | own
 
     def plain_model(self) -> ClsViT:
         """The model as it is now, in the form that evaluation and export give it."""
@@ -198,7 +206,14 @@ class Trainer:
         return model.to(self.device)
 
     def optimizer_state(self) -> dict[str, Tensor]:
-        return optimizer_tensors(self.optimizer, self._live_state())
+        """The optimiser's tensors, and a switch for each parameter that was frozen or unfrozen since the start."""
+        tensors = self._tensors()
+        switches = {
+            name + _LEARNS: torch.tensor(tensor.requires_grad)
+            for name, tensor in tensors.items()
+            if tensor.requires_grad != self._learnt_at_start.get(name, False)
+        }
+        return optimizer_tensors(self.optimizer, tensors) | switches
 
     def save_weights(self, path: Path) -> None:
         write_tensors(path, host_copies(self.state()))
@@ -208,10 +223,14 @@ class Trainer:
 
     def resume(self, epoch: int, weights: Path, optimizer: Path) -> None:
         self.epoch = epoch
-        state, saved = self._live_state(), read_tensors(weights)
-        for name, tensor in state.items():
-            tensor.data = saved[name].to(self.device)  # a buffer may have grown
-        load_optimizer(self.optimizer, state, read_tensors(optimizer))
+        saved, optimizer_state = read_tensors(weights), read_tensors(optimizer)
+        tensors = self._tensors()
+        for name, tensor in tensors.items():
+            if name in saved or not name.startswith("vit."):
+                tensor.data = saved[name].to(self.device)  # a buffer may have grown
+            if name + _LEARNS in optimizer_state:
+                tensor.requires_grad_(bool(optimizer_state.pop(name + _LEARNS)))
+        load_optimizer(self.optimizer, tensors | self.methods.state(), optimizer_state)
 
 
 def restore_model(
@@ -219,3 +238,14 @@ def restore_model(
 ) -> tuple[ClsViT, dict[str, Tensor]]:
     """The model that a training ended with, and its other tensors. Zero epochs leave no file to read."""
     return plain_model(backbone, settings, read_tensors(weights) if weights else {})
+
+
+# The logits of episodic (ProtoNet) training.
+
+
+def episode_logits(features: Tensor, way: int, shot: int) -> tuple[Tensor, Tensor]:
+    """The queries' logits and classes. `features` are one episode's, class after class, each class's support first."""
+    by_class = features.view(way, -1, features.shape[-1])
+    prototypes, queries = by_class[:, :shot].mean(1), by_class[:, shot:]
+    logits = -(queries.flatten(0, 1)[:, None] - prototypes).square().sum(-1)
+    return logits, torch.arange(len(logits), device=features.device) // queries.shape[1]

@@ -1,5 +1,6 @@
-"""Building the optimiser, and putting its state into named tensors and back."""
+"""The optimiser, its state and its schedule."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,9 @@ from torch.optim import Optimizer
 from cdcls.errors import WrongReturnError
 from cdcls.methods.base import Hooks
 from cdcls.output_checks import describe
+from cdcls.settings import TrainSettings
+
+# Building the optimiser, and putting its state into named tensors and back.
 
 _NUMBER = "#"  # ends the name of a Python number, which is stored as a tensor too
 
@@ -58,3 +62,16 @@ def load_optimizer(optimizer: Optimizer, parameters: Mapping[str, Tensor], tenso
         own = state.setdefault(position[id(parameters[name])], {})
         own[key.removesuffix(_NUMBER)] = value.item() if key.endswith(_NUMBER) else value
     optimizer.load_state_dict(optimizer.state_dict() | {"state": state})  # it knows each tensor's device
+
+
+# The factor on every learning rate. It depends on the step's number alone, so a resumed run meets the same.
+
+
+def rate_factor(train: TrainSettings, step: int, steps_per_epoch: int) -> float:
+    """The factor on every learning rate. `step` is counted from 0, over the whole training."""
+    warmup, total = train.warmup_epochs * steps_per_epoch, train.epochs * steps_per_epoch
+    if step < warmup:
+        return (step + 1) / warmup
+    if train.schedule == "cosine":
+        return (1 + math.cos(math.pi * (step - warmup) / (total - warmup))) / 2
+    return 1.0

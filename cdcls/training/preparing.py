@@ -1,14 +1,16 @@
 """Letting methods change the ViT before training, and turning the trained one back into a plain ViT."""
 
 from collections.abc import Iterator, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from cdcls.errors import WrongReturnError, first_few
-from cdcls.methods.base import Hooks
-from cdcls.methods.user import Method, backbone_methods
+from cdcls import hardware
+from cdcls.errors import InputError, WrongReturnError, first_few
+from cdcls.methods.base import Hooks, Setup
+from cdcls.methods.user import Method, backbone_methods, user_methods
 from cdcls.model import Backbone, ClsViT, build_model
 from cdcls.model.blocks import is_watched
 from cdcls.settings import TrialSettings
@@ -22,15 +24,12 @@ class PreparedModel:
         self.added: dict[str, list[Tensor]] = {}  # by the name of the learning rate
         self._to_fold: set[str] = set()
         preparing = [method for method in methods if method.overrides("prepare")]
-        original = list(model.parameters()) if preparing else []  # kept alive, so that their ids stay theirs
-        start = {id(each): each.detach().clone() for each in original}
+        self.pretrained = set(model.parameters())  # also keeps them alive, so that their ids stay theirs
+        # A method that has seen the ViT can freeze or change any tensor at any time.
+        start = {id(each): each.detach().clone() for each in self.pretrained} if preparing else {}
         for method in preparing:
             self._prepare(method)
-        # A checkpoint has these even if they do not learn. It always has the token, which may be a random one.
-        self._changed = {"vit.cls_token"}
-        for name, tensor in model.state_dict(keep_vars=True).items() if preparing else ():
-            if id(tensor) not in start or not torch.equal(tensor, start[id(tensor)]):
-                self._changed.add(name)
+        self._start = {name: start.get(id(each)) for name, each in self.tensors().items() if preparing}
 
     def _prepare(self, method: Hooks) -> None:
         vit = self.model.vit
@@ -56,10 +55,22 @@ class PreparedModel:
         if isinstance(method, Method):  # evaluation and export must not need the user's code
             self._to_fold |= {name for name, depth in _parametrized(self.model).items() if depth != depths.get(name)}
 
+    def tensors(self) -> dict[str, Tensor]:
+        return self.model.state_dict(keep_vars=True)
+
     def state(self) -> dict[str, Tensor]:
-        """The tensors that learn or that `prepare` changed. With the backbone, they give the whole model."""
-        tensors = self.model.state_dict(keep_vars=True)
-        return {name: tensor for name, tensor in tensors.items() if tensor.requires_grad or name in self._changed}
+        """The tensors that learn or have changed, and the token. With the backbone, they give the whole model."""
+        return {
+            name: tensor
+            for name, tensor in self.tensors().items()
+            if tensor.requires_grad or name == "vit.cls_token" or self._has_changed(name, tensor)
+        }
+
+    def _has_changed(self, name: str, tensor: Tensor) -> bool:
+        if name not in self._start:
+            return False
+        start = self._start[name]
+        return start is None or not torch.equal(tensor.cpu(), start)
 
     @torch.no_grad()
     def folded(self) -> dict[str, Tensor]:
@@ -111,3 +122,58 @@ def _structure(vit: nn.Module) -> Iterator[tuple[str, object]]:
         names = [name for name, _ in (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))]
         for name in [*names, *getattr(module, "parametrizations", ())]:
             yield f"{path}.{name}", getattr(module, name).shape
+
+
+# A frozen copy of the pretrained model, for methods that distil from it.
+
+
+class Pretrained:
+    """It is built on first use. It is no `nn.Module`, so a method that keeps it does not put it in checkpoints."""
+
+    def __init__(self, backbone: Backbone, settings: TrialSettings, device: torch.device) -> None:
+        self._backbone, self._settings, self._device = backbone, settings, device
+
+    @cached_property
+    def module(self) -> ClsViT:
+        """It takes normalised images, and has timm's ViT as `vit`."""
+        model = ClsViT(self._backbone, self._settings.backbone.image_size)
+        return model.requires_grad_(False).eval().to(self._device)
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        """(B, 3, size, size) in [0, 1] → the final CLS outputs, (B, D)."""
+        with hardware.autocast(self._device, self._settings.train.precision):
+            return self.module(self.module.normalize(images))
+
+
+# Trying a user's methods on the model before any training, to refuse them or to warn of what they would lose.
+
+_FORWARD_HOOKS = ("images", "lead", "tokens", "attention", "output")
+
+
+def methods_that_lose_parameters(backbone: Backbone, settings: TrialSettings, classes: int) -> list[str]:
+    """The user's methods whose own parameters act on the forward pass, though they do not say `training_only`.
+
+    Raises if a method's `prepare` makes a model that cannot be folded into a plain ViT.
+    """
+    if not settings.train.epochs or not any(method.enabled for method in settings.methods.values()):
+        return []
+    cpu, shape = torch.device("cpu"), backbone.architecture
+    setup = Setup(settings, cpu, shape.width, shape.depth, classes, 1, None, Pretrained(backbone, settings, cpu))
+    try:
+        methods = [method for method in user_methods(setup) if isinstance(method, Method)]
+        model = build_model(backbone, settings)
+        PreparedModel(model, [*backbone_methods(settings.train), *methods])
+    except WrongReturnError as error:
+        raise InputError(str(error)) from None
+    except (Exception, SystemExit):  # it may need a GPU, or fail at some settings only: its trials will tell
+        return []
+
+    folded = set(model.parameters())
+    return [
+        method._key
+        for method in methods
+        if any(map(method.overrides, _FORWARD_HOOKS))
+        and any(parameter.requires_grad and parameter not in folded for parameter in method.parameters())
+        and not method.training_only
+    ]

@@ -4,16 +4,15 @@ from typer import Typer
 
 from cdcls.cli import add_commands
 from cdcls.cli.console import new_app, run
-from search.cli import compare, results, studies
+from search.cli import results, studies
 
 
 def application() -> Typer:
     app = new_app("Hyperparameter and ablation search for CD-CLS. Start with: cdcls search demo --out runs/demo")
     for command in (studies.search, studies.ablate, studies.train, studies.drop, studies.spaces):
         app.command()(command)
-    for view in (results.status, results.ui, results.report, results.export):
+    for view in (results.status, results.ui, results.report, results.export, results.compare):
         app.command()(view)
-    app.command()(compare.compare)
     add_commands(app)
     return app
 

@@ -2,30 +2,32 @@
 
 import logging
 import os
-import socket
-import sys
 import tempfile
-import webbrowser
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
-from cdcls.cli.console import print_json
+from cdcls.cli import options as o
+from cdcls.cli.console import print_json, printable, text_table
+from cdcls.cli.evaluate import PartChoice, short_names
 from cdcls.cli.options import Json
 from cdcls.errors import InputError
+from cdcls.plugins import use_imports
 
 log = logging.getLogger(__name__)
+
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
 
 
 def status(
     folder: Folder,
-    everything: Annotated[bool, Option("--all", help="Do not cut the tables at 20 rows.")] = False,
+    everything: Annotated[bool, Option("--all", help="Show every table, and the details of the result.")] = False,
     as_json: Json = False,
 ) -> None:
-    """Show the leaderboard and the result, also while the study runs."""
+    """Show the leading trials and the result, also while the study runs."""
     from search.record import Record
     from search.results.status import status_of, status_text
 
@@ -33,7 +35,7 @@ def status(
     if as_json:
         print_json(status_of(record))
     else:
-        print(status_text(record, most_rows=None if everything else 20))
+        print(status_text(record, everything=everything))
 
 
 def ui(
@@ -43,26 +45,13 @@ def ui(
 ) -> None:
     """Open the trials of one study, or of several together, in MLflow's UI."""
     from search.runner.stopping import Stop
-    from search.tracking.server import listening, serve
-    from search.tracking.ui import viewing
+    from search.tracking.ui import serve, viewing
 
     with Stop(None).on_signals(at_once=True), viewing(folders, _write_best) as view:
         if view.store.is_server:
             print(view.on_server())
-            return
-        listener = listening(port)
-        port = listener.getsockname()[1]
-        print(address := f"http://127.0.0.1:{port}{view.page}", flush=True)
-        log.info(
-            "Ctrl-C stops it. From another machine, first run: ssh -N -L %d:127.0.0.1:%d %s",
-            port,
-            port,
-            socket.gethostname(),
-        )
-        on_desktop = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
-        if browser and on_desktop and sys.stdout.isatty():
-            webbrowser.open(address)
-        serve(view, listener)
+        else:
+            serve(view, port, browser=browser)
 
 
 def _write_best(*arguments: Any) -> None:
@@ -92,7 +81,10 @@ def report(
 def export(
     folder: Annotated[Path, Argument(metavar="DIR", help="A study's folder, or an export to convert.")],
     out: Annotated[Path, Option(help="A new folder.")],
-    trial: Annotated[int | None, Option(help="Default: the best.")] = None,
+    trial: Annotated[int | None, Option(help="Default: the best model.")] = None,
+    target: Annotated[
+        str | None, Option(metavar="NAME", help="Take the model, features and head that are best for this target.")
+    ] = None,
     format_name: Annotated[
         Literal["cdcls", "mlflow", "timm", "onnx", "onnx-numeric"],
         Option(
@@ -103,16 +95,18 @@ def export(
     register: Annotated[str | None, Option(metavar="NAME", help="Also add it to MLflow's model registry.")] = None,
     as_json: Json = False,
 ) -> None:
-    """Write a trial's model as a folder that stands alone."""
+    """Write a study's best model, or another trial's, as a folder that stands alone."""
     from search.exporting import describe, export_folder, write_best
     from search.record import is_study
     from search.tracking import check_tracking
+    from search.tracking.models import check_model_name
 
-    if register and (format_name not in ("cdcls", "mlflow") or not is_study(folder)):
+    if register is not None and (format_name not in ("cdcls", "mlflow") or not is_study(folder)):
         raise InputError("--register takes a study's trial in the default format. Give a study, and no --format.")
-    if register:
+    if register is not None:
+        check_model_name(register)
         check_tracking(folder)
-    exported = export_folder(folder, out, trial, format_name)
+    exported = export_folder(folder, out, trial, format_name, target)
     origin, version = exported.origin, None
     log.info("Exported %s.", describe(exported))
     if register:
@@ -125,3 +119,71 @@ def export(
         print_json({"path": str(out), "trial": origin.get("trial"), "format": format_name, "version": version})
     else:
         print(out)
+
+
+# `cdcls compare`: its options, and its result as text. `search/comparing.py` does the work.
+
+
+@o.reads_data
+def compare(
+    context: Context,
+    a: Annotated[str, Argument(help="A study, an export, a checkpoint file, or a backbone's name.")],
+    b: Annotated[str, Argument(help="Another. Differences are B minus A.")],
+    data: Annotated[list[str] | None, Option(help="Repeat it for several. Default: the studies' targets.")] = None,
+    part: PartChoice = None,
+    way: o.Way = None,
+    shot: o.Shot = None,
+    queries: o.Queries = None,
+    balance: o.Balance = None,
+    episodes: o.Episodes = None,
+    seed: o.EpisodeSeed = None,
+    disjoint_groups: o.DisjointGroups = None,
+    image_size: Annotated[int | None, Option(min=1, max=2048, help="For both. Default: each one's own.")] = None,
+    precision: o.PrecisionChoice = None,
+    device: o.Device = None,
+    skip_small_classes: o.SkipSmall = False,
+    as_json: o.Json = False,
+) -> None:
+    """Compare two models or studies on shared episodes, of groups that neither has met."""
+    datasets = dict(zip(short_names(data or []), (o.read_dataset(context, path) for path in data or []), strict=True))
+
+    from search import comparing
+
+    use_imports([os.getcwd()])  # for a head of the user's own
+    sides = comparing.Side.open(a), comparing.Side.open(b)
+    datasets = datasets or comparing.own_targets(*sides)
+    result = comparing.compare(*sides, datasets, o.episode_changes(context), partial(o.encoder_of, context), part)
+    if as_json:
+        print_json(result)
+    else:
+        print(printable(_text(result)))
+
+
+def _text(result: dict[str, Any]) -> str:
+    sides = [
+        [key.upper(), side["name"], f"{side['accuracy']:.2f}", side["seeds"], side["image_size"], side["method"]]
+        for key, side in (("a", result["a"]), ("b", result["b"]))
+    ]
+    overall, *targets = result["comparisons"]
+    rows = [
+        [each["target"], f"{result['images'][each['target']]:,}", _interval(each), each["verdict"]] for each in targets
+    ]
+    episodes = result["evaluation"]
+    lines = [
+        f"{episodes['episodes']:,} shared episodes for each target and shot: {episodes['way']}-way, "
+        f"{' and '.join(map(str, episodes['shots']))}-shot, {episodes['queries']} queries ({episodes['balance']}).",
+        f"{overall['name']} against {overall['against']}: {overall['verdict']}, {_interval(overall)} points.",
+        *dict.fromkeys(f"No verdict: {each['reason']}" for each in result["comparisons"] if each["low"] is None),
+        *(f"Caution: {text}" for text in result["cautions"]),
+    ]
+    tables = [
+        text_table(["", "model", "accuracy", "seeds", "px", "head"], sides),
+        text_table(["target", "images", "B minus A (95% interval)", "verdict"], rows),
+    ]
+    return "\n\n".join([*tables, "\n".join(lines)])
+
+
+def _interval(comparison: dict[str, Any]) -> str:
+    if comparison["low"] is None:
+        return f"{comparison['difference']:+.2f}"
+    return "{difference:+.2f} ({low:+.2f} to {high:+.2f})".format_map(comparison)

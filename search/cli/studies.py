@@ -1,22 +1,21 @@
 """The commands that run a study (`search`, `ablate`, `train`), give up a trial, and list the shipped studies."""
 
 import logging
-import shlex
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
-from cdcls.cli.console import FAILED, INTERRUPTED, fail, print_json, text_table
+from cdcls.cli.console import FAILED, INTERRUPTED, fail, print_json, printable, text_table
 from cdcls.cli.options import Json
-from cdcls.errors import InputError, suggest
-from search.errors import StudyFailed
+from cdcls.errors import InputError, StudyFailed, suggest
+from search.labels import duration_text
 
 if TYPE_CHECKING:
     from search.study import Study
 
 log = logging.getLogger(__name__)
+
 
 _STUDY_HELP = "A study file, a shipped study's name, or a study's folder."
 Out = Annotated[Path, Option(help="The study's folder. If it holds a study already, that one goes on.")]
@@ -57,7 +56,9 @@ def search(
 
 def ablate(
     out: Out,
-    study: Annotated[str | None, Argument(help=f"{_STUDY_HELP} Without one, explain the winner of --from.")] = None,
+    study: Annotated[
+        str | None, Argument(help=f"{_STUDY_HELP} Without one, explain the best settings of --from.")
+    ] = None,
     from_folder: Annotated[
         Path | None, Option("--from", help="Take the data, fixed settings and trainings of this search.")
     ] = None,
@@ -67,30 +68,33 @@ def ablate(
     accept_code: AcceptCode = False,
     reuse: Reuse = None,
     as_json: Json = False,
-    trial: Annotated[int | None, Option(help="With --from alone: explain this trial, and not the winner.")] = None,
+    trial: Annotated[int | None, Option(help="With --from alone: explain this trial's settings.")] = None,
+    axes: Annotated[
+        bool, Option("--axes", help="With --from alone: vary each searched axis alone, and rank the axes.")
+    ] = False,
     budget: Budget = None,
     gpus: Gpus = None,
     gpu_speed: GpuSpeed = None,
 ) -> None:
     """Run every arm of an ablation with every seed, and compare them on the test images."""
-    from search.launch.requested_study import requested_study
-    from search.record import Record, is_study, read_manifest
+    from search.launch.requested_study import is_from_earlier_release, requested_study
+    from search.record import Record, read_manifest
     from search.study import override
-    from search.winner_ablation import explaining_study
+    from search.winner_ablation import axes_study, explaining_study
 
     overrides = _with_budget(overrides, budget)
-    if study and trial is not None:
-        raise InputError(
-            f"--trial builds the arms from that trial's settings, but {study} has its own arms. Leave out --trial or "
-            f"{study}."
-        )
+    if study and (axes or trial is not None):
+        option = "--axes" if axes else "--trial"
+        raise InputError(f"{option} builds its own arms, but {study} has arms too. Leave out {option} or {study}.")
     if study and from_folder:
         loaded = requested_study(study, out, overrides, read_manifest(from_folder).study).taken_from(from_folder)
     elif study:
         loaded = requested_study(study, out, overrides)
+    elif from_folder and is_from_earlier_release(out):
+        loaded = requested_study(str(out), out, overrides)
     elif from_folder:
-        explaining = explaining_study(Record.open(from_folder), trial, read_manifest(out) if is_study(out) else None)
-        loaded = override(explaining, overrides, str(from_folder))
+        built = (axes_study if axes else explaining_study)(Record.open(from_folder), trial)
+        loaded = override(built, overrides, str(from_folder))
     else:
         raise InputError("Name an ablation (`cdcls spaces` lists them), or a search to explain with --from.")
     _require_command(loaded, study or str(from_folder), "ablate")
@@ -137,7 +141,7 @@ def drop(
     trial: Annotated[int, Option(help="Its number, as `cdcls status` shows it.")],
 ) -> None:
     """Give up an unfinished trial, such as one that hangs. The study may be running."""
-    from search.record.dropping import drop_trial
+    from search.schedule.watchdog import drop_trial
 
     if drop_trial(folder, trial):
         log.info("Dropped trial %d. Run the study's command again to go on without it.", trial)
@@ -185,9 +189,8 @@ def _price(study: "Study", gpus: int | None, speed: float | None, *, dry_run: bo
             "--gpus and --gpu-speed only estimate a study's time. Give --dry-run --gpus N, or leave them out. The "
             "GPUs that a trial uses are set by resources.gpus."
         )
-    from search.cli.plan_text import plan_text
     from search.kinds import kind_in_file
-    from search.launch.pricing import price
+    from search.launch.cost import price
 
     plan = price(study, kind_in_file(study), gpus, speed)
     return print_json(plan) if as_json else print(plan_text(plan))
@@ -203,7 +206,6 @@ def _run(
     accept_code: bool,
     as_json: bool,
 ) -> None:
-    from search.cli.plan_text import plan_text
     from search.cli.results import status
     from search.runner.stopping import Stop
 
@@ -228,19 +230,82 @@ def _run(
             status(out, as_json=True)
         fail(f"{error}\nFix the cause and run the same command again, or choose a new --out.", FAILED)
     status(out, as_json=as_json)
-    _print_next_steps(out, as_json=as_json)
 
 
-def _print_next_steps(out: Path, *, as_json: bool) -> None:
-    """What to do after a launch, beyond the steps that the text of `status` ends with."""
-    from search.record import Record
-    from search.results.summary import next_steps
-    from search.wording.next_steps import NextStep, folder_text, new_folder_text, steps_text
+# The text of `--dry-run`.
 
-    record = Record.open(out)
-    steps = next_steps(record) if as_json else []
-    if record.manifest.state == "finished":
-        data = " ".join(f"--data {shlex.quote(target.path)}" for target in record.manifest.study.targets.values())
-        steps.append(NextStep("To score the saved model:", f"cdcls evaluate {new_folder_text(record, 'model')} {data}"))
-    steps.append(NextStep("To see the trials in MLflow:", f"cdcls ui {folder_text(record)}"))
-    print(f"{steps_text(steps)}\n\nThe report is {out / 'report.html'}.", file=sys.stderr if as_json else sys.stdout)
+
+def plan_text(plan: dict[str, Any]) -> str:
+    study, speed, disk = plan["study"], plan["speed"], plan["disk"]
+    trial, evaluation = study["trial"], study["evaluation"]
+    named = [("source", "training", plan["source"])] if plan["source"] else []
+    named += [(name, study["targets"][name]["role"], info) for name, info in plan["targets"].items()]
+    data = [
+        [
+            name,
+            role,
+            len(info["classes"]),
+            info["images"],
+            *(info["parts"].get(part, "") for part in ("select", "test")),
+            info["layout"],
+        ]
+        for name, role, info in named
+    ]
+    lines = [
+        text_table(["dataset", "role", "classes", "images", "select", "test", "layout"], data),
+        "",
+        f"Backbone:   {trial['backbone']['weights'] or trial['backbone']['name']} "
+        f"at {trial['backbone']['image_size']} px, "
+        f"{trial['train']['epochs']} epochs, {trial['train']['precision']}",
+        f"Evaluation: {evaluation['way']}-way, shots {evaluation['shots']}, {evaluation['queries']} queries, "
+        f"{evaluation['episodes']:,} episodes",
+    ]
+    lines += plan["design"]
+    stages = plan["stages"] | {"total": plan["least"]}
+    if plan["most"] != plan["least"]:
+        stages["at most, with max_seeds"] = plan["most"]
+    costs = [
+        [name, stage["trainings"], f"{stage['image_passes']:,}", duration_text(stage["seconds"])]
+        for name, stage in stages.items()
+    ]
+    lines.append(f"Resources:  {plan['share']} a trial, {plan['at_a_time']} at a time")
+    if plan["nodes"]:
+        lines += ["", *_nodes_lines(plan["nodes"])]
+    lines += ["", text_table(["stage", "trainings", "image passes", "time"], costs), "", _speed_line(speed, study)]
+    lines.append("The totals include about a minute for starting and ending.")
+    if budget := study["search"]["budget"]:
+        lines.append(f"The budget ends the study within {duration_text(budget)}, with fewer trials if need be.")
+    if disk:
+        lines.append(
+            f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, "
+            f"and {disk['cache'] / 1e9:.2f} GB of pixel cache on each node."
+        )
+    if plan["ended"]:
+        lines.append(
+            f"These are the whole study's costs. The {plan['ended']} trials that have ended will not run again."
+        )
+    return printable("\n".join(lines))
+
+
+def _speed_line(speed: dict[str, Any], study: dict[str, Any]) -> str:
+    rates = f"{speed['trained']:,.0f} images/s trained, {speed['embedded']:,.0f} embedded"
+    if speed.get("assumed"):
+        return (
+            f"Times assume {speed['device']}: {rates}. Nothing was timed here, and the episodes are not counted. "
+            "A method that is not replayable as a CUDA graph may train at half that rate: see --gpu-speed."
+        )
+    tuning = f", {speed['tuning']:.1f} s to tune a training" if study["tune"] else ""
+    machine = f"the {speed['device']} of {speed['node']}" if speed["node"] else f"this machine's {speed['device']}"
+    return f"Times come from a few steps on {machine}: {rates}, {speed['checkpoint']:.1f} s a checkpoint{tuning}."
+
+
+def _nodes_lines(nodes: list[dict[str, Any]]) -> list[str]:
+    words = {True: "fit", False: "unfit", None: "not checked"}
+    rows = [
+        [node["name"], f"{node['cpus']:g}", f"{node['gpus']:g}", node["device"], node["precision"], words[node["fit"]]]
+        for node in nodes
+    ]
+    lines = [text_table(["node", "CPUs", "GPUs", "device", "precision", ""], rows)]
+    if problems := [f"Node {node['name']}: {node['problem']}" for node in nodes if node["problem"]]:
+        lines += [*problems, "The study will be refused until each such node is fixed or removed."]
+    return lines

@@ -1,23 +1,19 @@
 """An ablation: every named arm is trained with several seeds, and the arms are compared on the test images."""
 
 import logging
+import math
 from collections.abc import Set
 from typing import Any
 
-from cdcls.errors import InputError, counted
+from cdcls.errors import InputError
 from cdcls.settings import Part, TrialSettings
-from search.design.requests import TrialRequest, reseeded, tuning_grid
-from search.design.work import Work
 from search.kinds.base import Candidates, Pair, StudyKind
+from search.kinds.requests import TrialRequest, reseeded, tuning_grid
 from search.record import Record, Trial, ranking
 from search.study import Study
-from search.wording.ablation_answer import ablation_answer
-from search.wording.labels import seeds_text
-from search.wording.next_steps import NextStep, resume_command
-from search.wording.sentences import uneven_sentences
-from search.wording.undecided import seeds_to_settle
 
 log = logging.getLogger(__name__)
+
 
 MOST_TRIALS = 10_000  # they are all recorded at the start
 
@@ -58,12 +54,9 @@ class Ablation(StudyKind):
         return {f"arms.{name}": study.arm_settings(name) for name in study.arms}
 
     def opening_trials(self) -> list[TrialRequest]:
-        return self._seed_by_seed(self.least_seeds)
-
-    def _seed_by_seed(self, count: int) -> list[TrialRequest]:
         """Every arm's first seed, then every arm's second, so that a study that is cut short has all arms."""
-        arms = [self._arm_seeds(name, count) for name in self.study.arms]
-        return [seeds[index] for index in range(count) for seeds in arms if index < len(seeds)]
+        arms = [self._arm_seeds(name, self.least_seeds) for name in self.study.arms]
+        return [seeds[index] for index in range(self.least_seeds) for seeds in arms if index < len(seeds)]
 
     def _arm_seeds(self, name: str, count: int) -> list[TrialRequest]:
         settings, params = self.study.arm_settings(name), self.study.arm_values(name)
@@ -91,9 +84,6 @@ class Ablation(StudyKind):
     def seeds_for(self, first: Trial, count: int) -> list[TrialRequest]:
         return self._arm_seeds(first.name, count)
 
-    def stages(self, seeds: int) -> dict[str, Work]:
-        return self._stages_of(self._seed_by_seed(seeds))
-
     def pairs_to_compare(self, groups: Candidates, winner: str | None) -> list[Pair]:
         return self.study.pairs()
 
@@ -101,32 +91,32 @@ class Ablation(StudyKind):
         study = self.study
         return [study.pairs(), [study.seeds, study.max_seeds] if study.max_seeds else study.seeds]
 
-    def answer(self) -> list[str]:
-        verdict, trials = self.current_verdict(), self.record.trials
-        if verdict is None or verdict.comparisons is None:
-            ended = sum(not trial.unfinished for trial in trials)
-            return [f"{ended} of {counted(len(trials), 'trial')} have ended, and no arms have been compared yet."]
-        seeds = seeds_text(self.least_seeds, max(map(len, self.candidates().values())))
-        return ablation_answer(self.record, verdict, seeds) + uneven_sentences(
-            ranking.trials_of_kind(self.record, "arm")
-        )
 
-    def next_steps(self) -> list[NextStep]:
-        verdict, command = self.current_verdict(), resume_command(self.record, self.command)
-        if verdict is None or not self.manifest.source:
-            return []
-        if self.most_seeds == 1:
-            return [NextStep("To see whether the result holds for other seeds:", f"{command} --set seeds=3")]
-        seeds = max(map(len, verdict.groups.values()))
-        needed = [seeds_to_settle(each, seeds) for each in verdict.overall if each.is_open]
-        if fewest := min(filter(None, needed), default=None):
-            return [
-                NextStep("To add the seeds that may settle an undecided comparison:", f"{command} --set seeds={fewest}")
-            ]
-        return []
+# An ablation of a search's axes: each is varied alone, and its best value is compared with its worst.
 
-    def design_lines(self) -> list[str]:
-        return [f"Arms:       {', '.join(self.study.arms)}; {seeds_text(self.least_seeds, self.most_seeds)} each"]
 
-    def _reported(self) -> Candidates:
-        return self.candidates()  # also before the verdict, with the arms that an earlier one tested
+class Axes(Ablation):
+    """An arm belongs to the last setting that it gives. Any before it are those under which that one has an effect."""
+
+    name = "axes"
+
+    def axes(self) -> dict[str, dict[str, Any]]:
+        axes: dict[str, dict[str, Any]] = {}
+        for arm in self.study.arms:
+            for setting, value in list(self.study.arm_values(arm).items())[-1:]:
+                axes.setdefault(setting, {})[arm] = value
+        return axes
+
+    def pairs_to_compare(self, groups: Candidates, winner: str | None) -> list[Pair]:
+        """The best and the worst value of each axis, by the selection images."""
+        pairs = []
+        for arms in self.axes().values():
+            scores = {arm: score for arm in arms if (score := ranking.mean_score(groups[arm])) is not None}
+            if len(scores) > 1:
+                best, *_, worst = sorted(scores, key=lambda arm: -scores[arm])
+                pairs.append((best, worst))
+        return pairs
+
+    def family_size(self, name: str, pairs: int) -> int:
+        """Every pair of the axis's values could have been the one, and a seed takes its luck to the test images."""
+        return next(math.comb(len(arms), 2) for arms in self.axes().values() if name in arms)

@@ -2,19 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Set
-from dataclasses import replace
 from typing import Any, ClassVar
 
-from cdcls.digests import digest
 from cdcls.errors import InputError
 from cdcls.settings import Part, TrialSettings
-from search.design.controls import baseline_settings
-from search.design.requests import TrialRequest
-from search.design.work import Work, work_of
-from search.record import Comparison, Record, Trial, Verdict, ranking
-from search.record.entries import TrialKind
+from cdcls.storage import digest
+from search.kinds.requests import TrialRequest, baseline_settings
+from search.record import Record, Trial, Verdict, ranking
+from search.record.entries import BestModels, TrialKind
 from search.study import Study
-from search.wording.next_steps import NextStep
 
 Candidates = dict[str, list[Trial]]  # an arm's or a finalist's name → its trials, one per seed
 Pair = tuple[str, str]  # the name of a group, and of the group that it is compared against
@@ -25,7 +21,7 @@ KINDS: dict[str, type["StudyKind"]] = {}  # every subclass, by its `name`
 class StudyKind(ABC):
     """A view of one record. It holds no state of its own, and changes nothing.
 
-    Its sections follow a study's life: the checks, the trials, the verdict, and the answer.
+    Its sections follow a study's life: the checks, the trials, the verdict, and what views need to know.
     """
 
     name: ClassVar[str]
@@ -39,7 +35,7 @@ class StudyKind(ABC):
     needs_ray: ClassVar[bool] = True
     """If false, its trials run in the driver's own process."""
     keeps_optimizer: ClassVar[bool] = True
-    """Whether the winner's optimiser state is kept, so that `cdcls train` can add epochs."""
+    """Whether the best model's optimiser state is kept, so that `cdcls train` can add epochs."""
     corrects_for_comparisons: ClassVar[bool] = False
     """If true, the intervals are widened for their number (Bonferroni)."""
 
@@ -107,15 +103,6 @@ class StudyKind(ABC):
         """A trial's settings without the proxy."""
         return trial.settings
 
-    def expected_confirmations(self, finalists: int, seeds: int) -> list[TrialSettings]:
-        """The settings of the confirmations that are still to be added, as far as they can be foreseen."""
-        return []
-
-    def expected_tests(self, seeds: int) -> list[TrialSettings]:
-        """The settings of the trials that are still to be tested, as far as they can be foreseen."""
-        trials = [trial for group in self.candidates().values() for trial in group if "test" not in trial.results]
-        return [trial.settings for trial in trials] if self.needs_verdict else []
-
     def clustering_baseline(self, clustered: TrialSettings) -> TrialSettings:
         """The training whose classifier groups the source's classes for a trial: one per backbone and seed."""
         fixed = self.study.trial.model_copy(update={"backbone": clustered.backbone})
@@ -152,24 +139,6 @@ class StudyKind(ABC):
         """The candidate whose comparisons alone are worth further seeds, if there is one."""
         return None
 
-    def forecast(self) -> dict[str, Work]:
-        """The expected work of each stage, if no seeds are added."""
-        return self.stages(self.least_seeds)
-
-    def stages(self, seeds: int) -> dict[str, Work]:
-        """The expected work of each stage, if every candidate gets so many seeds."""
-        return self._stages_of(self.opening_trials())
-
-    def _stages_of(self, requests: list[TrialRequest]) -> dict[str, Work]:
-        """The work of training these trials and the baselines that they need, and of testing them."""
-        clustered = [each.settings for each in requests if each.settings.clusters_needed(self.manifest.classes)]
-        baselines = [TrialRequest("", "control", self.clustering_baseline(settings)) for settings in clustered]
-        stages = {"arms": work_of(self.manifest, requests + baselines, "select")}
-        if self.needs_verdict:
-            already_tuned = [replace(request, tune={}) for request in requests]
-            stages["test"] = work_of(self.manifest, already_tuned, "test", train=False)
-        return stages
-
     # The verdict.
 
     @property
@@ -184,9 +153,34 @@ class StudyKind(ABC):
         """The groups whose difference on the test images gets an interval."""
         return []
 
-    def confidence_level(self, comparisons: int) -> float:
-        """The level of each interval in a family of so many. The correction is Bonferroni's."""
-        return 1 - 0.05 / comparisons if self.corrects_for_comparisons else 0.95
+    def family_size(self, name: str, pairs: int) -> int:
+        """By how much the error rate of a group's comparison is divided, when the study compares so many pairs."""
+        return pairs if self.corrects_for_comparisons else 1
+
+    def checkpoints(self) -> list[Trial]:
+        """The trials that compete to be the best model, the best first."""
+        return ranking.ranked([trial for seeds in self.candidates().values() for trial in seeds])
+
+    def rivals(self) -> list[str]:
+        """The names of the trials whose best checkpoint the best model is compared with."""
+        return []
+
+    def choose_models(self, *, among_kept: bool = False) -> BestModels | None:
+        """The checkpoints with the highest selection scores. `among_kept` passes over those whose weights are gone."""
+        trials = self.checkpoints()
+        if among_kept:
+            trials = [trial for trial in trials if self.record.has_final_weights(trial)] or trials
+        if not trials:
+            return None
+        best, best_by_name = trials[0], {trial.name: trial.number for trial in reversed(trials)}
+        return BestModels(
+            best=best.number,
+            rivals={name: best_by_name[name] for name in self.rivals() if name in best_by_name and name != best.name},
+            by_target={
+                target: max(trials, key=lambda trial: trial.results["select"].best_score_on(target)).number
+                for target in best.results["select"].accuracies
+            },
+        )
 
     def verdict_key(self) -> str:
         """A hash that changes whenever a verdict has to be reached anew."""
@@ -210,14 +204,29 @@ class StudyKind(ABC):
                 return verdict
         return None
 
-    def comparisons(self) -> list[Comparison]:
-        """The comparisons of the current verdict: overall, and on each target."""
-        verdict = self.current_verdict()
-        return (verdict and verdict.comparisons) or []
+    def standing_verdict(self) -> Verdict | None:
+        """The verdict to show. While a study is extended, its last tested one stands until the next is tested."""
+        current = self.current_verdict()
+        earlier = reversed(self.manifest.verdicts) if self.needs_verdict else ()
+        for verdict in filter(None, [current, *earlier]):
+            trials = ranking.trials_in(self.record, verdict)
+            if verdict.comparisons is not None and all(trial.state == "complete" for trial in trials):
+                return verdict
+        return current
+
+    def models(self) -> BestModels | None:
+        """The standing verdict's models. Without them, the best of the checkpoints that the study has."""
+        verdict = self.standing_verdict()
+        return (verdict and verdict.models) or self.choose_models(among_kept=True)
+
+    def best_trial(self) -> Trial | None:
+        """The best model's trial, which is the one to export."""
+        models = self.models()
+        return self.record.trials[models.best] if models else None
 
     def best_seeds(self) -> list[Trial]:
-        """The winner's trials, one per seed. Before the verdict, those of the best so far."""
-        verdict = self.current_verdict()
+        """The trials with the best settings, one per seed. Before a verdict, those of the best so far."""
+        verdict = self.standing_verdict()
         if verdict and verdict.winner:
             return [self.record.trials[number] for number in verdict.groups[verdict.winner]]
         return self._best_so_far()
@@ -228,42 +237,12 @@ class StudyKind(ABC):
         best = ranking.best_group(complete)
         return complete[best] if best else []
 
-    def best_trial(self) -> Trial | None:
-        """The trial to export: the winner's first seed, and never its luckiest."""
-        return next(iter(self.best_seeds()), None)
+    # What views need to know.
 
-    # The answer.
-
-    @abstractmethod
-    def answer(self) -> list[str]:
-        """The study's result in short paragraphs. The first says what won, the second by how much and how surely."""
-
-    def next_steps(self) -> list[NextStep]:
-        """The commands that would tell more once the study has finished."""
-        return []
-
-    def cautions(self) -> list[str]:
-        """What limits the answer, beyond what applies to every kind."""
-        return []
-
-    def design_lines(self) -> list[str]:
-        """What `--dry-run` says of its trials."""
-        return []
+    def axes(self) -> dict[str, dict[str, Any]]:
+        """Each setting that is varied alone → the name of an arm → that arm's value."""
+        return {}
 
     def expected_trials(self) -> int:
         """How many trials of `trial_kind` it will have."""
         return len(ranking.trials_of_kind(self.record, self.trial_kind))
-
-    def leaderboard_settings(self) -> list[str]:
-        """The settings that tell its trials apart, beside their names."""
-        return ["train.seed"]
-
-    def tested_groups(self) -> Candidates:
-        """Each group's trials that have a test score so far."""
-        groups = {name: [each for each in seeds if "test" in each.results] for name, seeds in self._reported().items()}
-        return {name: seeds for name, seeds in groups.items() if seeds}
-
-    def _reported(self) -> Candidates:
-        verdict = self.current_verdict()
-        groups = verdict.groups if verdict else {}
-        return {name: [self.record.trials[number] for number in numbers] for name, numbers in groups.items()}

@@ -1,12 +1,9 @@
 """A single training with the study's fixed settings: `cdcls train`."""
 
-from search.design.requests import TrialRequest, tuning_grid
 from search.kinds.base import Candidates, StudyKind
+from search.kinds.requests import TrialRequest, tuning_grid
 from search.record import Record, ranking
 from search.study import Study
-from search.wording.labels import settings_text
-from search.wording.next_steps import NextStep, resume_command
-from search.wording.sentences import tuned_values, uneven_sentences
 
 
 class SingleTraining(StudyKind):
@@ -35,20 +32,3 @@ class SingleTraining(StudyKind):
     @property
     def needs_verdict(self) -> bool:
         return self.study.test
-
-    def answer(self) -> list[str]:
-        trial = self.best_trial()
-        if trial is None:
-            return ["No trial has completed."]
-        text = f"The model's accuracy is {trial.score:.2f}% on the selection images"
-        if "test" in trial.results:
-            text += f" and {trial.results['test'].score:.2f}% on the test images"
-        limit = "This is one training with one seed, and it is compared with no other."
-        if tuned := tuned_values(trial):
-            limit += f" Tuning chose its features and head on the selection images: {settings_text(tuned)}."
-        return [f"{text}.", limit, *uneven_sentences([trial])]
-
-    def next_steps(self) -> list[NextStep]:
-        if self.study.test or not self.manifest.has("test"):
-            return []
-        return [NextStep("To score it on the test images too:", f"{resume_command(self.record, self.command)} --test")]

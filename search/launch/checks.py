@@ -1,23 +1,29 @@
 """The mistakes in a study that can be found before any training."""
 
 import logging
+import random
 from collections.abc import Iterator
-from itertools import product
-from typing import Any
+from contextlib import suppress
+from itertools import chain, product
+from typing import Any, get_args
 
 from cdcls.adapt import make_head
 from cdcls.data import Dataset
 from cdcls.errors import InputError, suggest
 from cdcls.fewshot import Target
+from cdcls.keys import inert_settings
 from cdcls.methods.user import check_user_methods
 from cdcls.model import Backbone
 from cdcls.model.features import pieces_of
-from cdcls.settings import TrialSettings
-from search.design.requests import tuning_grid
+from cdcls.settings import HEADS, TrialSettings
 from search.kinds import StudyKind
+from search.kinds.requests import tuning_grid
 from search.study import Study
+from search.study.space import every_value, extremes
 
 log = logging.getLogger(__name__)
+
+_SAMPLED_CORNERS = 500
 
 
 def check_targets(study: Study, kind: type[StudyKind], targets: dict[str, Target]) -> None:
@@ -61,6 +67,46 @@ def check_tune(study: Study) -> None:
             "`tune` skips the trials whose head trains a token in every episode. To tune those with adapt.method: "
             "finetune too, give them adapt.cls: fix."
         )
+
+
+def check_axes(study: Study) -> None:
+    """Refuse an axis that no trial would vary: its `when` never holds, or the other settings leave it no effect."""
+    for name in study.space:
+        meeting = (settings for settings in _some_trials(study, name) if study.searches(name, settings.dotted()))
+        if (first := next(meeting, None)) is None:
+            if name in study.when:
+                raise InputError(
+                    f"space.{name}.when asks for {study.when[name]}, which no trial has. Give it values that are "
+                    "fixed or listed under `space`, or remove the axis."
+                )
+        elif all(name in inert_settings(settings) for settings in chain([first], meeting)):
+            raise InputError(
+                f"space.{name} has no effect in any trial. {_what_it_needs(name, first)}Leave it out with "
+                f"--set space.{name}=null, or change the other settings."
+            )
+
+
+def _some_trials(study: Study, name: str) -> Iterator[TrialSettings]:
+    """A fixed sample of the space's corners, with the values that the `when` of the axis `name` asks for."""
+    choices = {key: extremes(axis) for key, axis in (study.space | study.tune).items()}
+    for key, wanted in study.when.get(name, {}).items():
+        if key in study.space:
+            choices[key] = [value for value in wanted if value in (every_value(study.space[key]) or ())]
+    rng = random.Random(0)
+    for _ in range(_SAMPLED_CORNERS if all(choices.values()) else 0):
+        with suppress(InputError):  # values that are valid one by one, but not together
+            yield study.settings_at({key: rng.choice(values) for key, values in choices.items()})
+
+
+def _what_it_needs(name: str, settings: TrialSettings) -> str:
+    """A sentence with another setting of its group that would give the setting `name` an effect, if there is one."""
+    group = name.partition(".")[0]
+    for key, field in getattr(type(getattr(settings, group)), "model_fields", {}).items():
+        for value in HEADS if key == "method" else (field.default, *get_args(field.annotation)):
+            with suppress(InputError):
+                if name not in inert_settings(settings.replace({f"{group}.{key}": value})):
+                    return f"It would have one with {group}.{key}: {value}. "
+    return ""
 
 
 def check_settings(

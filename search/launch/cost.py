@@ -1,21 +1,186 @@
-"""What `--dry-run` reports: the plan, its work, and estimates of time and disk."""
+"""What a study will cost: on this machine, on a cluster, or on GPUs that are not here."""
 
 import math
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, partial
+from itertools import groupby, product
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from cdcls.data import training_side
+import joblib
+import numpy as np
+import torch
+
+from cdcls import hardware
+from cdcls.adapt.base import HEADS
+from cdcls.data import Dataset, DataSpec, open_dataset, training_side
+from cdcls.data.public_sets import benchmark_set
 from cdcls.errors import InputError
-from search.design.work import Work
-from search.kinds import StudyKind, kind_of
+from cdcls.fewshot import Episodes
+from cdcls.fewshot.evaluation import SMALL_POOL, PoolFeatures, combinations, predictions
+from cdcls.methods.base import Batch
+from cdcls.model import Backbone, Encoder, build_model
+from cdcls.model.features import Piece, pieces_of
+from cdcls.plugins import use_imports
+from cdcls.settings import Part, TrialSettings
+from cdcls.training import Source, Trainer
+from search.kinds import KINDS, StudyKind, kind_of
+from search.labels import axis_text, duration_text, params_text, seeds_text, value_text
+from search.launch.checks import settings_to_check
+from search.launch.datasets import is_missing, refuse_missing_data
 from search.launch.plan import Plan
-from search.launch.speed import Speed, measure_speed
-from search.record import Record
+from search.record import DatasetInfo, Manifest, Record
+from search.record.manifest import backbone_key
 from search.runner.cluster import Cluster
 from search.runner.node_check import NodeCheck
-from search.runner.resources import ResourceBundle, slots
-from search.schedule.retention import LEADERS
-from search.wording.labels import axis_text, duration_text
+from search.runner.resources import ResourceBundle, gpu_slots, slots
+from search.schedule.checkpoints import LEADERS
+from search.schedule.forecast import Job, before_the_start, duration, image_passes, pool_sizes, remaining_jobs
+from search.study import Study
+
+# How fast a trial's share of this machine is, from a few steps of each kind of work.
+
+_SECONDS_A_REPORT = 0.15  # the system's own cost of an epoch or an evaluation
+_MOST_TIMED_AT_ONCE = 2
+_MOST_PATCHES_A_SIDE = 28  # in the steps that are timed; larger images are calculated from those
+
+
+class Speed(NamedTuple):
+    trained: float  # images a second
+    embedded: float
+    checkpoint: float  # seconds
+    tuning: float = 0  # seconds to score all combinations on the selection images
+    rung_tuning: float = 0  # and on a rung's
+    scoring: float = 0  # and one combination
+
+    def price(self, manifest: Manifest, share: ResourceBundle, at_a_time: int, job: Job) -> float:
+        """A worker's seconds for the job.
+
+        Trials that share a GPU share its speed too. Checkpoints are written meanwhile, unless they take longer.
+        """
+        trained, embedded = image_passes(manifest, job)
+        pixels = (job.trial.settings.backbone.image_size / manifest.study.trial.backbone.image_size) ** 2
+        at_a_rung, at_the_end = (self.rung_tuning, self.tuning) if job.tunes else (self.scoring, self.scoring)
+        computing = pixels * (trained / self.trained + embedded / self.embedded)
+        computing += job.rungs * at_a_rung + job.scorings * at_the_end
+        computing += (job.epochs + job.rungs + job.scorings) * _SECONDS_A_REPORT
+        devices = math.ceil(at_a_time / gpu_slots(ResourceBundle(0, 1), share.gpus)) if share.gpus else at_a_time
+        return max(computing * at_a_time / devices, job.epochs * self.checkpoint)
+
+
+def measure_speed(
+    manifest: Manifest, backbone: Backbone, source: Dataset | None, share: ResourceBundle, neighbours: int
+) -> tuple[str, Speed]:
+    """Time each kind of work on the device and the threads that a trial gets. The user's own code is not run.
+
+    `neighbours` trials would share this machine's processor. They slow each other, so as many are timed at once.
+    """
+    study, device = manifest.study, hardware.pick_device(None if share.gpus else "cpu")
+    torch.set_num_threads(min(math.ceil(share.cpus), joblib.cpu_count()))
+    size, patch = study.trial.backbone.image_size, backbone.architecture.patch_size
+    timed = min(size, patch * _MOST_PATCHES_A_SIDE)
+    settings = study.trial.replace({"backbone.image_size": timed})
+    copies = min(neighbours, _MOST_TIMED_AT_ONCE) if device.type == "cpu" else 1
+    with ThreadPoolExecutor(copies) as threads:
+        together = threading.Barrier(copies, timeout=600)
+        timings = [threads.submit(_time_steps, settings, backbone, source, device, together) for _ in range(copies)]
+    steps = Speed(*np.mean([timing.result() for timing in timings], axis=0).tolist())
+    slower = _operations(backbone, size) / _operations(backbone, timed)
+
+    time_pool = cache(partial(_time_tuning, study, backbone, device))
+
+    def tuning(per_class: int | None) -> float:
+        # Beyond a small pool, the time no longer depends on the number of images.
+        return sum(time_pool(min(images, SMALL_POOL + 1)) for images in pool_sizes(manifest, "select", per_class))
+
+    return hardware.describe(device), Speed(
+        trained=steps.trained / slower,
+        embedded=steps.embedded / slower,
+        checkpoint=steps.checkpoint,
+        tuning=tuning(None) if study.tune else 0,
+        rung_tuning=tuning(study.search.rung_images) if study.tune and study.rungs() else 0,
+        scoring=sum(
+            _time_tuning(study.updated(tune={}), backbone, device, min(images, SMALL_POOL + 1))
+            for images in pool_sizes(manifest, "select")
+        ),
+    )
+
+
+def _operations(backbone: Backbone, size: int) -> int:
+    """A number proportional to the operations of a block: its linear layers, and attention."""
+    tokens = (size // backbone.architecture.patch_size) ** 2 + 1
+    return tokens * (12 * backbone.architecture.width + 2 * tokens)
+
+
+def _time_steps(
+    settings: TrialSettings,
+    backbone: Backbone,
+    source: Dataset | None,
+    device: torch.device,
+    together: threading.Barrier,
+) -> Speed:
+    """Time a few training steps on blank images, which need no cache."""
+    settings = settings.replace({"train.augment": "exact", "train.objective": "classifier"})
+    size = settings.backbone.image_size
+    encoder = Encoder(build_model(backbone, settings).to(device), settings.train.precision)
+    count = min(encoder.batch_size, settings.train.batch_size)
+    blank = np.zeros((count if device.type == "cpu" else 8 * encoder.batch_size, size, size, 3), np.uint8)
+    together.wait()
+    embedded = len(blank) / _seconds(lambda: encoder.features(blank))
+    if source is None:
+        return Speed(embedded / 2, embedded, 0)  # finetuning's backward pass has no weight gradients
+    trainer = Trainer(backbone, settings.model_copy(update={"losses": {}, "methods": {}}), Source(source), device)
+    zeros = torch.zeros(count, dtype=torch.long, device=device)
+    batch = Batch(torch.zeros(count, 3, size, size, device=device), zeros, zeros)
+    together.wait()
+    trained = count / _seconds(lambda: trainer.step(batch)["total"].item())
+    with tempfile.TemporaryDirectory() as scratch:
+        writing = _seconds(lambda: trainer.save_weights(Path(scratch, "weights")))
+    return Speed(trained, embedded, 3 * writing)  # with Adam's two moments
+
+
+def _time_tuning(study: Study, backbone: Backbone, device: torch.device, images: int) -> float:
+    """Time the tuning for one pool of so many images, from a few episodes on random features."""
+    evaluation, depth, width = study.evaluation, backbone.architecture.depth, backbone.architecture.width
+    heads = [name for name in study.tune.get("adapt.method", [study.trial.adapt.method]) if name in HEADS]
+    grid = study.tune | {"adapt.method": heads or ["prototypes"], "adapt.cls": ["fix"], "cls.block": [1]}
+    candidates = [each.settings for each in combinations(study.trial, grid, depth)]
+
+    count, rng = min(evaluation.episodes, 32 if device.type == "cpu" else 1024), np.random.default_rng(0)
+    draws = [
+        Episodes(*(rng.integers(images, size=(count, evaluation.way, each)) for each in (shot, evaluation.queries)))
+        for shot in evaluation.shots
+    ]
+    pieces: dict[Piece, torch.Tensor] = defaultdict(lambda: torch.randn(images, width, device=device))
+    seconds = 0.0
+    for features, group in groupby(sorted(candidates, key=lambda each: str(each.features)), lambda each: each.features):
+        pooled = PoolFeatures([pieces[piece] for piece in pieces_of(features, depth, 1)])
+        for settings, episodes in product(group, draws):
+            # The first run also makes what the pool's later episodes share.
+            first, again = _times(partial(predictions, pooled, episodes, settings.adapt), 2)
+            seconds += first + again * (evaluation.episodes / count - 1)
+    return seconds
+
+
+def _seconds(step: Callable[[], object]) -> float:
+    return min(_times(step, 3)[1:])  # the first also warms up
+
+
+def _times(step: Callable[[], object], runs: int) -> list[float]:
+    times = []
+    for _ in range(runs):
+        started = time.perf_counter()
+        step()
+        times.append(time.perf_counter() - started)
+    return times
+
+
+# What `--dry-run` reports: the plan, its work, and estimates of time and disk.
 
 START_AND_END_SECONDS = 50  # for imports, Ray's start, the report and MLflow
 
@@ -24,38 +189,53 @@ def describe_plan(
     plan: Plan, previous: Record | None, cluster: Cluster | None, share: ResourceBundle, at_a_time: int
 ) -> dict[str, Any]:
     node, device, speed = _speed(plan, cluster, share, at_a_time)
-    kind = kind_of(Record(Path(), plan.manifest))
-    return describe_costs(kind, speed, share, at_a_time) | {
+    return describe_costs(plan.manifest, speed, share, at_a_time) | {
         "ended": sum(not trial.unfinished for trial in previous.trials) if previous else 0,
         "nodes": _nodes(cluster) if cluster else [],
         "speed": {"node": node, "device": device, **speed._asdict()},
-        "disk": _disk(plan, kind, kind.stages(kind.most_seeds), at_a_time),
+        "disk": _disk(plan, at_a_time),
     }
 
 
-def describe_costs(kind: StudyKind, speed: Speed, share: ResourceBundle, at_a_time: int) -> dict[str, Any]:
+def stages(manifest: Manifest, *, most_seeds: bool = False) -> dict[str, list[Job]]:
+    """A whole study's jobs, by stage."""
+    kind = kind_of(before_the_start(manifest))
+    by_stage: dict[str, list[Job]] = {}
+    for job in remaining_jobs(kind.record, seeds=kind.most_seeds if most_seeds and kind.adds_seeds else None):
+        by_stage.setdefault(job.stage, []).append(job)
+    return by_stage
+
+
+def describe_costs(manifest: Manifest, speed: Speed, share: ResourceBundle, at_a_time: int) -> dict[str, Any]:
     """The study's design, and the work and time of each stage."""
 
-    def cost(*stages: Work, extra: float = 0) -> dict[str, float]:
-        work, seconds = sum(stages, Work()), sum(speed.seconds(stage, share, at_a_time) for stage in stages)
-        return {"trainings": round(work.trainings), "image_passes": round(work.images), "seconds": seconds + extra}
+    def cost(*of_stages: list[Job], extra: float = 0) -> dict[str, float]:
+        jobs, price = [job for stage in of_stages for job in stage], partial(speed.price, manifest, share, at_a_time)
+        return {
+            "trainings": round(_trainings(jobs)),
+            "image_passes": round(sum(sum(image_passes(manifest, job)) for job in jobs)),
+            "seconds": sum(duration(stage, price, at_a_time) for stage in of_stages) + extra,
+        }
 
-    manifest, stages = kind.manifest, kind.forecast()
-    at_most = kind.stages(kind.most_seeds) if kind.adds_seeds else stages
+    kind, at_least, at_most = kind_of(Record(Path(), manifest)), stages(manifest), stages(manifest, most_seeds=True)
     return {
         "kind": manifest.kind,
         "study": manifest.study.model_dump(mode="json"),
         "source": manifest.source and manifest.source.model_dump(),
         "targets": {name: info.model_dump() for name, info in manifest.targets.items()},
         "opening": list(dict.fromkeys(request.name for request in kind.opening_trials() if request.name)),
-        "design": _tuning_lines(kind) + kind.design_lines(),
+        "design": _tuning_lines(kind) + _design_lines(kind),
         "rungs": kind.rungs(),
         "share": str(share),
         "at_a_time": at_a_time,
-        "stages": {name: cost(work) for name, work in stages.items()},
-        "least": cost(*stages.values(), extra=START_AND_END_SECONDS),
+        "stages": {name: cost(jobs) for name, jobs in at_least.items()},
+        "least": cost(*at_least.values(), extra=START_AND_END_SECONDS),
         "most": cost(*at_most.values(), extra=START_AND_END_SECONDS),
     }
+
+
+def _trainings(jobs: list[Job]) -> float:
+    return sum(job.count for job in jobs if job.epochs)
 
 
 def refuse_short_budget(
@@ -67,9 +247,9 @@ def refuse_short_budget(
         return
     one_finalist = study.confirm.replace({"finalists": min(1, study.confirm.finalists)})
     smallest = study.updated(search=study.search.model_copy(update={"trials": 1}), confirm=one_finalist)
-    kind = kind_of(Record(Path(), plan.manifest.model_copy(update={"study": smallest})))
+    manifest = plan.manifest.model_copy(update={"study": smallest})
     *_, speed = _speed(plan, cluster, share, at_a_time)
-    least = describe_costs(kind, speed, share, at_a_time)["least"]["seconds"]
+    least = describe_costs(manifest, speed, share, at_a_time)["least"]["seconds"]
     if least > study.search.budget:
         enough = math.ceil(1.1 * least / 60)  # with room for the next measurement to differ
         raise InputError(
@@ -85,6 +265,24 @@ def _speed(plan: Plan, cluster: Cluster | None, share: ResourceBundle, at_a_time
     if cluster and (node := next(iter(cluster.usable_nodes()), None)):
         return str(node), *cluster.run(node, measure_speed, *trial, min(at_a_time, slots(node.size, share)))
     return None, *measure_speed(*trial, at_a_time)
+
+
+def _design_lines(kind: StudyKind) -> list[str]:
+    study, seeds = kind.study, seeds_text(kind.least_seeds, kind.most_seeds)
+    if kind.trial_kind != "search":
+        return [f"Arms:       {', '.join(study.arms)}; {seeds} each"] if study.arms else []
+    stopping = f"stopped early at epochs {kind.rungs()}" if kind.rungs() else "not stopped early"
+    lines = [
+        f"Controls:   {', '.join(request.name for request in kind.opening_trials() if request.kind == 'control')}",
+        f"Search:     {kind.expected_trials()} trials by {study.search.sampler}, {stopping}",
+    ]
+    for name, axis in study.space.items():
+        lines.append(f"  {name}: {axis_text(axis)}")
+        for key, values in study.when.get(name, {}).items():
+            lines[-1] += f"; when {key} is {' or '.join(map(value_text, values))}"
+    if study.search.proxy:
+        lines.append(f"Proxy:      {params_text(study.search.proxy)}")
+    return [*lines, f"Confirm:    {study.confirm.finalists} finalists, {seeds}"]
 
 
 def _tuning_lines(kind: StudyKind) -> list[str]:
@@ -107,14 +305,66 @@ def _nodes(cluster: Cluster) -> list[dict[str, Any]]:
     return described
 
 
-def _disk(plan: Plan, kind: StudyKind, stages: dict[str, Work], at_a_time: int) -> dict[str, int]:
+def _disk(plan: Plan, at_a_time: int) -> dict[str, int]:
     study, size = plan.manifest.study, plan.manifest.study.trial.backbone.image_size
     weights = max(sum(tensor.nbytes for tensor in backbone.tensors.values()) for backbone in plan.backbones.values())
-    leaders = max(study.confirm.finalists, LEADERS)
-    kept = sum(min(work.trainings, leaders) if name == "search" else work.trainings for name, work in stages.items())
-    if kind.keeps_optimizer:  # until the end, each trial that may win also keeps Adam's two moments
-        kept += 2 * min(kept, leaders + study.confirm.finalists + 4)
+    trainings = {name: _trainings(jobs) for name, jobs in stages(plan.manifest, most_seeds=True).items()}
+    leaders = max(study.confirm.finalists, LEADERS) + len(plan.manifest.targets) - 1
+    kept = sum(min(count, leaders) if name == "search" else count for name, count in trainings.items())
+    kept += 2 if kept and KINDS[plan.manifest.kind].keeps_optimizer else 0  # the best model's two moments of Adam
     running = 6 * at_a_time if kept else 0  # weights and Adam's two moments, of the last epoch and of the next
     pixels = sum(len(target.dataset) * size**2 for target in plan.data.targets.values())
     pixels += len(plan.data.source) * training_side(plan.data.source, size) ** 2 if plan.data.source else 0
     return {"study": round(weights * (len(plan.backbones) + kept + running + 1)), "cache": 3 * pixels}
+
+
+# `--dry-run --gpus N`: what a study would cost on GPUs that are not here, and on data that may not be either.
+
+H200 = Speed(trained=7_263, embedded=15_110, checkpoint=0)  # measured for ViT-S/16 at 224 px, in bf16
+
+
+def price(study: Study, kind: type[StudyKind], gpus: int, training_speed: float | None) -> dict[str, Any]:
+    """What `describe_plan` gives, from sizes and rates alone. `training_speed` is in images a second, for one GPU."""
+    study = kind.prepare(study, None)
+    factor = training_speed / H200.trained if training_speed else (224 / study.trial.backbone.image_size) ** 2
+    speed = Speed(factor * H200.trained, factor * H200.embedded, 0)
+    device = "the GPU of --gpu-speed" if training_speed else "an H200 with ViT-S/16"
+    at_a_time = min(gpus, study.resources.max_concurrent or gpus) if kind.needs_ray else 1
+    costs = describe_costs(sketched_manifest(study, kind), speed, ResourceBundle(1, 1), at_a_time)
+    assumed = {"node": None, "device": device, "assumed": True, **speed._asdict()}
+    return costs | {"share": "1 GPU", "ended": 0, "nodes": [], "speed": assumed, "disk": None}
+
+
+def sketched_manifest(study: Study, kind: type[StudyKind]) -> Manifest:
+    """A manifest that knows the data's sizes, and no weights."""
+    use_imports(study.imports)
+    specs = [spec for spec in (study.source, *study.targets.values()) if spec]
+    refuse_missing_data([spec for spec in specs if not benchmark_set(spec.path)])
+    targets = {name: _sizes(spec) for name, spec in study.targets.items()}
+    for name, info in targets.items():
+        role = study.targets[name].role
+        parts: list[Part] = [part for part in ("select", "test") if role in (part, "split", "both")]
+        info.parts = dict.fromkeys(parts, info.images // 2 if role == "split" else info.images)
+    if study.model:
+        study = study.updated(trial=study.trial.replace({"train.epochs": 0}))
+    backbones = [backbone_key(settings.backbone) for _, settings in settings_to_check(study, kind, {})]
+    return Manifest(
+        id="",
+        name="",
+        kind=kind.name,
+        study=study,
+        source=_sizes(study.source, as_source=True) if study.source else None,
+        targets=targets,
+        backbones={key: key for key in backbones},
+    )
+
+
+def _sizes(spec: DataSpec, *, as_source: bool = False) -> DatasetInfo:
+    if is_missing(spec) and (published := benchmark_set(spec.path)):
+        layout, images, classes = "not here: published sizes", published.images, [*map(str, range(published.classes))]
+    else:
+        dataset = open_dataset(spec, as_source=as_source)
+        layout, images, classes = dataset.layout, len(dataset), dataset.classes
+    return DatasetInfo(
+        fingerprint=spec.path, layout=layout, images=images, classes=classes, groups=None, skipped_images=0, notes=[]
+    )

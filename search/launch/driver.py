@@ -3,32 +3,31 @@
 import logging
 import os
 import sys
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
 from pathlib import Path
 
 from cdcls import hardware
 from cdcls.data import evaluation_pixels, training_pixels
-from cdcls.errors import InputError
-from search.errors import StudyFailed
+from cdcls.errors import InputError, StudyFailed
 from search.exporting import write_best
 from search.kinds import StudyKind, kind_in_file
+from search.launch.checks import check_axes
 from search.launch.cost import describe_plan, refuse_short_budget
 from search.launch.opening import check_out_folder, open_record, refuse_incomparable
 from search.launch.plan import Plan, make_plan
 from search.record import Record, driver_lock, is_study
 from search.record.repair import delete_stale_files
+from search.report.page import ReportRefresher
 from search.report.progress import Progress
-from search.report.refresher import ReportRefresher
 from search.runner.cluster import Cluster, joined
-from search.runner.gpus import gpu_problem
 from search.runner.inline import run_inline
-from search.runner.local import local_ray, local_resources
+from search.runner.local import local_ray, local_resources, local_threads
+from search.runner.node_check import gpu_problem
 from search.runner.resources import ResourceBundle, choose_share, slots
 from search.runner.stopping import Stop
+from search.schedule.checkpoints import delete_unneeded_checkpoints
 from search.schedule.coordinator import Coordinator
-from search.schedule.retention import delete_unneeded_checkpoints
 from search.study import Study
 from search.tracking import Tracker, check_tracking
 
@@ -135,14 +134,15 @@ def _prepare(
 ) -> tuple[Plan, Cluster | None, ResourceBundle]:
     """The plan, the cluster that was joined if any, and each trial's share of the CPUs and GPUs."""
     address = address or os.environ.get("RAY_ADDRESS") or _callers_ray()
+    plan = make_plan(study, kind, folder, previous)
+    if not previous or previous.manifest.study.space != plan.manifest.study.space:
+        check_axes(plan.manifest.study)
     if kind.needs_ray and address and address != "local":
-        plan = make_plan(study, kind, folder, previous)
         cluster = stack.enter_context(joined(address, plan.manifest, folder, stop))
         return plan, cluster, cluster.share
     share = choose_share(study.resources, [local_resources()])
     if not kind.needs_ray and study.resources.cpus == "auto":
-        share = ResourceBundle(local_resources().cpus, share.gpus)
-    plan = make_plan(study, kind, folder, previous)
+        share = ResourceBundle(local_threads(), share.gpus)
     if share.gpus and (problem := gpu_problem()):
         raise InputError(f"{problem} To train on the CPUs instead, set resources.gpus: 0.")
     return plan, None, share
@@ -180,7 +180,7 @@ def _shown(coordinator: Coordinator, stop: Stop) -> Iterator[None]:
     record = coordinator.record
     tracker, page = Tracker(record.folder, write_best), ReportRefresher(record.folder)
     try:
-        with Progress(record, lambda: coordinator.workers) as progress:
+        with Progress(coordinator) as progress:
             record.listeners = [tracker.trial_changed, page.trial_changed, progress.trial_changed]
             tracker.start()
             page.start()
@@ -210,7 +210,7 @@ def _coordinated(coordinator: Coordinator, stop: Stop) -> Iterator[None]:
     finally:
         if manifest.state != "failed":
             manifest.state = "finished" if coordinator.done else "interrupted"
-        manifest.launches[-1].ended = time.time()
+        manifest.launches[-1].ended = manifest.launches[-1].started + coordinator.clock.in_this_launch()
         hurried = _hurried(stop)
         try:
             delete_stale_files(record)

@@ -5,36 +5,37 @@ import platform
 import uuid
 from importlib.metadata import version
 from pathlib import Path
-
-import numpy as np
+from typing import Any
 
 from cdcls import __version__
-from cdcls.effective_settings import ARITHMETIC_VERSION
 from cdcls.errors import InputError, first_few
+from cdcls.keys import ARITHMETIC_VERSION
+from cdcls.plugins import changed_modules
+from cdcls.settings import TrialSettings
+from cdcls.storage import is_empty, refuse_address
 from search.kinds import kind_of
 from search.launch.plan import Plan
 from search.record import Launch, Record, Trial, is_study, ranking
-from search.record.arrays import write_arrays
-from search.record.changes import changed_code, incomparable
-from search.record.entries import BudgetCuts
-from search.record.folder import backbone_path, target_path
-from search.record.images import write_used_images
+from search.record.datasets import write_data, write_used_images
+from search.record.folder import backbone_path
 from search.record.lock import LEASE_NAME, LOCK_NAME
+from search.record.manifest import BudgetCuts, DatasetInfo, Manifest, backbone_key
 from search.record.repair import delete_stale_files, is_intact, repair
 from search.study.space import contains
 
 log = logging.getLogger(__name__)
+
 
 _NOT_ASKED_FOR = "as the study no longer asks for it"
 _LIBRARIES = ("torch", "timm", "numpy", "pillow", "scikit-learn", "ray", "optuna", "mlflow")
 
 
 def check_out_folder(folder: Path) -> None:
+    refuse_address(folder)
     if is_study(folder) or not folder.exists():
         return
     # A driver that was killed before its first write leaves the lock, and perhaps a draft.
-    ours = (LOCK_NAME, LEASE_NAME)
-    if not folder.is_dir() or any(path.name not in ours and path.suffix != ".partial" for path in folder.iterdir()):
+    if not (folder.is_dir() and is_empty(folder, LOCK_NAME, LEASE_NAME)):
         raise InputError(
             f"--out {folder} exists and is not a study: it has no study.json. Choose a new or an empty folder."
         )
@@ -85,11 +86,8 @@ def open_record(plan: Plan, folder: Path, previous: Record | None, launched: flo
     for digest, backbone in plan.backbones.items():
         if not is_intact(backbone_path(folder, digest)):
             backbone.save(backbone_path(folder, digest))
-    for name, target in plan.data.targets.items():
-        dataset, rows = target.dataset, {part: pool.rows for part, pool in target.pools.items()}
-        described = {"labels": dataset.labels, "units": dataset.units, "digests": np.array(dataset.digests, "S")}
-        write_arrays(target_path(folder, record.manifest, name), described | rows)
-    write_used_images(folder, plan.data.used)
+    write_data(folder, record.manifest, plan.data.source, plan.data.targets)
+    write_used_images(folder, plan.data.used())
     repair(record)
     _follow_study(record)
     delete_stale_files(record)
@@ -142,3 +140,101 @@ def _is_asked_for(record: Record, trial: Trial) -> bool:
             return study.confirm.finalists > 0 and trial in ranking.seeds_of(record, ranking.original(record, trial))
         case _:
             return True
+
+
+# Which changes to a study would make its old scores incomparable with new ones.
+
+
+def incomparable(old: Record, new: Manifest) -> list[str]:
+    """A line per difference. The budget, the space, the sampler, resources and paths are free to change."""
+    before, after = _scored_under(old.manifest), _scored_under(new)
+    for name in new.study.space:
+        after.pop(f"trial.{name}", None)
+        before.pop(f"trial.{name}", None)
+    lines = _differences(before, after)
+    lines += [
+        f"the weights of {key}: {digest} → {new.backbones[key]}"
+        for key, digest in old.manifest.backbones.items()
+        if new.backbones.get(key, digest) != digest
+    ]
+    datasets = ["source", *(f"targets.{name}" for name in old.manifest.targets.keys() & new.targets.keys())]
+    if old.manifest.format < 4 and any(before[key] != after[key] for key in datasets):
+        lines.append(
+            "If the data are unchanged, this release reads them otherwise than the earlier one that started the study. "
+            "It can still be shown, reported and exported."
+        )
+    return lines or _changed_arms(old, new) + _broken_by_trials(old, new)
+
+
+def _broken_by_trials(old: Record, new: Manifest) -> list[str]:
+    """A line for each axis that has become a fixed setting, if a trial that could still win has another value."""
+    fixed, lines = new.study.trial.dotted(), []
+    for name in (name for name in old.manifest.study.space if name not in new.study.space):
+        complete = [trial for trial in old.trials if trial.kind == "search" and trial.state == "complete"]
+        if others := [trial.number for trial in complete if trial.params.get(name, fixed.get(name)) != fixed.get(name)]:
+            lines.append(
+                f"trial.{name}: searched → {fixed.get(name)}, but these trials have another: {first_few(others)}"
+            )
+    return lines
+
+
+def _changed_arms(old: Record, new: Manifest) -> list[str]:
+    """A line for each arm whose settings differ from those that its trials ran with."""
+    firsts = {trial.name: trial for trial in reversed(old.trials) if trial.kind == "arm"}
+    lines = []
+    for name in (name for name in new.study.arms if name in firsts):
+        trial = firsts[name]
+        tuned = new.study.tune.keys() - new.study.arms[name].keys() if trial.tune else ()
+        ran = _settings(old.manifest, trial.settings) | dict.fromkeys(trial.tune, "tuned")
+        wanted = _settings(new, new.study.arm_settings(name)) | dict.fromkeys(tuned, "tuned")
+        del ran["train.seed"], wanted["train.seed"]
+        lines += [f"arms[{name}].{line}" for line in _differences(ran, wanted)]
+    return lines
+
+
+def _differences(before: dict[str, Any], after: dict[str, Any]) -> list[str]:
+    return [
+        f"{key}: {before.get(key, 'absent')} → {after.get(key, 'absent')}"
+        for key in before | after
+        if before.get(key) != after.get(key)
+    ]
+
+
+def _scored_under(manifest: Manifest) -> dict[str, Any]:
+    study = manifest.study
+    info: dict[str, Any] = {"kind": manifest.kind, "source": _described(manifest.source)}
+    for name, target in manifest.targets.items():
+        info |= {f"targets.{name}": _described(target), f"targets.{name}.role": study.targets[name].role}
+        split = "which images select and which test (this depends on their groups, `chosen_by` and the starting model)"
+        info[f"targets.{name}: {split}"] = target.split or "by the seed"
+    info |= {f"evaluation.{name}": value for name, value in study.evaluation.dotted().items()}
+    info |= {f"tune.{name}": choices for name, choices in study.tune.items()}
+    info |= {f"search.proxy.{name}": value for name, value in study.search.proxy.items()}
+    info["search.rung_images"] = study.search.rung_images
+    return info | {f"trial.{name}": value for name, value in _settings(manifest, study.trial).items()}
+
+
+def _settings(manifest: Manifest, settings: TrialSettings) -> dict[str, Any]:
+    """The settings to compare. A backbone is known by its weights, not by where they lie."""
+    named = {
+        name: value for name, value in settings.dotted().items() if name not in ("backbone.name", "backbone.weights")
+    }
+    return named | {"backbone (its weights)": manifest.backbones.get(backbone_key(settings.backbone))}
+
+
+def _described(info: DatasetInfo | None) -> str | None:
+    if info is None:
+        return None
+    return f"{info.images:,} images of {len(info.classes)} classes (content {info.fingerprint[:8]})"
+
+
+def changed_code(old: Record, new: Manifest) -> list[str]:
+    """The user's modules that differ from those that trials have run. A study of the first format recorded none."""
+    ran = set()
+    for trial in old.trials:
+        if trial.curve or trial.results:
+            ran |= {*trial.settings.own_code(), *trial.tune.get("adapt.method", ())}
+    changed = set()
+    for reference in ran & old.manifest.code.keys() & new.code.keys():
+        changed |= changed_modules(old.manifest.code[reference], new.code[reference])
+    return sorted(changed)

@@ -1,20 +1,18 @@
-"""What the record's JSON files hold. Paths in them are relative to the study's folder."""
+"""What the record holds of trials, trainings and verdicts. Paths in them are relative to the study's folder."""
 
-from typing import Any, Literal, Self
+from statistics import fmean
+from typing import Any, Literal
 
 from pydantic import BaseModel, model_validator
 
-from cdcls.data.scale import IMAGE_BY_IMAGE, Scale
-from cdcls.score import Accuracies, mean_accuracy
-from cdcls.settings import BackboneSettings, Part, TrialSettings
-from search.record.formats import FORMAT, with_cause, with_original_reader
-from search.study import Study
+from cdcls.data.episodes import Accuracies, mean_accuracy
+from cdcls.settings import Part, TrialSettings
+from search.record.migrate import with_cause
 
 # The controls that are never tuned. The first of these that a search has is its starting model.
 UNTUNED_CONTROLS = ("untrained", "export", "prototypes")
 CLUSTERING_BASELINE = "clustering baseline"  # the name of a control that is only there for its clusters
 
-StudyState = Literal["running", "interrupted", "finished", "failed"]
 TrialKind = Literal["search", "control", "confirm", "arm", "lost"]  # a lost one keeps its number from being used again
 TrialState = Literal["waiting", "running", "interrupted", "complete", "pruned", "failed", "dropped"]
 
@@ -30,12 +28,20 @@ class EpochResult(BaseModel):
     score: float | None = None  # on the rungs' subset of the selection images
 
 
+class TargetChoice(BaseModel):
+    """Features and a head that suit one target better than the trial's own, and the accuracies that they give there."""
+
+    chosen: dict[str, Any]
+    accuracies: dict[int, float]  # by shot
+
+
 class EvalResult(BaseModel):
     """An evaluation on one part of the targets."""
 
     accuracies: Accuracies
     uneven: Accuracies | None = None  # of a transductive head, with `evaluation.balance: dirichlet` instead
     chosen: dict[str, Any] = {}  # by tuning
+    by_target: dict[str, TargetChoice] = {}  # only where a target's best choice is not `chosen`
     last_cls: float | None = None  # the best score that tuning saw with the last CLS token alone
     outcomes: str | None  # an .npz file with each query's outcome; None if that has to be computed again
     time: float
@@ -47,6 +53,13 @@ class EvalResult(BaseModel):
     @property
     def uneven_score(self) -> float | None:
         return mean_accuracy(self.uneven) if self.uneven else None
+
+    def score_on(self, target: str) -> float:
+        return fmean(self.accuracies[target].values())
+
+    def best_score_on(self, target: str) -> float:
+        """With the features and head that were chosen for this target alone."""
+        return fmean(self.by_target[target].accuracies.values()) if target in self.by_target else self.score_on(target)
 
 
 class CanFail(BaseModel):
@@ -126,9 +139,10 @@ class Comparison(BaseModel):
     against: str
     target: str | None
     difference: float
-    low: float
-    high: float
-    verdict: str
+    low: float | None  # None where there is no verdict
+    high: float | None
+    verdict: str  # better, worse, no detectable difference, or no verdict
+    reason: str | None = None  # why there is no verdict
     level: float  # above 0.95 where it is corrected for the number of comparisons
     episode_ci95: float
     images_error: float
@@ -136,21 +150,56 @@ class Comparison(BaseModel):
 
     @property
     def is_open(self) -> bool:
-        return self.low <= 0 <= self.high
+        return self.verdict == "no detectable difference"
+
+
+class Accuracy(BaseModel):
+    """An accuracy on the test images, in percent, with its 95% interval."""
+
+    target: str | None = None  # None for the mean over all
+    shot: int | None = None  # the same
+    accuracy: float
+    low: float | None  # None where the images are of too few groups
+    high: float | None
+
+
+class BestModels(BaseModel):
+    """The checkpoints that the selection images chose, by their trials' numbers."""
+
+    best: int
+    rivals: dict[str, int]  # a control's name → its best checkpoint, which the best model is compared with
+    by_target: dict[str, int]
+    better_study: str | None = None  # the folder of the study that this one came from, if its best model scores higher
+
+    @property
+    def numbers(self) -> list[int]:
+        return [self.best, *self.rivals.values(), *self.by_target.values()]
+
+
+class Measurements(BaseModel):
+    """What the test images say of a verdict's groups and models. Whatever was not tested is absent."""
+
+    groups: dict[str, list[Accuracy]] = {}  # means over seeds
+    trials: dict[int, Accuracy] = {}
+    best: list[Accuracy] = []
+    by_target: dict[str, list[Accuracy]] = {}
+    against_rivals: list[Comparison] = []
 
 
 class Verdict(BaseModel):
-    """A study's result: its winner, and the comparisons on the test images, each of which has a verdict of its own.
+    """A study's result: its best settings and its best models, and then what the test images say of them.
 
-    It is saved before the test images are used, so they cannot change who won. The comparisons are added afterwards.
+    It is saved before the test images are used, so they cannot change what was chosen.
     """
 
     basis: str  # `StudyKind.verdict_key()` when it was reached: a digest of the trials and settings
     time: float
-    winner: str | None
+    winner: str | None  # the group with the best settings
     groups: dict[str, list[int]]  # name → the trials, one per seed, that are tested
     pairs: list[tuple[str, str]]
-    comparisons: list[Comparison] | None = None
+    models: BestModels | None = None  # formats 1 to 3 chose none
+    comparisons: list[Comparison] | None = None  # of the pairs
+    measurements: Measurements | None = None
 
     @property
     def overall(self) -> list[Comparison]:
@@ -160,89 +209,3 @@ class Verdict(BaseModel):
     @property
     def varies_seeds(self) -> bool:
         return any(len(seeds) > 1 for seeds in self.groups.values())
-
-
-class DatasetInfo(BaseModel):
-    """What is recorded of a source or a target."""
-
-    fingerprint: str
-    layout: str
-    images: int
-    classes: list[str]
-    groups: int | None
-    skipped_images: int
-    notes: list[str]
-    skipped_classes: list[str] = []
-    parts: dict[Part, int] = {}  # images in each
-    split: str | None = None  # digest of the test rows, if inherited images were moved out of them
-    fewest_groups: int | None = None  # in a class of the test images
-    scale: Scale = IMAGE_BY_IMAGE
-
-
-class Launch(BaseModel):
-    """One run of the command on the study's folder."""
-
-    id: str
-    started: float
-    ended: float | None = None
-    versions: dict[str, str]
-    arithmetic: int = 1
-    hardware: list[str] = []  # empty if no worker reported
-
-
-class BudgetCuts(BaseModel):
-    """What `search.budget` left no time for. It holds until the budget is changed."""
-
-    search_ended: bool = False
-    finalists: int | None = None
-    seeds: int | None = None  # for each finalist
-    no_added_seeds: bool = False
-
-
-class Manifest(BaseModel):
-    """The content of `study.json`."""
-
-    format: int = FORMAT
-    first_format: int = 1  # of the release that started it, whose shipped studies it goes on with
-    id: str
-    name: str
-    kind: str  # its `StudyKind.name`
-    state: StudyState = "running"
-    error: str | None = None
-    study: Study
-    source: DatasetInfo | None
-    targets: dict[str, DatasetInfo]
-    shared_images: int = 0  # among both the selection and the test images
-    source_in_targets: dict[Part, int] = {}  # how many images of each part are also the source's
-    inherited_images: int = 0  # that trained or chose the model, or the settings, that the study starts from
-    inherited_in_test: int = 0
-    unread_origins: list[str] = []  # those of `chosen_by` that were not found
-    as_exported: dict[str, Any] = {}  # the image size, features and head of the export that is its `model`
-    backbones: dict[str, str]  # `backbone_key` → digest
-    code: dict[str, dict[str, str]] = {}  # the user's `module:attribute` → each module that it runs → digest
-    dropped_at_evaluation: list[str] = []  # the user's methods that learn something which evaluation leaves out
-    accepted_changes: list[str] = []  # modules that changed after trials had run them
-    launches: list[Launch] = []
-    exhausted: str | None = None  # digest of the space that had nothing more to try
-    cuts: BudgetCuts = BudgetCuts()
-    verdicts: list[Verdict] = []
-    trial_count: int = 0  # so that a missing file is missed
-
-    @model_validator(mode="after")
-    def _keep_original_reader(self) -> Self:
-        self.study = with_original_reader(self.study, self.first_format)
-        return self
-
-    @property
-    def classes(self) -> int:
-        return len(self.source.classes) if self.source else 0
-
-    def backbone(self, settings: TrialSettings) -> str:
-        return self.backbones[backbone_key(settings.backbone)]
-
-    def has(self, part: Part) -> bool:
-        return any(part in info.parts for info in self.targets.values())
-
-
-def backbone_key(backbone: BackboneSettings) -> str:
-    return f"{backbone.name} {backbone.weights}" if backbone.weights else backbone.name

@@ -4,17 +4,21 @@ import json
 import os
 import time
 import uuid
+import zlib
 from collections.abc import Callable
 from pathlib import Path
-from typing import Self, TypeVar
+from typing import Any, Self, TypeVar
+from zipfile import BadZipFile
 
+import numpy as np
 from pydantic import BaseModel
 
 from cdcls.errors import InputError
-from cdcls.storage import write_text
-from search.record.entries import Cause, Manifest, Training, Trial, TrialState
-from search.record.formats import FORMAT
+from cdcls.storage import atomic_write, refuse_address, write_text
+from search.record.entries import Cause, Training, Trial, TrialState
 from search.record.lock import confirm_lease, has_driver
+from search.record.manifest import Manifest
+from search.record.migrate import FORMAT, migrated
 
 Entry = TypeVar("Entry", bound=BaseModel)
 
@@ -31,6 +35,7 @@ def is_writable(folder: Path, *inside: str) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
+    refuse_address(folder)
     if not is_study(folder):
         raise InputError(f"{folder} is not a study's folder: it has no study.json. Give the --out of a search.")
     return _read(folder / "study.json", Manifest, "Restore it from a copy.")
@@ -189,11 +194,31 @@ def _read(path: Path, kind: type[Entry], remedy: str = HOW_TO_REPAIR) -> Entry:
         content = json.loads(path.read_bytes())
         if kind is Manifest and content["format"] > FORMAT:
             raise InputError(f"{path} has format {content['format']}, from a newer cdcls. Upgrade cdcls.")
-        return kind.model_validate(content)
+        return kind.model_validate(migrated(content) if kind is Manifest else content)
     except InputError:
         raise
     except FileNotFoundError:
         raise InputError(f"{path} is missing. {remedy}") from None
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         reason = str(error).partition("\n")[0]
         raise InputError(f"{path} is damaged, or not written by cdcls ({reason}). {remedy}") from None
+
+
+# The record's array files: each target's split, and each query's outcome.
+
+
+def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
+    with atomic_write(path) as draft, draft.open("wb") as file:
+        np.savez_compressed(file, **arrays)
+
+
+def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    try:
+        with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
+            return dict(arrays)
+    except (FileNotFoundError, EOFError, ValueError, BadZipFile, zlib.error):
+        raise InputError(f"{path} is missing or damaged. {HOW_TO_REPAIR}") from None
+
+
+def outcome_key(targets: Any, target: str, shot: int) -> str:
+    return f"target{sorted(targets).index(target)}_shot{shot}"

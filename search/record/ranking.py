@@ -2,7 +2,7 @@
 
 from statistics import fmean
 
-from cdcls.digests import digest
+from cdcls.storage import digest
 from search.record.entries import CLUSTERING_BASELINE, Trial, Verdict
 from search.record.folder import Record
 
@@ -53,18 +53,12 @@ def space_digest(record: Record) -> str:
 
 
 def trials_in(record: Record, verdict: Verdict) -> list[Trial]:
-    return [record.trials[number] for numbers in verdict.groups.values() for number in numbers]
+    """The trials that a verdict has tested."""
+    numbers = [number for group in verdict.groups.values() for number in group]
+    numbers += verdict.models.numbers if verdict.models else []
+    return [record.trials[number] for number in dict.fromkeys(numbers)]
 
 
 def original(record: Record, trial: Trial) -> Trial:
     """The trial that a seed confirms, or else the trial itself."""
     return trial if trial.of is None else record.trials[trial.of]
-
-
-def tested_trials(record: Record, numbers: list[int]) -> list[Trial]:
-    return [record.trials[number] for number in numbers if "test" in record.trials[number].results]
-
-
-def test_score(record: Record, numbers: list[int]) -> float | None:
-    tested = tested_trials(record, numbers)
-    return fmean(trial.results["test"].score for trial in tested) if tested else None

@@ -3,7 +3,6 @@
 import logging
 import sys
 import time
-from collections.abc import Callable
 from typing import Self
 
 from rich.console import Console, Group
@@ -12,11 +11,11 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from cdcls.cli.console import printable
-from search.kinds import kind_of
-from search.record import Record, Trial, ranking
-from search.schedule.budget import CLOSING_SECONDS, time_used
-from search.schedule.pace import Pace
-from search.wording.labels import duration_text, params_text, score_text
+from search.labels import duration_text, params_text, score_text
+from search.record import Trial, ranking
+from search.schedule.budget import CLOSING_SECONDS
+from search.schedule.coordinator import Coordinator
+from search.schedule.forecast import ENOUGH_SEARCHED, ObservedPrices, duration, remaining_jobs, training_job
 
 log = logging.getLogger(__name__)
 
@@ -25,12 +24,11 @@ _QUIET_SECONDS = 60  # off a terminal, an epoch is worth a line only after so lo
 
 
 class Progress:
-    def __init__(self, record: Record, workers: Callable[[], int]) -> None:
-        self.record, self.started, self.spoke = record, time.monotonic(), time.monotonic()
-        self.kind = kind_of(record)
-        self.workers = workers
+    def __init__(self, coordinator: Coordinator) -> None:
+        self.coordinator, self.record, self.kind = coordinator, coordinator.record, coordinator.kind
+        self.started = self.spoke = time.monotonic()
         self.estimate: tuple[float | None, float] = None, 0.0  # the seconds left, and when that was estimated
-        self.announced = {trial.number for trial in record.trials if not trial.unfinished}
+        self.announced = {trial.number for trial in self.record.trials if not trial.unfinished}
         on_terminal = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
         console = Console(stderr=True)
         self.live = (
@@ -67,22 +65,27 @@ class Progress:
 
     def _estimate_time_left(self) -> float | None:
         """The seconds left. None until a tenth of the work is done, and until it is clear how much is pruned."""
-        manifest, pace = self.record.manifest, Pace(self.record, self.workers())
-        if not pace.is_known:
+        record, budget, workers = self.record, self.coordinator.budget, self.coordinator.workers
+        prices = ObservedPrices(record)
+        if not prices.are_known:
             return None
-        left = pace.time_left() + CLOSING_SECONDS
-        budget = manifest.study.search.budget
-        if budget and left > budget - time_used(manifest):
-            return max(CLOSING_SECONDS, budget - time_used(manifest))
-        done = sum(trial.seconds for trial in self.record.trials) / pace.workers
-        return left if done >= 0.1 * (done + left) and pace.is_sure_of(left) else None
+        jobs = remaining_jobs(record)
+        left = duration(jobs, prices, workers)
+        if budget and left > budget.left():
+            return max(0, budget.left()) + CLOSING_SECONDS
+        done = sum(trial.seconds for trial in record.trials) / workers
+        ended = sum(not trial.unfinished for trial in ranking.trials_of_kind(record, "search"))
+        suggestions = [job for job in jobs if job.is_suggestion and ended < ENOUGH_SEARCHED]
+        if_unpruned = sum(job.count * prices(training_job(self.kind, job.trial)) - prices(job) for job in suggestions)
+        is_sure = done >= 0.1 * (done + left) and if_unpruned / workers <= 0.4 * left
+        return left + CLOSING_SECONDS if is_sure else None
 
     def _time_left(self) -> float | None:
         left, when = self.estimate
         return None if left is None else max(1, left - (time.monotonic() - when))
 
     def _standing(self) -> str:
-        record, best = self.record, kind_of(self.record).best_trial()
+        record, best = self.record, self.kind.best_trial()
         searched = ranking.trials_of_kind(record, self.kind.trial_kind)
         total = self.kind.expected_trials()
         parts = [f"{sum(not trial.unfinished for trial in searched)}/{total} trials"]

@@ -1,4 +1,4 @@
-"""The figures of how a search went. No scale in them holds scores of different epochs."""
+"""The figures of a search. No scale in them holds scores of different epochs."""
 
 import math
 from collections import defaultdict
@@ -6,9 +6,11 @@ from itertools import accumulate
 from typing import Any
 
 import numpy as np
+from matplotlib.ticker import LogLocator
 
-from cdcls.errors import counted
+from cdcls.errors import counted, first_few
 from cdcls.plotting import BLUE, GREY
+from search.labels import setting_text, settings_text, value_text
 from search.record import Record, Trial, ranking
 from search.report.charts import (
     BLACK,
@@ -20,13 +22,15 @@ from search.report.charts import (
     Series,
     clipped,
     labelled_scale,
+    round_ticks,
     shades,
     trial_group,
 )
+from search.results.explanations import ScorePair, agreement, proxy_pairs, rung_pairs
 from search.study import Axis, Range
-from search.study.space import contains
-from search.wording.early_scores import ScorePair, agreement, proxy_pairs, rung_pairs
-from search.wording.labels import setting_text, settings_text, value_text
+from search.study.space import contains, every_value, size
+
+# The figures of how a search went. No scale in them holds scores of different epochs.
 
 _SHADES = 5  # of final scores
 
@@ -150,3 +154,138 @@ def compute_plot(record: Record) -> Plot:
     score = f"proxy {SCORE}" if record.manifest.study.search.proxy else SCORE
     chart = Chart(Scale("minutes of work, summed over trials and controls"), Scale(score), series, width=6.4)
     return Plot(title, "The best of many noisy scores rises even when no trial is better.", [chart])
+
+
+# A search's final scores against each searched setting. They show where it looked, and measure no effect.
+
+_FEW_VALUES = 12  # an axis with no more is described value by value
+
+Valued = list[tuple[Trial, Any]]  # trials, each with its value on one axis
+
+
+def axis_plot(record: Record) -> Plot:
+    study, searched = record.manifest.study, ranking.trials_of_kind(record, "search")
+    charts = [chart for name in study.space if ranking.ranked(searched) and (chart := _axis_chart(record, name))]
+    pruned = any(trial.state == "pruned" for trial in searched)
+    _share_y_scale(charts, f"proxy {SCORE}" if study.search.proxy else f"final {SCORE}", with_pruned=pruned)
+
+    note = (
+        "A dot is a trial in which the setting has an effect. The search ran one seed, and its trials differ in their "
+        "other settings too, so a trend here may be luck. To measure the axes, run `cdcls ablate --axes --from` on "
+        "this study."
+    )
+    if study.search.proxy:
+        note += " These trials ran under the proxy, and a setting may have another effect at full size."
+    if pruned:
+        note += " Pruned trials have no final score, so their crosses show only which value they tried."
+    return Plot("Where the search looked", note, charts)
+
+
+def _axis_values(record: Record, name: str, trials: list[Trial]) -> list[Any]:
+    """Each trial's value on an axis, or None where it had no effect."""
+    # Before the first launch with this axis, the setting was fixed, and is not among the `params`.
+    first = next((trial.created for trial in record.trials if name in trial.params), 0)
+    since = max((launch.started for launch in record.manifest.launches if launch.started <= first), default=0)
+    return [(trial.params if trial.created >= since else trial.settings.dotted()).get(name) for trial in trials]
+
+
+def _distinct(axis: Axis, values: list[Any]) -> list[Any]:
+    """In the axis's order, and then any that it no longer has."""
+    tried = list({repr(value): value for value in values if value is not None}.values())
+    if isinstance(axis, Range):
+        return sorted(value for value in tried if isinstance(value, int | float))
+    return sorted(tried, key=lambda value: axis.index(value) if value in axis else len(axis))
+
+
+def _axis_chart(record: Record, name: str) -> Chart | None:
+    axis = record.manifest.study.space[name]
+    searched = [trial for trial in ranking.trials_of_kind(record, "search") if trial.state in ("complete", "pruned")]
+    values = _axis_values(record, name, searched)
+    if not (tried := _distinct(axis, values)):
+        return None
+    valued = [(trial, value) for trial, value in zip(searched, values, strict=True) if value in tried]
+    finished = [(trial, value) for trial, value in valued if trial.state == "complete"]
+    pruned = [(trial, value) for trial, value in valued if trial.state == "pruned"]
+
+    def place(value: Any) -> float:
+        if not isinstance(axis, Range):
+            return tried.index(value)
+        return math.log10(value) if axis.log and min(tried) > 0 else value
+
+    def across(trial: Trial, value: Any) -> float:
+        """Trials with the same one of a few values stand a little apart, so that each can be pointed at."""
+        if isinstance(axis, Range) and not (isinstance(axis.low, int) and size({name: axis}) <= _FEW_VALUES):
+            return place(value)
+        return place(value) + (0 if isinstance(axis, Range) and axis.log else 0.3 * (_scatter(trial) - 0.5))
+
+    dots = [Points([across(trial, value)], [trial.results["select"].score], trial.number) for trial, value in finished]
+    crosses = [Points([across(trial, value)], [0], trial.number) for trial, value in pruned]
+    series = [Series("crosses", GREY, crosses, weight=0.9), Series("dots", BLACK, dots, opacity=0.55)]
+    caption = " ".join(filter(None, [_untried(name, axis, tried), _unseen(name, axis, tried, finished)]))
+    return Chart(_x_scale(name, axis, tried), Scale(), series, caption=caption, width=4.2, height=2.7)
+
+
+def _scatter(trial: Trial) -> float:
+    """A number from 0 to 1 that is always the same for a trial, and far from that of the next."""
+    return trial.number * 0.618034 % 1
+
+
+def _untried(name: str, axis: Axis, tried: list[Any]) -> str:
+    """A sentence on the values that no trial had."""
+    if not isinstance(axis, Range) or size({name: axis}) <= _FEW_VALUES:
+        untried = [value_text(value) for value in every_value(axis) if value not in tried]
+        return f"Never tried: {first_few(untried)}." if untried else ""
+    ends = [f"below {value_text(tried[0])}"] if axis.position(tried[0]) > 0.1 else []
+    ends += [f"above {value_text(tried[-1])}"] if axis.position(tried[-1]) < 0.9 else []
+    return f"Never tried: values {' or '.join(ends)}." if ends else ""
+
+
+def _unseen(name: str, axis: Axis, tried: list[Any], finished: Valued) -> str:
+    """A sentence on the values that only pruned trials had."""
+    seen = _distinct(axis, [value for _, value in finished])
+    if not seen or len(seen) == len(tried):
+        return ""
+    if not isinstance(axis, Range) or size({name: axis}) <= _FEW_VALUES:
+        unseen = first_few(value_text(value) for value in tried if value not in seen)
+        return f"No trial with {unseen} finished, so the figure cannot tell how that would end."
+    spans = [axis.position(values[-1]) - axis.position(values[0]) for values in (seen, tried)]
+    if spans[0] < 0.8 * spans[1]:
+        return f"No trial outside {value_text(seen[0])} to {value_text(seen[-1])} finished."
+    return ""
+
+
+def _x_scale(name: str, axis: Axis, tried: list[Any]) -> Scale:
+    title = clipped(name, 40)
+    if not isinstance(axis, Range):
+        scale = labelled_scale(title, range(len(tried)), [value_text(value) for value in tried], 3.4)
+        scale.limits = -0.5, len(tried) - 0.5
+        return scale
+    low, high = min(axis.low, tried[0]), max(axis.high, tried[-1])
+    if axis.log and low > 0:
+        locator = LogLocator(subs=(1, 2, 5)) if high / low < 30 else LogLocator(numticks=5)
+        values = [value for value in locator.tick_values(low, high) if 0.999 * low <= value <= 1.001 * high]
+        ticks = [(math.log10(value), f"{value:g}") for value in (values if len(values) > 1 else (low, high))]
+        low, high = math.log10(low), math.log10(high)
+        margin = 0.05 * (high - low)
+    else:
+        ticks = round_ticks(low, high, whole=isinstance(axis.low, int))
+        margin = max(0.05 * (high - low), 0.3 if isinstance(axis.low, int) else 0)
+    return Scale(title, ticks, (low - (margin or 1), high + (margin or 1)))
+
+
+def _share_y_scale(charts: list[Chart], title: str, *, with_pruned: bool) -> None:
+    """Give the charts one scale of scores, and set the pruned trials in a strip of their own below it."""
+    series = [each for chart in charts for each in chart.series]
+    scores = [y for each in series if each.mark != "crosses" for points in each.points for y in points.y] or [0, 100]
+    margin = max(0.08 * (max(scores) - min(scores)), 0.1)
+    low, high = min(scores) - margin, max(scores) + margin
+    scale, strip = Scale(title, round_ticks(low, high), (low, high)), 0.16 * (high - low)
+    if with_pruned:
+        scale = Scale(title, [(low - strip / 2, "pruned"), *round_ticks(low, high)], (low - strip, high))
+    for chart in charts:
+        chart.y = scale
+        crosses = [points for each in chart.series if each.mark == "crosses" for points in each.points]
+        for index, points in enumerate(crosses):
+            points.y = [low - strip * (0.3, 0.5, 0.7)[index % 3]]
+        if with_pruned and chart.x.limits:
+            chart.series.insert(0, Series("dashes", GREY, [Points(list(chart.x.limits), [low, low])], weight=0.6))

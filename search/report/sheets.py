@@ -11,16 +11,19 @@ _NUMBER = re.compile(r"([-+]?[\d.]+)(?:e([-+]\d+))?")
 
 
 def as_csv(table: Table) -> str:
-    """The margins get columns of their own, after the others, so that every cell is one number."""
-    columns = sorted({column for _, column in table.margins})
-    header = table.header + [f"{table.header[column]} ±" for column in columns]
-    rows = [row + [table.margins.get((place, i), "") for i in columns] for place, row in enumerate(table.rows)]
+    """The intervals get columns of their own, after the others, so that every cell is one number."""
+    columns = sorted({column for _, column in table.intervals})
+    header = table.header + [f"{table.header[column]} {end}" for column in columns for end in ("low", "high")]
+    rows = [
+        row + [end for column in columns for end in table.intervals.get((place, column), ("", ""))]
+        for place, row in enumerate(table.rows)
+    ]
     return "\ufeff" + csv_table(header, rows)  # with a byte-order mark, Excel reads it as UTF-8
 
 
 def as_markdown(table: Table) -> str:
     rule = ["---:" if numeric else "---" for numeric in _numeric(table)]
-    body = _cells(table, lambda cell: markdown_text(with_minus(cell)), "**{}**", " ± {}")
+    body = _cells(table, lambda cell: markdown_text(with_minus(cell)), "**{}**", " ({} to {})")
     return "".join(f"| {' | '.join(line)} |\n" for line in [[*map(markdown_text, table.header)], rule, *body])
 
 
@@ -36,7 +39,8 @@ def as_latex(table: Table) -> str:
         lines += [" & ".join(cells) + r" \\", rules]
     lines += [" & ".join(map(latex_text, under_spans(table))) + r" \\", r"\midrule"]
     lines += [
-        " & ".join(row) + r" \\" for row in _cells(table, _latex_cell, r"\textbf{{\boldmath {}}}", r"\,$\pm$\,{}")
+        " & ".join(row) + r" \\"
+        for row in _cells(table, _latex_cell, r"\textbf{{\boldmath {}}}", r" {{\scriptsize({}--{})}}")
     ]
     return "\n".join(
         [
@@ -68,14 +72,14 @@ def under_spans(table: Table) -> list[str]:
     return [title.removeprefix(table.over.get(column, "")).strip() for column, title in enumerate(table.header)]
 
 
-def _cells(table: Table, text_of: Callable[[str], str], bold: str, margin: str) -> list[list[str]]:
-    """The body in one format. `bold` and `margin` are that format's templates."""
+def _cells(table: Table, text_of: Callable[[str], str], bold: str, interval: str) -> list[list[str]]:
+    """The body in one format. `bold` and `interval` are that format's templates."""
     body = [[text_of(cell) for cell in row] for row in table.rows]
     for row, column in table.best:
         if body[row][column]:
             body[row][column] = bold.format(body[row][column])
-    for (row, column), half_width in table.margins.items():
-        body[row][column] += margin.format(half_width)
+    for (row, column), ends in table.intervals.items():
+        body[row][column] += interval.format(*ends)
     return body
 
 

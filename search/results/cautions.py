@@ -1,26 +1,27 @@
 """Cautions: what limits a study's answer, or may have flattered it."""
 
-from collections import Counter
+import os
 from collections.abc import Iterator
 
-from cdcls.data.published_counts import seen_in_pretraining
+from cdcls.data.public_sets import seen_in_pretraining
 from cdcls.errors import counted, first_few
 from search.kinds import kind_of
+from search.labels import duration_text, value_text
 from search.record import Manifest, Record, ranking
+from search.results.explanations import early_score_cautions
 from search.study import Range
 from search.study.space import contains, size
-from search.wording.labels import value_text
 
 
 def cautions(record: Record) -> list[str]:
     return [
         *_trial_cautions(record),
-        *_seed_cautions(record),
         *_budget_cautions(record.manifest),
         *_code_cautions(record),
         *dropped_parameter_cautions(record.manifest),
         *used_image_cautions(record.manifest),
-        *_data_cautions(record),
+        *data_cautions(record.manifest),
+        *_test_cautions(record),
         *_space_cautions(record),
     ]
 
@@ -50,26 +51,21 @@ def _trial_cautions(record: Record) -> Iterator[str]:
             )
 
 
-def _seed_cautions(record: Record) -> Iterator[str]:
-    verdict = kind_of(record).current_verdict()
-    if record.manifest.source and verdict and verdict.comparisons and not verdict.varies_seeds:
-        yield (
-            "Seeds were not varied, so the intervals leave out how much a score changes from one training to the "
-            "next. In an ablation, set `seeds: 3`. In a search, set `confirm.seeds: 3`, and `confirm.finalists` to 1 "
-            "or more."
-        )
-
-
 def _budget_cautions(manifest: Manifest) -> Iterator[str]:
     cuts, asked, limits = manifest.cuts, manifest.study.confirm, []
     if cuts.finalists and cuts.finalists < asked.finalists:
         limits.append(f"only {counted(cuts.finalists, 'finalist')} of {asked.finalists}")
     if cuts.seeds and cuts.seeds < asked.seeds:
         limits.append(f"only {counted(cuts.seeds, 'seed')} of {asked.seeds} for a finalist")
-    if cuts.no_added_seeds:
+    if cuts.out_of_time:
+        limits.append("only some of its trainings")
+    elif cuts.no_added_seeds:
         limits.append("no more seeds for an undecided comparison")
     if limits:
         yield f"The budget left time for {', and '.join(limits)}. Raise search.budget to go on."
+    budget, taken = manifest.study.search.budget, sum(launch.seconds for launch in manifest.launches)
+    if budget and taken > 1.1 * budget:
+        yield f"The study has taken {duration_text(taken)}, which is more than its budget of {duration_text(budget)}."
 
 
 def _code_cautions(record: Record) -> Iterator[str]:
@@ -94,69 +90,28 @@ def dropped_parameter_cautions(manifest: Manifest) -> Iterator[str]:
         )
 
 
-def used_image_cautions(manifest: Manifest) -> Iterator[str]:
-    """Cautions on images that a model has met before it is scored on them."""
-    for part, count in manifest.source_in_targets.items():
-        if count:
-            images = counted(count, "test image" if part == "test" else "selection image")
-            yield (
-                f"The source holds {images} of the targets, which flatters every trained model. Leave them out of the "
-                "source with `exclude`, and run the study with a new --out."
-            )
-    if manifest.inherited_in_test:
-        images = counted(manifest.inherited_in_test, "test image")
-        yield (
-            f"{images} trained or chose the model that this study starts from, "
-            "which flatters it. Test on images that are new to it."
-        )
-    for name in manifest.unread_origins:
-        yield (
-            f"chosen_by: {name} was not found, so the images that chose these settings may be among the test images. "
-            "Correct that path, and run the study with a new --out."
-        )
-
-
-def _data_cautions(record: Record) -> Iterator[str]:
+def _test_cautions(record: Record) -> Iterator[str]:
     manifest = record.manifest
-    if both := [name for name, target in manifest.study.targets.items() if target.role == "both"]:
-        yield (
-            f"With `role: both`, the selection images of {first_few(both)} are also the test images, which flatters "
-            "the winner. For a fair test, set `role: split`, and run the study with a new --out."
-        )
-    elif manifest.shared_images:
-        yield (
-            f"The selection and test images have {counted(manifest.shared_images, 'image')} in common, which flatters "
-            "the winner. Remove the files that are in more than one target, and run the study with a new --out."
-        )
-    yield from kind_of(record).cautions()
+    if kind_of(record).trial_kind == "search":
+        yield from early_score_cautions(record)
+        if not manifest.has("test"):
+            yield (
+                "No target has test images, so the best model is scored only on the images that chose it, which "
+                "flatters it. Give a target `role: split` or `role: test`, and run the study with a new --out."
+            )
     if len(manifest.verdicts) > 1 and manifest.has("test"):
         uses = len(manifest.verdicts)
         yield (
             f"The study was extended, so its test images have given {uses} verdicts. Each further one makes a lucky "
-            "result more likely. Check the final winner on new images with `cdcls evaluate`."
+            "result more likely. Check the final model on new images with `cdcls evaluate`."
         )
-    for name, info in manifest.targets.items():
-        yield from (f"{name}: {caution}" for caution in seen_in_pretraining(info.classes))
-        if info.fewest_groups is not None and info.fewest_groups < 6:
-            groups = counted(info.fewest_groups, "group")
-            yield (
-                f"{name} has a class with only {groups} among its test images. With fewer than six, the intervals are "
-                "too narrow. Add images of other groups, or do not trust a narrow lead."
-            )
-    for name, described in [("source", manifest.source), *manifest.targets.items()]:
-        if described and (described.skipped_images or described.skipped_classes):
-            classes = counted(len(described.skipped_classes), "class")
-            yield (
-                f"{name}: left out {counted(described.skipped_images, 'image')} as unusable and {classes} as too "
-                "small, so the results do not cover them. Run `cdcls data check` on that dataset to see which."
-            )
 
 
 def _space_cautions(record: Record) -> Iterator[str]:
-    best, searched = kind_of(record).best_trial(), ranking.trials_of_kind(record, "search")
-    if best is None or record.manifest.state != "finished":
+    seeds, searched = kind_of(record).best_seeds(), ranking.trials_of_kind(record, "search")
+    if not seeds or not record.manifest.study.space or record.manifest.state != "finished":
         return
-    winner, study = ranking.original(record, best), record.manifest.study
+    winner, study = ranking.original(record, seeds[0]), record.manifest.study
     exhausted, points = record.manifest.exhausted == ranking.space_digest(record), size(study.space)
     if study.search.sampler == "grid" and not exhausted and len(searched) < points:
         yield (
@@ -182,10 +137,44 @@ def _space_cautions(record: Record) -> Iterator[str]:
                     "or add values to search.first."
                 )
         elif isinstance(axis, list):
-            tried = Counter(map(value_text, values))
-            untried = [text for text in map(value_text, axis) if not tried[text]]
+            tried = set(map(value_text, values))
+            untried = [text for text in map(value_text, axis) if text not in tried]
             if not exhausted and 3 * len(untried) >= len(axis):
                 yield (
                     f"{name} was hardly explored: no trial has {first_few(untried)}. Raise search.trials, or add "
                     "these values to search.first."
                 )
+
+
+# Cautions on a study's images.
+
+
+def used_image_cautions(manifest: Manifest) -> Iterator[str]:
+    """Where a model may have met its test images."""
+    if manifest.met_in_test:
+        yield (
+            f"This study is from an earlier release, which let {counted(manifest.met_in_test, 'test image')} train or "
+            "choose its models. That flatters them. For a fair test, run it with a new --out."
+        )
+    for name in manifest.unread_origins:
+        yield (
+            f"chosen_by: {os.path.basename(name)} was not found, so the images that chose these settings may be among "
+            "the test images. Correct that path, and run the study with a new --out."
+        )
+
+
+def data_cautions(manifest: Manifest) -> Iterator[str]:
+    if both := [name for name, target in manifest.study.targets.items() if target.role == "both"]:
+        yield (
+            f"With `role: both`, the selection images of {first_few(both)} are also the test images, which flatters "
+            "the winner. For a fair test, set `role: split`, and run the study with a new --out."
+        )
+    for name, info in manifest.targets.items():
+        yield from (f"{name}: {caution}" for caution in seen_in_pretraining(info.classes))
+    for name, described in [("source", manifest.source), *manifest.targets.items()]:
+        if described and (described.skipped_images or described.skipped_classes):
+            classes = counted(len(described.skipped_classes), "class")
+            yield (
+                f"{name}: left out {counted(described.skipped_images, 'image')} as unusable and {classes} as too "
+                "small, so the results do not cover them. Run `cdcls data check` on that dataset to see which."
+            )

@@ -38,6 +38,12 @@ def local_resources() -> ResourceBundle:
     return ResourceBundle(cores, gpus)
 
 
+def local_threads() -> float:
+    """How many threads a training in this process uses: every core, or fewer under OMP_NUM_THREADS."""
+    cores, asked = local_resources().cpus, os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, int(asked) or cores) if asked.isdecimal() else cores
+
+
 @contextmanager
 def local_ray(size: ResourceBundle) -> Iterator[None]:
     # Read when Ray is imported. It binds every service to loopback, and so would prevent joining a cluster.

@@ -1,32 +1,37 @@
 """Carrying out one job. A worker keeps its data and backbones between jobs."""
 
 import gc
+import re
 import socket
 import time
-from collections.abc import Generator, Iterator
+import traceback
+from collections.abc import Generator, Iterator, Set
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
+import numpy as np
 import psutil
 import torch
+from torch import Tensor
 
 from cdcls import hardware
-from cdcls.data import Dataset, DataSpec, evaluation_pixels, open_dataset
-from cdcls.digests import digest
-from cdcls.effective_settings import token_key_fields
-from cdcls.errors import InputError
-from cdcls.fewshot import Evaluator, Pool, split_target, uneven_evaluation
-from cdcls.fewshot.tuning import scored_combinations
-from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation
+from cdcls.data import evaluation_pixels
+from cdcls.errors import InputError, WrongReturnError, is_full_disk
+from cdcls.fewshot import Evaluator, Pool, uneven_evaluation
+from cdcls.fewshot.evaluation import scored_combinations
+from cdcls.keys import token_key_fields
+from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation, write_tensors
+from cdcls.model.tensors import host_copies
 from cdcls.plugins import changed_modules, code_digests, import_named, use_imports
 from cdcls.settings import Part, TrialSettings
+from cdcls.storage import digest
 from cdcls.training import Source, Trainer, restore_model
-from search.record import DatasetInfo, EvalResult, read_manifest
-from search.record.arrays import outcome_key, write_arrays
-from search.record.folder import backbone_path
-from search.record.images import read_used_images
-from search.runner.checkpoints import Checkpoints
-from search.runner.failures import failure_report, gpu_fault
-from search.schedule.jobs import AnyReport, EpochScored, Evaluated, Job
+from search.record import EpochResult, EvalResult, read_manifest
+from search.record.datasets import stored_data
+from search.record.entries import TargetChoice
+from search.record.folder import backbone_path, outcome_key, write_arrays
+from search.schedule.jobs import AnyReport, EpochScored, Evaluated, Failed, Job, Trained
+from search.schedule.verdict import target_choice_key
 
 
 class Worker:
@@ -41,17 +46,9 @@ class Worker:
                 "shares."
             )
         use_imports(study.imports)
-        self.source = study.source and manifest.source and same_dataset(study.source, manifest.source, as_source=True)
-        any_moved = any(info.split for info in manifest.targets.values())
-        used = read_used_images(folder, manifest).inherited if any_moved else set()
-        self.targets = {
-            name: split_target(same_dataset(spec, manifest.targets[name]), spec.role, study.evaluation, used)
-            for name, spec in study.targets.items()
-        }
-        per_class = max(study.search.rung_images, study.evaluation.images_per_class)
-        thinned = not study.evaluation.disjoint_groups  # a subset might not have enough groups
+        self.source, self.targets = stored_data(folder, manifest)
         self.rung_pools = {
-            name: pool.thinned(per_class, study.evaluation.seed) if thinned else pool
+            name: pool.for_rungs(study.search.rung_images, study.evaluation)
             for name, pool in self.pools("select").items()
         }
         self._backbone: tuple[str, Backbone] | None = None
@@ -164,26 +161,25 @@ class Worker:
     def _evaluate(self, evaluator: Evaluator, pools: dict[str, Pool], job: Job) -> Evaluated:
         before, evaluation = evaluator.images, self.manifest.study.evaluation
         ranked = scored_combinations(evaluator, pools, evaluation, job.settings, job.tune)
-        best = ranked[0]
-        file = f"{job.attempt}/outcomes-{job.part}.npz"
-        arrays = {
-            outcome_key(self.targets, name, shot): outcomes
-            for name, shots in best.outcomes.items()
-            for shot, outcomes in shots.items()
-        }
-        write_arrays(self.folder / file, arrays)
+        best, file = ranked[0], f"{job.attempt}/outcomes-{job.part}.npz"
         result = EvalResult(accuracies=best.accuracies, chosen=best.chosen, outcomes=file, time=time.time())
+        arrays: dict[str, np.ndarray] = {}
+        for name, pool in pools.items():
+            if name in job.by_target:
+                grid = {setting: [value] for setting, value in job.by_target[name].items()}
+                (own,) = scored_combinations(evaluator, {name: pool}, evaluation, job.settings, grid)
+            else:
+                own = max(ranked, key=lambda each: each.score_on(name))
+            keys = {shot: outcome_key(self.manifest.targets, name, shot) for shot in evaluation.shots}
+            arrays |= {key: best.outcomes[name][shot] for shot, key in keys.items()}
+            if own is not best:
+                result.by_target[name] = TargetChoice(chosen=own.chosen, accuracies=own.accuracies[name])
+                arrays |= {target_choice_key(key): own.outcomes[name][shot] for shot, key in keys.items()}
+        write_arrays(self.folder / file, arrays)
         result.last_cls = next((each.score for each in ranked if not each.settings.features.beyond_last_cls()), None)
         if twin := uneven_evaluation(evaluation, best.settings.adapt):
             result.uneven = scored_combinations(evaluator, pools, twin, best.settings, {})[0].accuracies
         return Evaluated(result=result, images=evaluator.images - before)
-
-
-def same_dataset(spec: DataSpec, info: DatasetInfo, *, as_source: bool = False) -> Dataset:
-    dataset = open_dataset(spec, as_source=as_source)
-    if dataset.fingerprint != info.fingerprint:
-        raise InputError(f"{spec.path} has other images than the study started with. Give every node the same data.")
-    return dataset
 
 
 def _evaluator(model: ClsViT, settings: TrialSettings) -> Evaluator:
@@ -206,3 +202,81 @@ def check_code(reference: str, digests: dict[str, str]) -> None:
             f"The code of {reference} on this node differs from the code that this command started with. Undo the "
             "change, or give every node the same files."
         )
+
+
+# Writing an epoch's checkpoint while the next epoch runs.
+
+LARGE = 2**24  # bytes; a smaller checkpoint is written too soon to be worth a late report
+
+
+class Checkpoints:
+    """Writes checkpoints on a thread. An epoch is reported only once its files are whole."""
+
+    def __init__(self, folder: Path, attempt: str) -> None:
+        self.folder, self.attempt = folder, attempt
+        self._thread = ThreadPoolExecutor(1)
+        self._writing: Future[Trained] | None = None
+
+    def start(self, trainer: Trainer, *, with_optimizer: bool) -> Path:
+        """Begin to write the trainer's state, and return where the weights will be."""
+        weights = f"{self.attempt}/weights-{trainer.epoch}.safetensors"
+        files, optimizer = {weights: host_copies(trainer.state())}, None
+        if with_optimizer:
+            optimizer = f"{self.attempt}/optimizer-{trainer.epoch}.safetensors"
+            files[optimizer] = host_copies(trainer.optimizer_state())
+        point = EpochResult(losses=trainer.epoch_losses, time=time.time())
+        report = Trained(
+            epoch=trainer.epoch, point=point, weights=weights, optimizer=optimizer, images=trainer.epoch_images
+        )
+        self._writing = self._thread.submit(self._write, files, report)
+        if sum(tensor.nbytes for tensor in files[weights].values()) < LARGE:
+            wait([self._writing])
+        return self.folder / weights
+
+    def finished(self) -> Iterator[Trained]:
+        """The last epoch's report, if it has not been given yet and its files are written."""
+        if self._writing and self._writing.done():
+            yield from self.finish()
+
+    def finish(self) -> Iterator[Trained]:
+        """Wait for the files, and give the last epoch's report if it has not been given yet."""
+        writing, self._writing = self._writing, None
+        if writing:
+            yield writing.result()
+
+    def _write(self, files: dict[str, dict[str, Tensor]], report: Trained) -> Trained:
+        for name, tensors in files.items():
+            write_tensors(self.folder / name, tensors)
+        return report
+
+
+# Telling a trial's errors, which fail that trial, from a machine's, after which it is retried elsewhere.
+
+_OF_THE_GPU = re.compile(r"CUDA (driver )?error|\bECC\b|CUBLAS_STATUS|CUDNN_STATUS|HIP error")
+
+
+def failure_report(error: BaseException, own_modules: Set[str], *, in_training: bool) -> Failed:
+    """The trial's report. For a fault of the machine, this raises an `OSError` or an `InputError` instead."""
+    if isinstance(error, FloatingPointError):
+        return Failed(reason=str(error), cause="diverged", in_training=in_training)
+    if isinstance(error, WrongReturnError):
+        return Failed(reason=str(error), in_training=in_training)
+    last = traceback.extract_tb(error.__traceback__)[-1]
+    reason = f"{type(error).__name__}: {str(error)[:500]} ({Path(last.filename).name}, line {last.lineno})"
+    if hardware.is_out_of_memory(error):
+        return Failed(reason=reason, in_training=in_training, out_of_memory=True)
+
+    # A device-side assertion is a bug in the trial, such as an index out of range.
+    if _OF_THE_GPU.search(str(error)) and "device-side assert" not in str(error):
+        raise gpu_fault(error)
+    modules = {frame.f_globals.get("__name__") for frame, _ in traceback.walk_tb(error.__traceback__)}
+    if is_full_disk(error) or (isinstance(error, OSError | InputError) and not modules & own_modules):
+        raise error
+    return Failed(reason=reason, in_training=in_training)
+
+
+def gpu_fault(error: BaseException) -> OSError:
+    first_line = str(error).partition("\n")[0]
+    return OSError(
+        f"The GPU failed ({first_line}). Nothing finished is lost. If it fails again, check it with nvidia-smi"
+    )

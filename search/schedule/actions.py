@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from cdcls.settings import Part
-from search.design.requests import TrialRequest, missing
 from search.kinds import kind_of
+from search.kinds.requests import TrialRequest, missing
 from search.record import Record, Trial, Verdict, ranking
 from search.record.entries import Cause
-from search.schedule.seeds import next_seeds
+from search.schedule.verdict import next_seeds
 
 FAILURES_TO_GIVE_UP = 5  # in a row
 MOST_WAITING = 16  # suggestions that may wait for clusters; the sampler learns nothing from them meanwhile
@@ -55,6 +55,18 @@ class FailTrial:
 
 
 @dataclass
+class ChooseModels:
+    """Complete a verdict of formats 1 to 3, which chose settings alone."""
+
+    verdict: Verdict
+
+
+@dataclass
+class Compare:
+    verdict: Verdict
+
+
+@dataclass
 class GiveUp:
     reason: str
 
@@ -62,12 +74,11 @@ class GiveUp:
 class Signal(Enum):
     SUGGEST = auto()
     DECIDE = auto()
-    COMPARE = auto()
     WAIT = auto()
     DONE = auto()
 
 
-Action = AddTrials | RunJob | AssignClusters | CopyResults | FailTrial | GiveUp | Signal
+Action = AddTrials | RunJob | AssignClusters | CopyResults | FailTrial | ChooseModels | Compare | GiveUp | Signal
 
 
 def next_action(record: Record, opening: list[TrialRequest], running: Set[int], workers: int = 1) -> Action:
@@ -93,12 +104,14 @@ def next_action(record: Record, opening: list[TrialRequest], running: Set[int], 
     verdict = kind.current_verdict()
     if verdict is None and kind.needs_verdict:
         return _towards_verdict(record, running, workers)
+    if verdict and not verdict.models and kind.checkpoints():
+        return ChooseModels(verdict)
     for trial, part in _remaining_jobs(record, verdict):
         if not trial.error and (run := _job_unless_busy(record, trial, part, running)):
             return run
     if running:
         return Signal.WAIT
-    return Signal.COMPARE if verdict and verdict.comparisons is None else Signal.DONE
+    return Compare(verdict) if verdict and not verdict.measurements else Signal.DONE
 
 
 def _towards_verdict(record: Record, running: Set[int], workers: int) -> Action:
@@ -121,10 +134,10 @@ def _towards_verdict(record: Record, running: Set[int], workers: int) -> Action:
 
 
 def _remaining_jobs(record: Record, verdict: Verdict | None) -> Iterator[tuple[Trial, Part]]:
-    """What complete trials still have to deliver: the winner its weights if they were lost, and each its test."""
-    best = kind_of(record).best_trial()
-    if best and not record.has_final_weights(best):
-        yield best, "select"
+    """What complete trials still have to deliver: the best its weights if they were lost, and each its test."""
+    models = verdict.models if verdict else kind_of(record).choose_models()
+    if models and not record.has_final_weights(record.trials[models.best]):
+        yield record.trials[models.best], "select"
     for trial in ranking.trials_in(record, verdict) if verdict and record.manifest.has("test") else ():
         if "test" not in trial.results or not trial.results["test"].outcomes:
             yield trial, "test"

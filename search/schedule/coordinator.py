@@ -9,16 +9,13 @@ from typing import Any
 
 from safetensors import safe_open
 
-from cdcls.effective_settings import inert_settings
-from cdcls.errors import is_full_disk
+from cdcls.errors import StudyFailed, is_full_disk
+from cdcls.keys import inert_settings
+from cdcls.methods.cd_cls import cluster_classes
 from cdcls.settings import Part, TrialSettings
-from cdcls.training import cluster_classes
-from search.design.keys import identity, training_key
-from search.design.requests import TrialRequest, missing, tuning_grid
-from search.errors import StudyFailed
 from search.kinds import kind_of
+from search.kinds.requests import TrialRequest, identity, missing, training_key, tuning_grid
 from search.record import Record, Training, Trial, ranking
-from search.record.dropping import BY_HAND, take_requests
 from search.record.entries import CLUSTERING_BASELINE, Activity, Cause, TrialState
 from search.record.folder import new_attempt
 from search.record.repair import repair_training
@@ -27,6 +24,8 @@ from search.schedule.actions import (
     AddSeeds,
     AddTrials,
     AssignClusters,
+    ChooseModels,
+    Compare,
     ConfirmFinalists,
     CopyResults,
     FailTrial,
@@ -35,13 +34,11 @@ from search.schedule.actions import (
     Signal,
     next_action,
 )
-from search.schedule.budget import Budget
+from search.schedule.budget import Budget, Clock
+from search.schedule.checkpoints import delete_unneeded_checkpoints, reuse_checkpoint
 from search.schedule.jobs import AnyReport, EpochScored, Evaluated, Failed, Job, Trained
-from search.schedule.pruning import should_prune
-from search.schedule.retention import delete_unneeded_checkpoints
-from search.schedule.reuse import reuse_checkpoint
-from search.schedule.sampler import Sampler
-from search.schedule.watchdog import Watchdog
+from search.schedule.sampler import Sampler, should_prune
+from search.schedule.watchdog import BY_HAND, Watchdog, take_requests
 
 log = logging.getLogger(__name__)
 
@@ -59,7 +56,8 @@ class Coordinator:
         self.opening = self.kind.opening_trials()
         self.sampler, self.watchdog = Sampler(record), Watchdog(record)
         self.workers = 1  # how many jobs can run at a time, as the driver keeps it
-        self.budget = Budget(record, lambda: self.workers) if self.manifest.study.search.budget else None
+        self.clock = Clock(record)
+        self.budget = Budget(record, self.clock, lambda: self.workers) if self.manifest.study.search.budget else None
         self.running: dict[int, Job] = {}
         self.done = False
         self._losses: Counter[int] = Counter()
@@ -94,10 +92,12 @@ class Coordinator:
                 case Signal.DECIDE:
                     self.manifest.verdicts.append(verdict.decide(self.record))
                     self.record.save_manifest()
-                case Signal.COMPARE:
-                    reached = self.kind.current_verdict()
-                    assert reached
+                case ChooseModels(reached):
+                    reached.models = self.kind.choose_models(among_kept=True)
+                    self.record.save_manifest()
+                case Compare(reached):
                     reached.comparisons = verdict.compare(self.record, reached)
+                    reached.measurements = verdict.measure(self.record, reached.groups, reached.models)
                     self.record.save_manifest()
                 case GiveUp(reason):
                     raise StudyFailed(reason)
@@ -193,6 +193,12 @@ class Coordinator:
                     trial,
                     f"it ran for longer than search.trial_time ({limit:g} s). If it did not hang, raise that limit.",
                 )
+            elif self.budget and (silence := self.watchdog.silence(trial.number)) > self.budget.longest_silence():
+                reason = f"it reported nothing for {silence:.0f} s. If it did not hang, raise search.budget"
+                if trial.unfinished:  # not failed: that could end the study, which has other models to give
+                    self._end(trial, "dropped", f"because {reason}")
+                else:
+                    self._give_up_on(trial, f"{reason}.")
 
     def release_all(self) -> None:
         for number in list(self.running):
@@ -275,6 +281,7 @@ class Coordinator:
             attempt=new_attempt(trial),
             settings=trial.settings,
             tune=trial.tune if trial.unfinished else {},
+            by_target=self._target_choices(trial),
             clusters=trial.clusters,
             training=training.model_copy(update={"curve": []}),
             rungs=self.kind.rungs() if trial.unfinished and trial.of is None else [],
@@ -287,13 +294,18 @@ class Coordinator:
         self.record.save_trial(trial)
         return job
 
+    def _target_choices(self, trial: Trial) -> dict[str, dict[str, Any]]:
+        """The features and heads that tuning chose for single targets: the trial's, or else its finalist's."""
+        selected = trial.results.get("select") or ranking.original(self.record, trial).results.get("select")
+        return {name: choice.chosen for name, choice in selected.by_target.items()} if selected else {}
+
     def _void_what_it_replaces(self, trial: Trial, part: Part) -> None:
         """Forget the results that a complete trial's new job will replace. Retrained weights can differ a little."""
         if self.record.training_of(trial).epoch < trial.settings.train.epochs:
             trial.results = {name: each.model_copy(update={"outcomes": None}) for name, each in trial.results.items()}
         reached = self.kind.current_verdict()
-        if part == "test" and reached and reached.comparisons is not None:
-            reached.comparisons = None
+        if part == "test" and reached and reached.measurements:
+            reached.measurements = None  # so that all is compared again
             self.record.save_manifest()
 
     def _account(self, trial: Trial, job: Job, report: AnyReport) -> None:

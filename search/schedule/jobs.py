@@ -18,6 +18,7 @@ class Job(BaseModel):
     attempt: str  # the only folder that the worker writes to
     settings: TrialSettings
     tune: dict[str, list[Any]] = {}  # never for test images
+    by_target: dict[str, dict[str, Any]] = {}  # other features and heads, to score on one target each as well
     clusters: list[int] | None
     training: Training  # as far as it has come
     rungs: list[int]

@@ -1,4 +1,4 @@
-"""Optuna's next suggestion. Its study is rebuilt from the record each time, so a resume changes nothing."""
+"""Which trials a search starts, and which it stops early."""
 
 import json
 import warnings
@@ -13,12 +13,13 @@ from optuna.trial import FrozenTrial, TrialState
 
 from cdcls.errors import InputError
 from cdcls.settings import TrialSettings
-from search.design.keys import identity
-from search.design.requests import searched_values, tuning_grid
+from search.kinds.requests import identity, searched_values, tuning_grid
 from search.record import Record, Trial
 from search.record.ranking import trials_of_kind
 from search.study import Axis, Range
 from search.study.space import contains, every_value, rounded, size
+
+# Optuna's next suggestion. Its study is rebuilt from the record each time, so a resume changes nothing.
 
 _FIRST_TRIALS = 10  # that TPE and GP draw at random, before they use the scores
 _GUIDED_TRIES, _RANDOM_TRIES, _LARGEST_WALK = 10, 200, 200_000
@@ -197,3 +198,16 @@ def _distribution(axis: Axis) -> BaseDistribution:
     if isinstance(axis.low, int):
         return IntDistribution(axis.low, int(axis.high), log=axis.log, step=int(axis.step or 1))
     return FloatDistribution(axis.low, axis.high, log=axis.log, step=axis.step)
+
+
+# Asynchronous successive halving (ASHA), as a function of the record: there is no state to lose.
+
+
+def should_prune(trial: Trial, score: float, trials: list[Trial], rungs: list[int], reduction: int) -> bool:
+    """Whether `score`, at the trial's latest epoch, is outside the top share of those that got there before."""
+    epoch = len(trial.curve)
+    if trial.kind != "search" or epoch not in rungs:
+        return False
+    rivals = [other for other in trials if other.kind == "search" and other is not trial and len(other.curve) >= epoch]
+    scores = [point.score for point in (rival.curve[epoch - 1] for rival in rivals) if point.score is not None]
+    return bool(scores) and bool(score < np.percentile(scores, (1 - 1 / reduction) * 100))

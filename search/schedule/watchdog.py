@@ -1,12 +1,18 @@
-"""Timing the running jobs, to end those that exceed `search.trial_time` and to warn of those that hang."""
+"""Ending the jobs that hang, take too long, or are given up."""
 
 import logging
 import time
+from pathlib import Path
 
+from cdcls.errors import InputError
+from search.labels import folder_text
 from search.record import Record, Trial
-from search.wording.next_steps import folder_text
+from search.record.lock import driver_lock, has_driver
 
 log = logging.getLogger(__name__)
+
+
+# Timing the running jobs, to end those that exceed `search.trial_time` and to warn of those that hang.
 
 _LEAST_SILENCE = 60  # seconds before a warning
 _FIRST_SILENCE = 3600  # the same, while nothing tells how long an epoch takes
@@ -32,11 +38,15 @@ class Watchdog:
     def forget(self, number: int) -> None:
         self._heard.pop(number, None)
 
+    def silence(self, number: int) -> float:
+        """The seconds since the trial's worker started or last reported; 0 if it has none."""
+        return time.monotonic() - self._heard[number] if number in self._heard else 0
+
     def is_overdue(self, trial: Trial) -> bool:
         """Whether the trial has run past `search.trial_time`. Also warns, once, of a silence that looks like a hang."""
         if trial.number not in self._heard:
             return False
-        silence = time.monotonic() - self._heard[trial.number]
+        silence = self.silence(trial.number)
         patience = max(_LEAST_SILENCE, _TIMES_THE_USUAL * self._longest) if self._longest else _FIRST_SILENCE
         if silence > patience and trial.number not in self._warned:
             self._warned.add(trial.number)
@@ -49,3 +59,36 @@ class Watchdog:
             )
         limit = self.record.manifest.study.search.trial_time
         return limit is not None and silence + (trial.seconds if trial.unfinished else 0) > limit
+
+
+# Giving up a trial. While a driver runs it alone writes the record, so it is asked by a file.
+
+BY_HAND = "by `cdcls drop`"
+
+
+def drop_trial(folder: Path, number: int) -> bool:
+    """Drop a trial and return True, or ask the running driver to do it and return False."""
+    _unfinished(Record.open(folder), number)
+    if has_driver(folder):
+        (folder / f"drop-{number}").touch()
+        return False
+    with driver_lock(folder):
+        record = Record.open(folder, driving=True)
+        record.end_trial(_unfinished(record, number), "dropped", BY_HAND, "dropped by hand")
+    return True
+
+
+def take_requests(folder: Path) -> list[int]:
+    numbers = []
+    for path in folder.glob("drop-*"):
+        if (number := path.name.removeprefix("drop-")).isdecimal():
+            numbers.append(int(number))
+            path.unlink()
+    return numbers
+
+
+def _unfinished(record: Record, number: int) -> Trial:
+    trial = record.trial(number)
+    if not trial.unfinished:
+        raise InputError(f"Trial {number} of {record.folder} is {trial.state}. Name one that has not ended.")
+    return trial

@@ -1,33 +1,36 @@
-"""A study is built in layers: what it extends, the file itself, and `--set`. Here they are plain dictionaries."""
+"""From a study's name and its overrides to a `Study`."""
 
+import json
 import os
 import re
+from collections.abc import Iterable
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from cdcls.data import BUILTIN_PREFIX
 from cdcls.errors import InputError, suggest
 from cdcls.schema import flatten, nest
+from cdcls.settings import TrialSettings
+from cdcls.storage import refuse_address
+from search.study.schema import Study
 from search.study.yaml_reader import parse_scalar, parse_yaml, read_yaml
+
+# A study is built in layers: what it extends, the file itself, and `--set`. Here they are plain dictionaries.
 
 Layer = dict[str, Any]
 
 _REPLACED_WHOLE = ("targets", "space", "tune", "arms", "published")
 _AXES = ("space", "tune")
+_LIMITS = ("budget", "time", "trial_time")
+_VARIABLE = re.compile(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}")
 _NAMES_CODE = re.compile(r"'[\w.]+:[\w.]+'")  # a value such as "module:Class"
 
 
-def shipped_studies(as_of_format: int | None = None) -> dict[str, Path]:
-    """The shipped studies' files, by name.
-
-    `format-N/` keeps those that have changed since the release that wrote study folders of format N.
-    """
+def shipped_studies() -> dict[str, Path]:
+    """The shipped studies' files, by name."""
     checkout, installed = Path(__file__).parents[2] / "spaces", Path(__file__).parent / "spaces"
-    folders = [installed if installed.is_dir() else checkout]
-    if as_of_format:
-        kept = {int(folder.name.partition("-")[2]): folder for folder in folders[0].glob("format-*")}
-        folders += [kept[number] for number in sorted(kept, reverse=True) if number >= as_of_format]
-    return {path.stem: path for folder in folders for path in sorted(folder.glob("*.yaml"))}
+    return {path.stem: path for path in sorted((installed if installed.is_dir() else checkout).glob("*.yaml"))}
 
 
 def read_layers(name: str, base: Path, shipped: dict[str, Path], chain: tuple[Path, ...] = ()) -> list[Layer]:
@@ -59,11 +62,12 @@ def with_parents(
 def merge(base: Layer, layer: Layer) -> Layer:
     """One layer over another. It drops the keys of the lower one that cannot go with its own."""
     dropped = set()
-    if "arms" in layer:
-        dropped |= {"space", "search", "confirm"}
-    elif "space" in layer:
+    if layer.get("arms") is not None and not base.get("arms"):  # it becomes an ablation, within the same time
+        dropped |= {"space", "confirm"}
+        base = base | {"search": {key: value for key, value in _mapping(base, "search").items() if key in _LIMITS}}
+    elif layer.get("space") is not None and layer.get("arms") is None:
         dropped |= {"arms", "seeds"}
-    if dropped & base.keys() & {"space", "arms"}:
+    if any(base.get(key) for key in dropped & {"space", "arms"}):
         dropped.add("kind")
     if layer.get("model"):
         dropped.add("source")
@@ -127,6 +131,7 @@ def anchor_paths(layer: Layer, home: Path) -> Layer:
         ):
             return value
         typed = os.path.expanduser(str(value))
+        refuse_address(typed)
         full = os.path.abspath(home / typed)
         if "\\" in typed and not os.path.exists(full):
             full = os.path.abspath(home / typed.replace("\\", "/"))
@@ -137,24 +142,24 @@ def anchor_paths(layer: Layer, home: Path) -> Layer:
             return spec | {key: path(spec[key]) for key in ("path", "images") if key in spec}
         return path(spec)
 
-    def dotted(settings: Any) -> Any:
-        if not isinstance(settings, dict):
-            return settings
-        keys = [key for key in ("backbone.name", "backbone.weights") if settings.get(key) not in (None, "none")]
-        return settings | {key: path(settings[key], maybe_name=key == "backbone.name") for key in keys}
+    def backbones(value: Any, key: str) -> Any:
+        """Wherever settings are named: nested or dotted, in a list of choices, a `when`, an arm or the proxy."""
+        if isinstance(value, dict):
+            return {name: backbones(item, f"{key}.{name}".removesuffix(".choices")) for name, item in value.items()}
+        if isinstance(value, list):
+            return [backbones(item, key) for item in value]
+        if key.endswith((".backbone.name", ".backbone.weights")) and value != "none":
+            return path(value, maybe_name=key.endswith(".name"))
+        return value
 
-    anchored = {
+    anchored = {key: backbones(layer.get(key), key) for key in ("trial", "space", "when", "arms", "search")} | {
         "source": dataset(layer.get("source")),
         "model": path(layer.get("model"), maybe_name=True),
         "chosen_by": path(layer.get("chosen_by")),
         "imports": path(layer.get("imports")),
-        "space": dotted(layer.get("space")),
     }
-    if isinstance(layer.get("trial"), dict):
-        anchored["trial"] = nest(dotted(flatten(layer["trial"])))
-    for key, anchor in (("targets", dataset), ("arms", dotted)):
-        if isinstance(layer.get(key), dict):
-            anchored[key] = {name: anchor(value) for name, value in layer[key].items()}
+    if isinstance(layer.get("targets"), dict):
+        anchored["targets"] = {name: dataset(spec) for name, spec in layer["targets"].items()}
     layer = layer | {key: value for key, value in anchored.items() if key in layer}
     if _NAMES_CODE.search(str([layer.get(key) for key in ("trial", "arms", *_AXES)])):
         layer.setdefault("imports", [str(home)])
@@ -162,11 +167,13 @@ def anchor_paths(layer: Layer, home: Path) -> Layer:
 
 
 def _tidy(layer: Layer, origin: str, *, keep_null: bool = False) -> Layer:
-    """The layer with `trial` nested, and with the axes and each arm dotted. Users may write either form anywhere."""
+    """The layer with `trial` and the proxy nested, and the axes and each arm dotted. Users may write either form."""
     if not keep_null and layer.get("trial", ...) is None:  # a heading whose lines were commented out
         del layer["trial"]
     if isinstance(layer.get("trial"), dict):
         layer["trial"] = nest(_flatten_once(layer["trial"], origin))
+    if proxy := _mapping(_mapping(layer, "search"), "proxy"):
+        layer["search"]["proxy"] = nest(_flatten_once(proxy, origin))
     for key in _AXES:
         if isinstance(layer.get(key), dict):
             layer[key] = _flatten_once(layer[key], origin, ranges=True)
@@ -197,7 +204,9 @@ def _with_environment(value: Any, origin: str) -> Any:
         return {key: _with_environment(item, origin) for key, item in value.items()}
     if isinstance(value, list):
         return [_with_environment(item, origin) for item in value]
-    return re.sub(r"\$\{(\w+)(?::-([^}]{0,4096}))?\}", read, value) if isinstance(value, str) else value
+    if isinstance(value, str) and _VARIABLE.search(value):
+        return parse_scalar(_VARIABLE.sub(read, value))  # as if it had been typed there: `false` is no text
+    return value
 
 
 def _merge_mappings(base: Layer, layer: Layer) -> Layer:
@@ -221,3 +230,60 @@ def _without(tree: Layer, names: list[str]) -> Layer:
 
 def _as_spec(spec: Any) -> Any:
     return {"path": spec} if isinstance(spec, str) else spec
+
+
+def load_study(name: str | Layer, overrides: Iterable[str] = (), basis: Study | None = None) -> Study:
+    """Read a study.
+
+    `name` is a file, a shipped study, or what a file would hold. `basis` lends its data and fixed settings.
+    """
+    shipped = shipped_studies()
+    if isinstance(name, str):
+        origin, (*inherited, own) = name, read_layers(name, Path.cwd(), shipped)
+    else:
+        origin, (*inherited, own) = "the study", with_parents(name, "the study", Path.cwd(), shipped)
+    _refuse_fixed_axes(own, origin)
+    for place, layer in enumerate(inherited, start=1):
+        layer.pop("description", None)  # it describes the other study
+        has_other_targets = any("targets" in later for later in [*inherited[place:], own])
+        if "targets" in layer and has_other_targets and isinstance(layer.get("evaluation"), dict):
+            layer["evaluation"].pop("disjoint_groups", None)  # the paper's exception is for the paper's data
+    if basis:
+        inherited.append(_lent(basis))
+        own = {key: value for key, value in own.items() if key not in ("source", "model", "targets")}
+    return _build(reduce(merge, [*inherited, own], {}), overrides, origin)
+
+
+def override(study: Study, overrides: Iterable[str], origin: str) -> Study:
+    tree = json.loads(study.model_dump_json())
+    tree["search"]["proxy"] = nest(tree["search"]["proxy"])
+    return _build(tree, overrides, origin)
+
+
+def _build(tree: Layer, overrides: Iterable[str], origin: str) -> Study:
+    tree = reduce(apply_override, overrides, tree)
+    space, trial = tree.get("space"), tree.get("trial", {})
+    if isinstance(space, dict) and isinstance(trial, dict):
+        # Where the backbone is searched, the controls take its first choice and not one that nobody named.
+        first = {
+            name: axis[0]
+            for name, axis in space.items()
+            if name.startswith("backbone.") and isinstance(axis, list) and axis
+        }
+        tree["trial"] = nest(first | flatten(trial))
+    return Study.parse(tree, origin)
+
+
+def _lent(basis: Study) -> Layer:
+    keys = {"source", "model", "targets", "trial", "evaluation", "resources", "imports"}
+    lucky_token = {"trial": {"cls": {"seed"}}}  # an ablation judges the method, so each seed draws its own
+    return basis.model_dump(mode="json", include=keys, exclude=lucky_token)
+
+
+def _refuse_fixed_axes(layer: Layer, origin: str) -> None:
+    defaults = TrialSettings().dotted()
+    for key, verb in (("space", "searched"), ("tune", "tuned")):
+        if isinstance(layer.get("trial"), dict) and isinstance(layer.get(key), dict):
+            for name, value in flatten(layer["trial"]).items():
+                if name in layer[key] and not is_declared(name) and value != defaults.get(name):
+                    raise InputError(f"{origin}: {name} is both fixed at {value!r} and {verb}. Remove one of the two.")

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
@@ -16,6 +16,13 @@ from cdcls.settings import AFTER_TRAINING, AdaptSettings, EvaluationSettings, Ro
 from search.study.space import Axis, Condition, extremes, read_axis, size
 
 MOST_COMBINATIONS = 2000
+_EARLIEST_RUNG = 3  # before it, the best learning rates are still behind those that hardly train (docs/figures.md)
+_SECONDS = {
+    **dict.fromkeys(["d", "day", "days"], 86400),
+    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
+    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
+    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
+}
 _CHECKED_TOGETHER = ("backbone.", *AFTER_TRAINING)
 
 Arm: TypeAlias = dict[str, Any]  # dotted settings, and optionally `against`: the arm to compare with
@@ -40,8 +47,8 @@ class SearchSettings(Settings):
     early_stopping: Literal["asha", "none"] = "asha"
     """`asha` stops a trial that is not among the best at a rung."""
     first_rung: Annotated[int, Field(ge=1)] | Literal["auto"] = "auto"
-    """The first epoch at which a trial can be stopped; `auto` is a 27th of `train.epochs`, rounded up, or the first
-    epoch after the warm-up."""
+    """The first epoch at which a trial can be stopped; `auto` is a 27th of the full training, also under a proxy, but
+    not before epoch 3 or within the warm-up."""
     reduction: int = Field(3, ge=2)
     """Each rung is this many times as late as the last, and about one in so many trials passes it."""
     rung_images: int = Field(100, ge=2)
@@ -78,11 +85,13 @@ class SearchSettings(Settings):
             return value
         if clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value):
             value = "{}d{}h{}m{}s".format(*clock.groups("0"))
-        part = r"(\d+(?:\.\d+)?) ?(?:([dhms])[a-z]*|$) ?"
-        if not re.fullmatch(f"({part})+", value):
-            raise ValueError(f"{value!r} is no duration. Write seconds, 90m, 1d12h or HH:MM:SS.")
-        seconds = {"d": 86400, "h": 3600, "m": 60, "s": 1, "": 1}
-        return sum(float(number) * seconds[unit] for number, unit in re.findall(part, value))
+        parts = re.findall(r"(\d+(?:\.\d+)?) ?([a-z]*) ?", value)
+        is_whole = parts and "".join(chain(*parts)) == value.replace(" ", "")
+        if is_whole and all(unit in _SECONDS or (len(parts) == 1 and not unit) for _, unit in parts):
+            return sum(float(number) * _SECONDS.get(unit, 1) for number, unit in parts)
+        raise ValueError(
+            f"{value!r} is no duration. Write seconds, HH:MM:SS, or each number with d, h, m or s, as in 1h30m."
+        )
 
 
 class ConfirmSettings(Settings):
@@ -298,17 +307,25 @@ class Study(Settings):
     def rungs(self) -> list[int]:
         """The epochs at which a search trial can be stopped. One in the last third would save too little."""
         search, epochs = self.search, self.searched_trial.train.epochs
-        warmup = max(extremes(self.space.get("train.warmup_epochs", [self.searched_trial.train.warmup_epochs])))
-        rung = max(math.ceil(epochs / 27), warmup + 1) if search.first_rung == "auto" else search.first_rung
+        if search.first_rung == "auto":
+            rung = max(_EARLIEST_RUNG, math.ceil(self.trial.train.epochs / 27), self.longest_warmup() + 1)
+        else:
+            rung = search.first_rung
         rungs: list[int] = []
-        while search.early_stopping == "asha" and 0 < rung < epochs and (not rungs or 3 * rung <= 2 * epochs):
-            rungs.append(rung)
+        while search.early_stopping == "asha" and rung < epochs:
+            if 3 * rung <= 2 * epochs or rung == search.first_rung:
+                rungs.append(rung)
             rung *= search.reduction
         return rungs
 
+    def longest_warmup(self) -> int:
+        """The most warm-up epochs that a searched trial can have."""
+        axis = self.space.get("train.warmup_epochs", [self.searched_trial.train.warmup_epochs])
+        return int(max(extremes(axis)))
+
     def without_variation(self, **changes: Any) -> Self:
         """The study without its space and its arms, for a single training."""
-        search = self.search.model_copy(update={"first": (), "proxy": {}, "budget": None})
+        search = self.search.model_copy(update={"sampler": "tpe", "first": (), "proxy": {}, "budget": None})
         return self.updated(kind=None, space={}, arms={}, search=search, **changes)
 
     def taken_from(self, folder: Path) -> Self:

@@ -79,6 +79,8 @@ def read_axis(name: str, given: Any, trial: TrialSettings, section: str) -> Axis
         raise InputError(f"space.{name} cannot be a range. Give a list of choices.")
     span = Range.parse(given, f"space.{name}")
     low, high = typed(span.low), typed(span.high)
+    if is_option and any(isinstance(number, float) for number in (low, high, span.step)):
+        low, high = float(low), float(high)  # its fixed value may be written as 0 and mean 0.0
     if span.step is None:
         return Range(low=low, high=high, log=span.log)
     if (step := type(low)(span.step)) != span.step:

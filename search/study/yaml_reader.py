@@ -3,7 +3,10 @@
 No loader does that: YAML 1.2 too reads the names `007`, `1_0` and `2024-01-01` as 7, 10 and a date.
 """
 
+import json
+import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -97,3 +100,23 @@ class _Builder:
 
     def _error(self, node: yaml.Node, message: str) -> InputError:
         return InputError(f"{self.origin}, line {node.start_mark.line + 1}: {message}.")
+
+
+# A mapping from Python, as a study file would hold it.
+
+
+def plain(mapping: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy that has only dictionaries, lists, text and numbers."""
+    return dict(json.loads(json.dumps(mapping, default=_convert)))
+
+
+def _convert(value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, range):
+        return list(value)
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
+    raise InputError(f"A study cannot hold {value!r}. Give a number, text, a path, a list or a mapping.")

@@ -5,18 +5,18 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from cdcls.digests import digest
 from cdcls.errors import counted
 from cdcls.markup import markdown_table, markdown_text
-from search.kinds import kind_of
-from search.record import Manifest, Record, Trial, ranking
+from cdcls.storage import digest
+from search.labels import params_text
+from search.record import Manifest, Record, Trial
 from search.results import tables
+from search.results.answer import answer, group_accuracy_text, model_accuracy_text, model_title
 from search.results.cautions import cautions
-from search.wording.labels import params_text
+from search.results.outcome import Model, Outcome, outcome_of
 
 STUDY_TAG, TRIAL_TAG, ORDER_TAG, PARENT_TAG = "cdcls.study", "trial", "standing", "mlflow.parentRunId"
 NOTE_TAG = "mlflow.note.content"
-STAR_TAGS = ("best", "result", "cautions")
 
 # Characters that every database behind MLflow holds. SQLite takes more, but PostgreSQL refuses the whole request.
 _NAME_LENGTH, _VALUE_LENGTH = 250, 5000
@@ -54,11 +54,7 @@ class RunContent(NamedTuple):
         return self._replace(name=shortened(self.name), tags=tags, params=params, metrics=metrics)
 
 
-class Star(NamedTuple):
-    """The best trial's number, and the tags that give its run the study's result."""
-
-    trial: int
-    tags: dict[str, str]
+Tags = dict[str, str]
 
 
 def shortened(text: str, length: int = _NAME_LENGTH) -> str:
@@ -67,55 +63,44 @@ def shortened(text: str, length: int = _NAME_LENGTH) -> str:
     return text if len(text) <= length else f"{text[: length - 10]}... {digest(text)[:6]}"
 
 
-def star_of(record: Record) -> Star | None:
-    """The star. Its run's metrics are one seed's, so its tags have the mean over all seeds, and the cautions."""
-    kind = kind_of(record)
-    seeds = kind.best_seeds()
-    if not seeds:
-        return None
-    best, tested = seeds[0], ranking.test_score(record, [seed.number for seed in seeds])
-    title, meaning = _meaning_of_star(record, best)
-    selected = ranking.mean_score(seeds)
-    result = f"{title}: {selected or 0:.2f} on selection" if tested is None else f"{title}: {tested:.2f} on test"
-    if len(seeds) > 1:
-        result += f", mean of {len(seeds)} seeds"
-        meaning += f" This run is the first of its {len(seeds)} seeds, and the run's metrics are that seed's alone."
-    note = f"{markdown_text(meaning)}\n\n{_description(record)}"
-    tags = {"best": "true", "result": result, NOTE_TAG: note}
-    if limits := cautions(record):
+def result_tags(record: Record) -> dict[int, Tags]:
+    """By trial, the tags that give a run its result in words, as metrics have no intervals.
+
+    Each seed of a tested arm, control or finalist gets the mean of its group, and the best model gets the star.
+    """
+    outcome = outcome_of(record)
+    tags: dict[int, Tags] = {}
+    for group in outcome.tested_groups:
+        result = f"{'best ' if group is outcome.best_settings else ''}settings: {group_accuracy_text(group)}"
+        tags |= {seed.number: {"result": result} for seed in group.seeds}
+    if model := outcome.best_model:
+        tags[model.trial.number] = _star_tags(outcome, model)
+    return tags
+
+
+def _star_tags(outcome: Outcome, model: Model) -> Tags:
+    meaning = "★ marks the checkpoint with the highest score on the selection images."
+    if model.trial.proxy:
+        meaning = "★ marks the best trial so far. It ran under the proxy, so it has no model here."
+    result = f"{model_title(outcome).lower()}: {model_accuracy_text(model)}"
+    tags = {"best": "true", "result": result, NOTE_TAG: f"{meaning}\n\n{_description(outcome)}"}
+    if limits := cautions(outcome.record):
         tags["cautions"] = f"{counted(len(limits), 'caution')}: {' '.join(limits)}"
-    return Star(best.number, tags)
+    return tags
 
 
-def _meaning_of_star(record: Record, best: Trial) -> tuple[str, str]:
-    """What the best trial is, in a few words and in a sentence."""
-    kind = kind_of(record)
-    if best.proxy:
-        return "best proxy trial", "★ marks the best trial so far. It ran under the proxy, so it has no model here."
-    if kind.current_verdict() is None and record.manifest.state != "finished":
-        return "best so far", "★ marks the best trial so far, by its score on the selection images."
-    if best.kind == "arm" and len(kind.candidates()) > 1:
-        return "top arm", (
-            f"★ marks {best.name}, the arm with the highest mean score on the selection images. "
-            "Only the comparisons can show that it is better than another arm."
-        )
-    if best.kind == "arm":
-        return "trained", "★ marks the trial whose model the study gives."
-    return "winner", "★ marks the winner, which was chosen on the selection images."
-
-
-def _description(record: Record) -> str:
-    """The study's answer, cautions and comparisons, in Markdown."""
-    parts = [markdown_text(sentence) for sentence in kind_of(record).answer()]
-    parts += [f"**Caution:** {markdown_text(caution)}" for caution in cautions(record)]
-    parts.append(markdown_text(record.manifest.study.description or ""))
-    if (comparisons := tables.comparisons(record)).rows:
-        parts.append(markdown_table(comparisons.header, comparisons.rows))
+def _description(outcome: Outcome) -> str:
+    """The study's answer, its cautions, and the mean of each arm or finalist, in Markdown."""
+    parts = [f"**{title}:** " + "  \n".join(map(markdown_text, lines)) for title, lines in answer(outcome)]
+    parts += [f"**Caution:** {markdown_text(caution)}" for caution in cautions(outcome.record)]
+    parts.append(markdown_text(outcome.record.manifest.study.description or ""))
+    for table in (tables.group_means(outcome), tables.comparisons(outcome)):
+        parts.append(markdown_table(table.header, table.rows_with_intervals()) if table.rows else "")
     return "\n\n".join(part for part in parts if part)
 
 
-def trial_content(trial: Trial, manifest: Manifest, star: Star | None) -> RunContent:
-    """What a trial's run shows. Only the best trial comes with a `star`."""
+def trial_content(trial: Trial, manifest: Manifest, results: Tags) -> RunContent:
+    """What a trial's run shows. `results` are its `result_tags`."""
     # Every point has the time that the record gives it, so sending it again adds nothing.
     metrics = []
     for epoch, point in enumerate(trial.curve, start=1):
@@ -129,16 +114,16 @@ def trial_content(trial: Trial, manifest: Manifest, star: Star | None) -> RunCon
             values |= {f"{part}/{names[target]}/{shot}-shot": value for shot, value in shots.items()}
         metrics += _scores(values, result.time, len(trial.curve))
 
+    is_best = "best" in results
     rates = {f"lr.{group}": float(f"{rate:.6g}") for group, rate in trial.settings.learning_rates().items()}
     tags = {"kind": trial.kind, "state": trial.state, "epochs": str(len(trial.curve))}
-    tags[ORDER_TAG] = _standing(trial, best=star is not None)
+    tags[ORDER_TAG] = _standing(trial, best=is_best)
     tags |= {"proxy": "true"} if trial.proxy else {}
     tags |= {"error": trial.error} if trial.error else {}
     tags |= {} if trial.of is None else {"of": str(trial.of)}
     name = f"{trial.number} {params_text(trial.params) or trial.name if trial.kind == 'search' else trial.name}"
     name += f" seed {trial.settings.train.seed}" if trial.kind in ("confirm", "arm") else ""
-    if star:
-        name, tags = f"★ {name}", tags | star.tags
+    name, tags = f"★ {name}" if is_best else name, tags | results
     # What varies is shown where it has an effect. A parameter cannot be changed, so a tuned one waits for its choice.
     hidden = (manifest.study.space | trial.tune).keys() - trial.params.keys()
     settled = {key: value for key, value in trial.settings.dotted().items() if key not in hidden}
@@ -159,19 +144,19 @@ def study_content(record: Record, name: str) -> RunContent:
 
     What may change when a study is extended is in tags, because parameters cannot.
     """
-    manifest, best = record.manifest, kind_of(record).best_trial()
-    tags = {"kind": "study", "state": manifest.state, ORDER_TAG: "3", NOTE_TAG: _description(record)}
+    manifest, outcome = record.manifest, outcome_of(record)
+    tags = {"kind": "study", "state": manifest.state, ORDER_TAG: "3", NOTE_TAG: _description(outcome)}
     metrics = []
-    if best:
+    if winner := outcome.best_settings:
+        tags |= {"best_settings": winner.name, "result": f"best settings: {winner.name}, {group_accuracy_text(winner)}"}
+    if model := outcome.best_model:
+        best, tested = model.trial, model.accuracy()
         tags |= {"best.trial": str(best.number), "best.name": best.name}
         tags |= {f"best.{_metric_name(key)}": _text(value) for key, value in best.params.items()}
-        seeds = kind_of(record).best_seeds()
-        tested = ranking.test_score(record, [trial.number for trial in seeds])
         latest = max(result.time for trial in record.trials for result in trial.results.values())
-        scores = {"best_score": ranking.mean_score(seeds), "best_test_score": tested}
+        scores = {"best_score": model.score, "best_test_score": tested.accuracy if tested else None}
         metrics = _scores(scores, max([latest, *(verdict.time for verdict in manifest.verdicts)]), len(record.trials))
-        if tested is not None:
-            name += f": {tested:.2f} on test" + (f", {len(seeds)} seeds" if len(seeds) > 1 else "")
+        name += f": {tested.accuracy:.2f} on test" if tested else ""
     params = {f"evaluation.{key}": _text(value) for key, value in manifest.study.evaluation.dotted().items()}
     seconds = sum(trial.seconds for trial in record.trials)
     return RunContent(

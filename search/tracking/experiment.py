@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from cdcls.errors import InputError
 from search.record import Manifest
-from search.tracking.addresses import REGISTRY, TRACKING, address_in
 from search.tracking.content import STUDY_TAG, shortened
-from search.tracking.store import Store
+from search.tracking.store import REGISTRY, TRACKING, Store, address_in
 
 if TYPE_CHECKING:
     from mlflow.entities import Experiment, Run

@@ -5,6 +5,8 @@ A registered version only points at a run's artifacts. So the `export` of a run 
 
 import json
 import logging
+import re
+import shutil
 import tempfile
 import time
 import uuid
@@ -12,8 +14,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from cdcls.digests import digest
 from cdcls.errors import InputError
+from cdcls.storage import digest
 from search.record import Record, Trial
 from search.tracking.content import TRIAL_TAG
 from search.tracking.store import Store
@@ -55,6 +57,12 @@ def upload_best(store: Store, record: Record, best: Trial, runs: tuple[str, str]
             client.set_tag(run.info.run_id, _UPLOADED, revision)
 
 
+def check_model_name(name: str) -> None:
+    """Raise unless MLflow's registry takes the name, and `models:/NAME/1` can hold it."""
+    if name != name.strip() or name in ("", ".", "..") or len(name) > 256 or re.search(r"[/:?%\x00-\x1f]", name):
+        raise InputError(f"--register {name!r} is no name for a model. Give up to 256 characters without / : ? or %.")
+
+
 def register(store: Store, name: str, export: Path, number: int, run_id: str) -> str:
     """Add a trial's export to the model registry, and return its version."""
     from mlflow.exceptions import MlflowException
@@ -69,25 +77,31 @@ def register(store: Store, name: str, export: Path, number: int, run_id: str) ->
         except MlflowException as error:
             if error.error_code != "RESOURCE_ALREADY_EXISTS":
                 raise
-        path = "export"
-        if _may_be_registered(store, run):
-            path = f"export-{uuid.uuid4().hex[:8]}"
+        path = f"export-{uuid.uuid4().hex[:8]}"
+        source = f"{run.info.artifact_uri}/{path}"
+        if store.registry != store.uri and not store.external:  # its versions must not point into `mlflow/`
+            source = shutil.copytree(export, store.kept_models / path).as_uri()
+        elif _may_be_registered(store, run):
             client.log_artifacts(run_id, str(export), path)
         else:
             _upload_export(store, run, export, number)
-        return client.create_model_version(name, f"{run.info.artifact_uri}/{path}", run_id).version
+            source = f"{run.info.artifact_uri}/export"
+        version = client.create_model_version(name, source, run_id).version
     except MlflowException as error:
         raise InputError(
-            f"The model was exported, but cannot be registered as {name!r} ({store.redacted(error)}). Check the name "
-            "after --register, and your access to MLflow's registry."
+            f"The model was exported, but cannot be registered as {name!r} ({store.redacted(error)}). Check your "
+            "access to MLflow's registry."
         ) from None
+    store.keep_models()
+    return version
 
 
 def _upload_export(store: Store, run: "Run", export: Path, number: int) -> None:
     client, run_id = store.client(), run.info.run_id
     client.log_artifacts(run_id, str(export), "export")
     client.set_tag(run_id, _EXPORTED_TRIAL, str(number))
-    if TRIAL_TAG in run.data.tags:  # only a trial's run gets the button "Register model", as its weights never change
+    # Only a trial's run gets the button "Register model", as its weights never change.
+    if TRIAL_TAG in run.data.tags and not store.temporary:
         created = time.strftime("%Y-%m-%d %H:%M:%S", time.gmtime())
         model = {
             "run_id": run_id,

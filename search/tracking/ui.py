@@ -1,32 +1,44 @@
-"""What MLflow's UI is to show: a store that is up to date, and a table of runs with the winner on top."""
+"""MLflow's UI: what it is to show, and its server."""
 
 import json
 import logging
 import os
 import re
+import secrets
+import socket
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+import warnings
+import webbrowser
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from cdcls.digests import digest
+import jinja2
+from starlette.concurrency import run_in_threadpool
+from starlette.requests import Request
+from starlette.responses import JSONResponse, PlainTextResponse, Response
+
 from cdcls.errors import InputError, counted
+from cdcls.storage import digest
 from search.kinds import kind_of
 from search.polling import Poller
 from search.record import Manifest, Record, has_driver, is_writable, read_manifest
 from search.record.lock import StudyInUseError, mlflow_lock
-from search.tracking.addresses import scheme_of
 from search.tracking.content import ORDER_TAG, STUDY_TAG
 from search.tracking.experiment import find_experiment
 from search.tracking.mirror import Mirror
 from search.tracking.models import WriteBest
-from search.tracking.store import Store
+from search.tracking.store import REGISTRY, Store, is_database, scheme_of
 
 log = logging.getLogger(__name__)
+
+
+# What MLflow's UI is to show: a store that is up to date, and a table of runs with the winner on top.
 
 _POLL = 5.0  # seconds
 
@@ -38,10 +50,10 @@ class View(NamedTuple):
 
     @property
     def page(self) -> str:
-        """The part of the address after the host."""
+        """The end of the address."""
         if len(self.experiments) == 1:
-            return f"/#/experiments/{self.experiments[0]}/runs?workflowType=machine_learning"
-        return f"/#/compare-experiments/s?experiments={quote(json.dumps(self.experiments))}"
+            return f"#/experiments/{self.experiments[0]}/runs?workflowType=machine_learning"
+        return f"#/compare-experiments/s?experiments={quote(json.dumps(self.experiments))}"
 
     def on_server(self) -> str:
         """Where the runs are on someone else's server: a link to our view of the table, which is stored there."""
@@ -55,7 +67,7 @@ class View(NamedTuple):
         key = f"cdcls-{digest(self.table['searchFilter'])[:8]}"
         tag = f"mlflow.sharedViewState.{key}"
         self.store.client().set_experiment_tag(self.experiments[0], tag, json.dumps(self.table))
-        return f"{re.sub(r'//[^/]*@', '//', self.store.uri).rstrip('/')}{self.page}&viewStateShareKey={key}"
+        return f"{re.sub(r'//[^/]*@', '//', self.store.uri).rstrip('/')}/{self.page}&viewStateShareKey={key}"
 
 
 @contextmanager
@@ -94,9 +106,9 @@ def viewing(folders: list[Path], write_best: WriteBest) -> Iterator[View]:
         only_ours = f"tags.`{STUDY_TAG}` = '{manifest.id}'" if store.external else ""
         yield View(store, [_experiment_of(store, manifest)], _table(records) | {"searchFilter": only_ours})
         return
-    log.info("Copying the runs to a temporary store. What you change or register in the UI is not kept.")
+    log.info("Copying the runs to a temporary store. They can be read there, but not changed or registered.")
     with tempfile.TemporaryDirectory(prefix="cdcls-ui-", ignore_cleanup_errors=True) as scratch:
-        store, mirrors = Store(Path(scratch), local=True), {}
+        store, mirrors = Store(Path(scratch), temporary=True), {}
         for folder, record, name in zip(folders, records, _names(folders), strict=True):
             mirrors[folder] = Mirror(store, record, name)
             mirrors[folder].catch_up(record, write_best)
@@ -155,3 +167,117 @@ def _table(records: list[Record]) -> dict[str, Any]:
         "columnOrder": [*fixed_columns, *widths, "duration"],
         "columnWidths": fixed_columns | widths,
     }
+
+
+# MLflow's own server, in this process, on loopback and for its owner alone. Its front page opens on our runs.
+
+DEFAULT_PORT = 5000
+
+_CHANGE = re.compile(r"/mlflow/(runs|registered-models|model-versions)/(?!search|get)")
+
+# MLflow keeps a table's layout, and the choice between its GenAI and training pages, only in the browser. Every
+# study on this port shares that memory. What the user changes there stays, until another study is shown.
+_OPENING = jinja2.Environment().from_string("""<script>
+const table = JSON.stringify({{ view.table | tojson }});
+const experiments = JSON.stringify({{ view.experiments | tojson }}.sort());
+if (localStorage.cdcls !== experiments + table) {
+  localStorage.cdcls = experiments + table;
+  localStorage[`MLflowLocalStorage-1.1-ExperimentPage-${experiments}-ReactComponentState`] = table;
+  localStorage["mlflow.workflowType_v1"] = '"machine_learning"';
+  localStorage["mlflow.assistant.fab.autoOpenedOnFirstLoad_v1"] = true;  // its panel would hide a third of the table
+}
+if (!location.hash) history.replaceState(null, "", location.search + {{ view.page | tojson }});
+</script>""")
+
+
+def _listening(wanted: int | None) -> socket.socket:
+    """A socket on the wanted port, or on the next free one."""
+    first = wanted or DEFAULT_PORT
+    for port in range(first, min(first + 100, 65536)):
+        with suppress(OSError):
+            listener = socket.create_server(("127.0.0.1", port))
+            if port != first:
+                log.warning("Port %d is busy, so the UI uses %d.", first, port)
+            return listener
+    raise InputError(f"Port {first} and those after it are busy. Choose another with --port.")
+
+
+class Gate:
+    """Lets in whoever has the printed token, as Jupyter does: on a shared machine, every user can reach loopback.
+
+    It also refuses the changes that would not be kept.
+    """
+
+    def __init__(self, store: Store, port: int) -> None:
+        self.store, self.cookie = store, f"cdcls-{port}"
+        self.token = secrets.token_urlsafe(24)
+        self.first_visit = secrets.token_urlsafe(24)  # works once, as others can read a browser's command line
+
+    async def __call__(self, request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
+        if not self._admits(request):
+            return PlainTextResponse("Open the whole address that `cdcls ui` printed, with its token.", 401)
+        change = None if request.method == "GET" else _CHANGE.search(request.url.path)
+        if change and (refusal := self._refusal(of_models=change[1] != "runs")):
+            return JSONResponse({"error_code": "INVALID_STATE", "message": refusal}, 400)
+        response = await answer(request)
+        if change and change[1] != "runs":
+            await run_in_threadpool(self.store.keep_models)
+        if "token" in request.query_params:
+            response.set_cookie(self.cookie, self.token, httponly=True, samesite="strict")
+        return response
+
+    def _admits(self, request: Request) -> bool:
+        offered = [request.query_params.get("token"), request.headers.get("authorization", "").removeprefix("Bearer ")]
+        if request.headers.get("sec-fetch-site") != "same-site":  # a page on another port gets our cookie sent too
+            offered.append(request.cookies.get(self.cookie))
+
+        def has(token: str) -> bool:
+            return any(secrets.compare_digest(token.encode(), each.encode()) for each in offered if each)
+
+        if has(self.first_visit):
+            self.first_visit = self.token
+        elif not has(self.token):
+            return False
+        return True
+
+    def _refusal(self, *, of_models: bool) -> str | None:
+        store = self.store
+        if store.temporary:
+            return "This UI shows a temporary copy, which keeps no change. Open one writable study with `cdcls ui`."
+        if of_models and store.registry != store.uri and not (store.external and is_database(store.registry)):
+            return f"This UI cannot change the registry that {REGISTRY} names. Use `cdcls export --register NAME`."
+        return None
+
+
+def serve(view: View, port: int | None, *, browser: bool) -> None:
+    """Print the address, and run MLflow's server until a signal."""
+    listener = _listening(port)
+    port = listener.getsockname()[1]
+    gate = Gate(view.store, port)
+    print(f"http://127.0.0.1:{port}/?token={gate.token}{view.page}", flush=True)
+    tunnel = f"ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}"
+    log.info("Ctrl-C stops it. From another machine, first run: %s", tunnel)
+    on_desktop = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    if browser and on_desktop and sys.stdout.isatty():
+        webbrowser.open(f"http://127.0.0.1:{port}/?token={gate.first_visit}{view.page}")
+    _run(view, listener, gate)
+
+
+def _run(view: View, listener: socket.socket, gate: Gate) -> None:
+    """Without its job runner and more workers, MLflow's server needs far less memory."""
+    os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
+    import uvicorn
+
+    with warnings.catch_warnings(action="ignore"):  # of its own use of its libraries
+        from mlflow.server import ARTIFACT_ROOT_ENV_VAR, BACKEND_STORE_URI_ENV_VAR, REGISTRY_STORE_URI_ENV_VAR, app
+        from mlflow.server.fastapi_app import app as application
+
+    os.environ[BACKEND_STORE_URI_ENV_VAR] = view.store.uri
+    os.environ[ARTIFACT_ROOT_ENV_VAR] = view.store.artifact_location or view.store.uri
+    if is_database(view.store.registry):
+        os.environ[REGISTRY_STORE_URI_ENV_VAR] = view.store.registry
+    front = Path(str(app.static_folder), "index.html").read_text()
+    app.view_functions["serve"] = lambda: front.replace("</head>", f"{_OPENING.render(view=view)}</head>")
+    application.middleware("http")(gate)
+    config = uvicorn.Config(application, ws="none", lifespan="off", log_level="critical", timeout_graceful_shutdown=1)
+    uvicorn.Server(config).run([listener])

@@ -87,8 +87,9 @@ def test_from_ray_up_to_a_model_then_with_other_code_then_down_and_up(hosts, clo
 
     with (tmp_path / "ui").open("w") as log:
         ui = laptop.start(f"{command('--port-forward')}", environment=LAPTOP, stdout=log, stderr=subprocess.STDOUT)
-    address = wait_for(lambda: re.search(r"http://127.0.0.1:5000(?=/#)", (tmp_path / "ui").read_text()))[0]
-    assert "cdcls paper" in laptop.run(f"curl -sS '{address}/api/2.0/mlflow/experiments/search?max_results=9'")
+    printed = wait_for(lambda: re.search(r"(http://127.0.0.1:5000)/\?(token=[\w-]+)#", (tmp_path / "ui").read_text()))
+    experiments = f"{printed[1]}/api/2.0/mlflow/experiments/search?max_results=9&{printed[2]}"
+    assert "cdcls paper" in laptop.run(f"curl -sS '{experiments}'")
     laptop.run("kill $(pgrep -x ssh)")
     ui.wait(60)
 

@@ -11,7 +11,7 @@ import pytest
 from cdcls import InputError
 from search.exporting import write_best
 from search.record import driver_lock, has_driver, lock
-from search.report.refresher import ReportRefresher
+from search.report.page import ReportRefresher
 from search.tracking import Tracker
 from tests.clusters.studies import held_trials, write_held_study
 from tests.toys import ROOT, run_here, wait_for, write_study

@@ -9,8 +9,8 @@ import torch
 import yaml
 
 from cdcls import InputError
-from search.runner import gpus
-from search.runner.autoscaler import Autoscaler
+from search.runner import node_check
+from search.runner.cluster import Autoscaler
 from search.runner.node_check import DriverEnvironment, check_node, code_digest
 from search.runner.worker import Worker
 from tests.system.clusters import loopback_cluster
@@ -62,17 +62,17 @@ def test_a_nodes_own_variables_stand(monkeypatch):
     ],
 )
 def test_each_way_in_which_a_gpu_fails_has_its_remedy(error, remedy):
-    explanation = gpus.explained(error)
+    explanation = node_check.explained(error)
     assert error[:30] in explanation and remedy in explanation and "\n" not in explanation
 
 
 @needs_cuda
 def test_a_real_gpu_passes():
-    assert gpus.gpu_problem() is None
+    assert node_check.gpu_problem() is None
 
 
 def test_the_step_that_tries_a_gpu_is_sound():
-    assert gpus.takes_a_step(torch.device("cpu"))
+    assert node_check.takes_a_step(torch.device("cpu"))
 
 
 @needs_no_gpu
@@ -101,7 +101,7 @@ def test_a_dry_run_lists_the_nodes_and_times_its_steps_on_a_fit_one(on_request, 
 def test_a_missing_compiler_is_remarked_on(monkeypatch):
     monkeypatch.setenv("PATH", "")
     monkeypatch.delenv("CC", raising=False)
-    assert "C compiler" in gpus.compiler_remark()
+    assert "C compiler" in node_check.compiler_remark()
 
 
 @pytest.mark.parametrize(

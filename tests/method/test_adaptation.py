@@ -13,8 +13,7 @@ from cdcls.adapt import make_head
 from cdcls.data import evaluation_pixels
 from cdcls.data.episodes import sample_episodes
 from cdcls.fewshot import Evaluator, Pool
-from cdcls.fewshot.evaluation import predictions
-from cdcls.fewshot.pool_features import PoolFeatures
+from cdcls.fewshot.evaluation import PoolFeatures, predictions
 from cdcls.model import random_tokens
 from cdcls.settings import AdaptSettings, EvaluationSettings
 from tests.toys import timm_vit

@@ -2,7 +2,7 @@ import argparse
 import json
 import os
 import re
-from functools import partial
+from functools import partial, reduce
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
@@ -11,9 +11,12 @@ import pytest
 import timm
 import torch
 from safetensors.torch import load_file, save_file
+from timm.layers import resample_abs_pos_embed
+from timm.models.vision_transformer import _convert_openai_clip
 
 from cdcls import InputError
 from cdcls.model import ClsViT, load_backbone, load_model
+from cdcls.model.backbone import Architecture
 from cdcls.settings import DEFAULT_BACKBONE, BackboneSettings
 from tests.toys import cli, timm_vit, write_backbone
 
@@ -59,6 +62,7 @@ def test_earlier_blocks_see_no_cls_token(toys, block):
         ("Dinov2", {}, 24),
         ("Dinov2", {"use_swiglu_ffn": True}, 16),
         ("Dinov2WithRegisters", {}, 16),
+        ("Dinov2WithRegisters", {}, 8),
     ],
 )
 def test_transformers_models_give_transformers_features(tmp_path, family, options, size):
@@ -74,6 +78,55 @@ def test_transformers_models_give_transformers_features(tmp_path, family, option
     theirs.save_pretrained(tmp_path, max_shard_size="10KB" if family == "ViT" else "1GB")
     images = torch.randn(2, 3, size, size)
     torch.testing.assert_close(features(tmp_path, images), theirs(images).last_hidden_state[:, 0], atol=2e-5, rtol=0)
+
+
+def test_registers_are_resampled_as_timm_does_but_a_stored_model_keeps_its_way(tmp_path):
+    folder = write_backbone(tmp_path / "vit", name := "vit_small_patch14_reg4_dinov2")
+    theirs, images = timm_vit(name)[0], IMAGES[..., :8, :8]
+    theirs.set_input_size(img_size=(8, 8))
+    torch.testing.assert_close(features(folder, images), theirs(images))
+
+    before = load_model(folder).backbone.architecture.model_dump(exclude={"antialias"})  # as earlier releases stored it
+    resumed = load_model(folder, stored=Architecture.parse(before))
+    assert "antialias" not in resumed.backbone.architecture.model_dump(exclude_defaults=True)  # of which its digest is
+    plain = resample_abs_pos_embed(timm_vit(name)[0].pos_embed, [2, 2], num_prefix_tokens=0, antialias=False)
+    theirs.pos_embed = torch.nn.Parameter(plain)
+    torch.testing.assert_close(resumed.model(8)(images), theirs(images))
+
+
+@pytest.mark.parametrize("activation", ["quick_gelu", "gelu"])
+def test_clip_gives_its_features_in_every_form(tmp_path, activation):
+    from transformers import CLIPConfig, CLIPModel
+
+    tower = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+    vision = tower | {"image_size": 16, "patch_size": 4, "hidden_act": activation}
+    torch.manual_seed(0)
+    clip = CLIPModel(CLIPConfig(text_config=tower, vision_config=vision)).eval()
+    for parameter in clip.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    clip.save_pretrained(tmp_path / "both")
+    clip.vision_model.save_pretrained(tmp_path / "vision")
+    for form in ("both", "vision"):
+        torch.testing.assert_close(
+            features(tmp_path / form), clip.vision_model(IMAGES).pooler_output, atol=2e-5, rtol=0
+        )
+
+    # OpenCLIP's names, by the inverse of timm's own conversion.
+    backbone = load_model(tmp_path / "both").backbone
+    names = {"patch_embed.proj": "conv1", "pos_embed": "positional_embedding", "cls_token": "class_embedding"}
+    names |= {"blocks.": "transformer.resblocks.", "norm_pre": "ln_pre", "norm.": "ln_post.", "norm": "ln_"}
+    names |= {"qkv.": "in_proj_", "attn.proj": "attn.out_proj", "fc1": "c_fc", "fc2": "c_proj"}
+    state = {"visual.proj": torch.ones(16, 8), "positional_embedding": torch.ones(7, 16), "logit_scale": torch.ones(())}
+    for key, tensor in backbone.tensors.items():
+        state["visual." + reduce(lambda key, swap: key.replace(*swap), names.items(), key)] = tensor.squeeze()
+    assert backbone.tensors.keys() < _convert_openai_clip(state, None).keys()
+    (folder := tmp_path / "open").mkdir()
+    torch.save(state, folder / "open_clip_pytorch_model.bin")
+    model = {"vision_cfg": {"layers": 2, "width": 16, "head_width": 8, "patch_size": 4}}
+    config = {"model_cfg": model | {"quick_gelu": activation == "quick_gelu"}}
+    (folder / "open_clip_config.json").write_text(json.dumps(config))
+    assert load_model(folder).backbone.digest == backbone.digest
+    assert backbone.architecture.mean == pytest.approx((0.481, 0.458, 0.408), abs=1e-3)
 
 
 @pytest.mark.slow
@@ -156,6 +209,41 @@ def test_loading_says_what_was_taken_dropped_and_assumed(tmp_path, toys):
     assert "; passed over the ViT in stud" in said
     assert "Assumed 3 heads" in said
     assert "does not fit its architecture" in cli(*evaluate, "--backbone", DEFAULT_BACKBONE, status=2).err
+
+
+def test_a_file_that_could_be_several_models_needs_its_name(tmp_path):
+    def saved(name, content):
+        torch.save(content, tmp_path / name)
+        return tmp_path / name
+
+    state = timm_vit(img_size=32, patch_size=16, embed_dim=192, num_heads=3, depth=12)[0].state_dict()
+    bare = saved("weights.pth", state)
+    with pytest.raises(InputError, match=r"several models.*--backbone.*deit_tiny_patch16_224\.fb_in1k, vit_tiny"):
+        load_model(bare)
+    augreg = load_model(bare, architecture="vit_tiny_patch16_224.augreg_in21k").backbone
+    assert augreg.architecture.mean == (0.5, 0.5, 0.5)
+    assert load_backbone(BackboneSettings(weights=str(bare)), stored=augreg.architecture).digest == augreg.digest
+    for known in (saved("dino_pretrain.pth", state), saved("last.pth", {"teacher": state})):
+        assert load_model(known).backbone.architecture.mean == (0.485, 0.456, 0.406)
+
+    clip = timm_vit("vit_base_patch32_clip_224", embed_dim=192, num_heads=3, depth=1)[0].state_dict()
+    with pytest.raises(InputError, match="several models"):
+        load_model(saved("dino_and_clip.pth", clip))
+    (tmp_path / "config.json").write_text('{"model_type": "vit"}')
+    with pytest.raises(InputError, match="Google's ViTs and DINO differ"):
+        load_model(saved("pytorch_model.bin", state))
+
+
+def test_a_studys_weights_are_the_default_backbones_unless_they_look_like_another(tmp_path):
+    shapes = Architecture.of_timm(DEFAULT_BACKBONE).skeleton(224).state_dict()
+    state = {key: torch.ones(()).expand(each.shape) for key, each in shapes.items()}
+    settings = BackboneSettings(weights=str(tmp_path / "weights.pth"))
+    torch.save(state, settings.weights)
+    assert load_backbone(settings).architecture == Architecture.of_timm(DEFAULT_BACKBONE)
+    for change in ({"head.weight": torch.ones(9, 384)}, {"pos_embed": torch.zeros(1, 197, 384)}):  # AugReg; MoCo v3
+        torch.save(state | change, settings.weights)
+        with pytest.raises(InputError, match="several models"):
+            load_backbone(settings)
 
 
 def test_a_normalisation_is_never_assumed_in_silence(tmp_path, toys, monkeypatch):

@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import load_file
 from torch.nn import functional as F
 
-from cdcls.effective_settings import training_key_fields
+from cdcls.keys import training_key_fields
 from cdcls.model import load_model
 from cdcls.training import restore_model
 from tests.toys import PROTONET, TRAINING, timm_vit
@@ -78,6 +78,27 @@ def test_it_resumes_exactly_and_its_checkpoint_gives_a_plain_vit(trainer, toys, 
     assert not any(name.startswith("vit.") for name in extras)
 
     second.resume(1, weights, tmp_path / "optimizer")
+    assert first.run_epoch() == second.run_epoch()
+    torch.testing.assert_close(first.state(), second.state(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("learns_first", [True, False], ids=["freezes", "unfreezes"])
+def test_freezing_or_unfreezing_midway_loses_nothing(trainer, toys, tmp_path, learns_first):
+    change = {"methods.flip": {"class": "tests.terms:Freezing", "options": {"learns_first": learns_first}}}
+    first, second, weights = trainer(change), trainer(change), tmp_path / "weights"
+    first.run_epoch()
+    first.run_epoch()
+    first.save_weights(weights)
+    first.save_optimizer(tmp_path / "optimizer")
+
+    plain, extras = restore_model(load_model(toys.backbone).backbone, first.settings, weights)
+    torch.testing.assert_close(plain.state_dict(), first.model.state_dict(), rtol=0, atol=0)
+    assert [name for name in extras if name.startswith("methods.")] == ["methods.flip.factor"]
+    assert extras["methods.flip.factor"] < 1
+    moved = (plain.vit.blocks[0].mlp.fc1.weight - timm_vit()[0].blocks[0].mlp.fc1.weight).abs().max()
+    assert 0 < moved < 1.2 * len(first.batches) * first.settings.learning_rates()["backbone"]  # Adam's largest steps
+
+    second.resume(2, weights, tmp_path / "optimizer")
     assert first.run_epoch() == second.run_epoch()
     torch.testing.assert_close(first.state(), second.state(), rtol=0, atol=0)
 

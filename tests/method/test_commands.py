@@ -64,12 +64,12 @@ def test_a_fixed_support_set_is_scored_as_scikit_learn_would(toys, support):
     evaluate = ["evaluate", toys.backbone, "--support", support, "--data", toys.near, "--precision", "fp32"]
     assert "no example of: 'class4'" in cli(*evaluate, status=2).err
     (support / "=1+1").rename(support / "class4")
-    ended, paths = cli(*evaluate, "--json"), sorted(toys.near.glob("*/*"))
+    ended, paths = cli(*evaluate, "--part", "all", "--json"), sorted(toys.near.glob("*/*"))
     truth, predicted = [path.parent.name for path in paths], nearest_centroid(toys.backbone, support, paths)
     assert ended.json()["confusion"] == confusion_matrix(truth, predicted).tolist()
     assert ended.json()["balanced_accuracy"] == pytest.approx(100 * balanced_accuracy_score(truth, predicted))
-    assert ended.json()["shared_images"] == 18 and "was fitted on 18 test images" in ended.err
-    assert "recall" in cli(*evaluate).out
+    fair = cli(*evaluate)
+    assert "recall" in fair.out and "52 test images" in fair.out and "left out 18 images" in fair.err
 
 
 def test_several_datasets_and_shots_make_one_table(toys):
@@ -82,7 +82,7 @@ def test_several_datasets_and_shots_make_one_table(toys):
     ]
     assert [cell["accuracy"] for cell in cli(*together, "--json").json()["results"]] == alone
     header, first, *_ = cli(*together).out.splitlines()
-    assert header.split() == ["3-way", "near", "far", "Average"] and first.endswith(f"{np.mean(alone[::2]):.2f}")
+    assert header.split() == ["3-way", "near", "far", "Average"] and f"{np.mean(alone[::2]):.2f}% (" in first
 
 
 @pytest.mark.parametrize(
@@ -92,7 +92,7 @@ def test_several_datasets_and_shots_make_one_table(toys):
         (["--way", 9], "Use --way 5"),
         (["--way", 1], "way is 1"),
         (["--shot", "many"], "'many'"),
-        (["--part", "test"], "not one of this model's own targets"),
+        (["--part", "select"], "has met no image"),
         (["--device", "tpu"], "'tpu' is not available"),
     ],
 )
@@ -102,7 +102,8 @@ def test_bad_options_are_named(toys, options, message):
 
 @pytest.mark.slow
 def test_help_and_status_load_neither_torch_nor_ray(searched):
-    for arguments, expected in ((["--help"], "evaluate"), (["status", str(searched.folder)], "Leaderboard")):
+    status = ["status", str(searched.folder)]
+    for arguments, expected in ((["--help"], "evaluate"), (status, "Best model"), ([*status, "--all"], "Leaderboard")):
         code = f"sys.argv[1:] = {arguments}; from search.cli import main; main()"
         assert expected in python_without(["torch", "ray", "mlflow", "optuna"], code)
 

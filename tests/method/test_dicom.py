@@ -8,7 +8,7 @@ from pydicom import uid
 
 from cdcls import InputError
 from cdcls.data import DataSpec, Scale, open_dataset, read_image
-from cdcls.data.folders import walk_images
+from cdcls.data.layouts import walk_images
 
 GREY = np.random.default_rng(0).permutation(256).reshape(16, 16)
 
@@ -59,14 +59,13 @@ def test_each_depth_has_its_own_scale(tmp_path):
     np.testing.assert_allclose(grey(dim, dataset.scale), GREY / 2, atol=1)
     assert "12-bit DICOMs are read from 0 (black) to 4095 (white)" in dataset.notes[0]
     assert ", and 16-bit DICOMs are read from 0 (black) to 65535" in dataset.notes[0]
-    assert opened(tmp_path, rules=2).spans == opened(tmp_path, grey_range=(0, 65535)).spans == [("float", (0, 65535))]
+    assert opened(tmp_path, grey_range=(0, 65535)).spans == [("float", (0, 65535))]
 
 
-def test_one_depth_keeps_its_fingerprint_and_its_scale_suits_only_that_depth(tmp_path):
+def test_the_scale_of_one_depth_suits_only_that_depth(tmp_path):
     for name in "ab":
         write(tmp_path / "data" / name / "0.dcm", at_depth(12))
     dataset = opened(tmp_path / "data")
-    assert dataset.fingerprint == opened(tmp_path / "data", rules=2).fingerprint
     np.testing.assert_array_equal(grey(write(tmp_path / "new.dcm", at_depth(16), 16), dataset.scale), GREY)
 
     released = Scale(spans={"float": (0, 8190)})  # as in an export of format 2
@@ -84,14 +83,32 @@ def test_hounsfield_units_share_a_scale_at_any_depth(tmp_path):
         np.testing.assert_allclose(grey(path, dataset.scale), expected, atol=1)
 
 
+@pytest.mark.parametrize(("centres", "contrast"), [([40, 40, [40, 600], None], 24), ([10, 20, 30, 40], 1)])
+def test_a_window_that_most_files_share_gets_most_of_the_greys(tmp_path, centres, contrast):
+    for name, tissue, centre in zip(["a/0", "a/1", "b/0", "b/1"], [30, 30, 40, 40], centres, strict=True):
+        units = np.tile(np.array([-1000, -500, tissue, 1000, 2000], np.int16), (5, 1))
+        write(tmp_path / f"{name}.dcm", units, 16, Modality="CT", WindowCenter=centre, WindowWidth=80)
+    dataset, cached = opened(tmp_path), opened(tmp_path)
+    stored = Scale.parse(dataset.scale.model_dump(mode="json"))
+    first, last = (grey(path, stored)[0].astype(int) for path in dataset.paths[::3])
+    assert cached.scale == stored and last[2] - first[2] == pytest.approx(contrast, abs=1)
+    assert (first[0], first[-1]) == (0, 255) and np.diff(first).min() > 10  # lung and bone are still told apart
+
+
+def test_a_patients_files_are_a_group(tmp_path):
+    for number, name in enumerate(["a/0", "a/1", "b/0", "b/1"]):
+        write(tmp_path / "named" / f"{name}.dcm", at_depth(12) // (number + 1), PatientID=f"P{number % 3}")
+        write(tmp_path / "anonymous" / f"{name}.dcm", at_depth(12) // (number + 1), PatientID="ANON")
+    assert opened(tmp_path / "named").groups == ["P0", "P1", "P2", "P0"]
+    assert opened(tmp_path / "named", group_column="none").groups == opened(tmp_path / "anonymous").groups == [None] * 4
+
+
 @pytest.mark.parametrize("name", ["IM0001", "1.2.840.10008.77", "I10.001", "MR.0004.IMA"])
 def test_a_file_needs_no_suffix(tmp_path, name):
     paths = [str(write(tmp_path / label / name, at_depth(12))) for label in "ab"]
     write(tmp_path / "a" / "DICOMDIR", at_depth(12))
     (tmp_path / "a" / "README").write_text("Scans. " * 50)
     assert opened(tmp_path).paths == list(walk_images(tmp_path)) == paths
-    with pytest.raises(InputError, match="has no images"):
-        opened(tmp_path, rules=2)
     (tmp_path / "labels.csv").write_text(f"file,label\na/{name},x\n/elsewhere/b/{name},y\n")
     assert opened(tmp_path).class_counts() == {"x": 1, "y": 1}
 

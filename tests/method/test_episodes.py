@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 from scipy.stats import chisquare
 
 from cdcls import InputError
-from cdcls.data.episodes import sample_episodes
-from cdcls.data.halving import halve
+from cdcls.data.episodes import sample_episodes, sample_format3_episodes
+from cdcls.data.gate import halve
 
 
 @given(st.lists(st.integers(5, 12), min_size=3, max_size=7), st.integers(2, 3), st.integers(1, 2), st.integers(0, 99))
@@ -35,6 +35,20 @@ def test_fewer_episodes_are_a_prefix_of_more(groups):
 def test_episodes_are_stable():
     """A study folder stores outcomes, and draws their episodes again from the seed."""
     assert sample_episodes(np.arange(40) // 10, 2, 1, 2, 1, 0).query.tolist() == [[[1, 7], [39, 30]]]
+
+
+def test_disjoint_groups_change_only_the_episodes_that_leak():
+    labels, groups = np.arange(60) // 12, np.minimum(np.arange(60), 58)
+    plain, apart = (sample_episodes(labels, 3, 2, 3, 200, 7, each) for each in (None, groups))
+    leaks = (groups[plain.support] == 58).any((1, 2)) & (groups[plain.query] == 58).any((1, 2))
+    np.testing.assert_array_equal(plain.support, apart.support)
+    np.testing.assert_array_equal((plain.query != apart.query).any((1, 2)), leaks)
+    assert leaks.any()
+
+
+def test_disjoint_episodes_of_format_3_are_stable():
+    episodes = sample_format3_episodes(np.arange(40) // 10, 2, 1, 2, 1, 0, np.arange(40) // 2)
+    assert episodes.query.tolist() == [[[28, 29], [1, 0]]]
 
 
 def test_disjoint_groups_also_hold_across_classes():

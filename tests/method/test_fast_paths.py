@@ -5,7 +5,7 @@ from torch.nn import functional as F
 
 import cdcls
 from cdcls import hardware
-from cdcls.model import blocks, onednn_linear
+from cdcls.model import blocks
 from tests.toys import timm_vit
 
 
@@ -14,7 +14,7 @@ def products(request, monkeypatch):
     """Both kinds of matrix product, whichever this processor prefers."""
     if request.param and not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         pytest.skip("this PyTorch has no oneDNN")
-    monkeypatch.setattr(onednn_linear, "prefers_onednn", lambda: request.param)
+    monkeypatch.setattr(blocks, "prefers_onednn", lambda: request.param)
 
 
 def with_gradients(function, *inputs):
@@ -27,7 +27,7 @@ def with_gradients(function, *inputs):
 def test_linear_layers_give_torchs_values_and_gradients(products, shape, frozen):
     torch.manual_seed(0)
     inputs = [torch.randn(size).requires_grad_(index != frozen) for index, size in enumerate([shape, (6, 8), (6,)])]
-    torch.testing.assert_close(with_gradients(onednn_linear.linear, *inputs), with_gradients(F.linear, *inputs))
+    torch.testing.assert_close(with_gradients(blocks.linear, *inputs), with_gradients(F.linear, *inputs))
 
 
 def test_linear_layers_take_strided_inputs_and_second_derivatives(products):
@@ -38,7 +38,7 @@ def test_linear_layers_take_strided_inputs_and_second_derivatives(products):
         (gradient,) = torch.autograd.grad(function(x[:, 0, ::2], weight[::2, ::2]).sin().sum(), x, create_graph=True)
         return torch.autograd.grad(gradient.square().sum(), [x, weight])
 
-    torch.testing.assert_close(penalty(onednn_linear.linear), penalty(F.linear), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(penalty(blocks.linear), penalty(F.linear), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("bf16", "tolerance"), [(False, 1e-5), (True, 0.03)])

@@ -2,6 +2,7 @@ import csv
 import json
 import re
 import shutil
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,13 +19,10 @@ from sklearn.neighbors import NearestNeighbors
 
 import cdcls
 from cdcls import progress
-from cdcls.fewshot.confusion import balanced_interval, class_balance
-from cdcls.fitting import embedded, limits, unfamiliar, validation
-from cdcls.fitting.calibration import calibration_factor
-from cdcls.fitting.candidates import HEADS_AND_PENALTIES
-from cdcls.fitting.embedded import Embedded
-from cdcls.fitting.folds import FOLDS, assign_folds, thinned, to_choose_on
-from cdcls.fitting.validation import cross_validate
+from cdcls.fewshot.intervals import balanced_interval, class_balance
+from cdcls.fitting import candidates, validation
+from cdcls.fitting.candidates import HEADS_AND_PENALTIES, Embedded
+from cdcls.fitting.validation import FOLDS, assign_folds, calibration_factor, cross_validate, thinned, to_choose_on
 from cdcls.model import load_model
 from cdcls.model.features import Piece
 from tests.method.test_scale import write_levels
@@ -67,12 +65,26 @@ def test_fit_reports_its_estimate_and_finds_the_wrong_label(fitted):
 
 
 def test_the_classifier_is_the_head_that_its_settings_name(toys, tmp_path):
-    text = cli("fit", toys.far, "--out", tmp_path / "m", "--model", toys.backbone, "--blocks", "1,2", "--crop", "whole")
+    text = cli(
+        "fit", toys.far, "--out", tmp_path / "m", "--model", toys.backbone, "--blocks", "1,2", "--crop", "center"
+    )
     assert "--blocks 1,2" in text.out and "95% interval" in text.out
     classifier, support, query = cdcls.load(tmp_path / "m"), sorted(toys.far.glob("*/*")), sorted(toys.near.glob("*/*"))
-    assert classifier.module.features.crop == "whole"
+    assert classifier.module.features.crop == "center"
     plain = cdcls.FewShotClassifier(classifier).fit(support, [path.parent.name for path in support])
     assert classifier.predict(query).tolist() == plain.predict(query).tolist()
+
+
+def test_fit_sees_a_mark_at_the_edge(toys, tmp_path):
+    rng = np.random.default_rng(0)
+    for name, edge in (("chipped", 255), ("sound", 100)):
+        (tmp_path / "data" / name).mkdir(parents=True)
+        for number in range(15):
+            pixels = rng.integers(80, 120, (64, 64, 3), np.uint8)
+            pixels[:2] = edge
+            Image.fromarray(pixels).save(tmp_path / "data" / name / f"{number}.png")
+    result = cli("fit", tmp_path / "data", "--out", tmp_path / "m", "--model", toys.backbone, "--json").json()
+    assert result["balanced_accuracy"] == 100
 
 
 def test_the_commands_and_python_agree_and_label_each_image_on_its_own(fitted):
@@ -91,11 +103,11 @@ def test_the_commands_and_python_agree_and_label_each_image_on_its_own(fitted):
     assert scored["balanced_accuracy"] > 80 and scored["shared_images"] == 0
 
 
-def test_evaluate_warns_of_images_that_were_fitted_on(fitted, tmp_path):
+def test_evaluate_leaves_out_images_that_were_fitted_on(fitted, tmp_path):
     shutil.copytree(fitted.root / "test", tmp_path / "test")
     shutil.copy(fitted.root / "c2_000.png", tmp_path / "test" / "rare")
     ended = cli("evaluate", fitted.model, "--data", tmp_path / "test")
-    assert "1 image helped to choose" in ended.err and "balanced accuracy" in ended.out
+    assert "left out 1 image" in ended.err and "balanced accuracy" in ended.out
 
 
 @pytest.mark.slow
@@ -126,7 +138,8 @@ def test_an_image_unlike_all_training_images_is_unfamiliar(fitted, tmp_path):
     assert cdcls.load(fitted.model).is_familiar([stranger, *fitted.paths]).tolist() == familiar
 
     plain, marked = cli(*predict), cli(*predict, "--unknown", "other")
-    assert f"{familiar.count(False)} of {len(familiar)} images" in plain.err and "other" not in plain.out
+    assert plain.out.startswith("path,label,score,familiar") and "other" not in plain.out
+    assert [json.loads(row["familiar"]) for row in csv.DictReader(plain.out.splitlines())] == familiar
     assert [row["label"] != "other" for row in csv.DictReader(marked.out.splitlines())] == familiar
 
 
@@ -143,23 +156,26 @@ def test_a_classifier_of_an_earlier_release_labels_but_cannot_tell_what_is_famil
 
 @pytest.mark.parametrize(("width", "most"), [(8, 10_000), (1500, 10_000), (8, 300)])
 def test_one_new_image_in_twenty_is_unfamiliar_even_if_the_training_images_are_copies(width, most, monkeypatch):
-    monkeypatch.setattr(unfamiliar, "MOST_REFERENCES", most)
+    monkeypatch.setattr(validation, "MOST_REFERENCES", most)
     torch.manual_seed(0)
     axes, units, piece = torch.randn(8, width), np.arange(1600) // 2, Piece(1, "cls")
     x, new = 50 + torch.randn(800, 8)[units] @ axes, 50 + torch.randn(2000, 8) @ axes
-    familiarity = unfamiliar.fit_familiarity(Embedded({piece: x}, units % 2, units), (piece,), 0)
+    familiarity = validation.fit_familiarity(Embedded({piece: x}, units % 2, units), (piece,), 0)
     assert familiarity(new).float().mean() == pytest.approx(0.95, abs=0.025)
     if most > len(x):
         nearest = NearestNeighbors(n_neighbors=1).fit(x.double()).kneighbors(new.double())[0][:, 0]
         np.testing.assert_allclose(familiarity.distances(new).amin(1), nearest, rtol=1e-3 if width == 8 else 0.06)
 
 
-def test_the_card_names_the_backbone_and_its_steps_give_the_models_input(fitted, tmp_path):
-    card = (fitted.model / "README.md").read_text("utf-8")
+@pytest.mark.parametrize("crop", ["whole", "center"])
+def test_the_card_names_the_backbone_and_its_steps_give_the_models_input(toys, tmp_path, crop):
+    cli("fit", toys.far, "--out", model := tmp_path / "model", "--model", toys.backbone, "--crop", crop, "--blocks", 1)
+    card = (model / "README.md").read_text("utf-8")
     assert "Its backbone is backbone, with its weights unchanged" in card
-    assert "dino" not in card and "epochs" not in card and str(fitted.root.parent) not in card
+    assert "dino" not in card and "epochs" not in card and str(tmp_path.parent) not in card
     assert all(words in card for words in ("EXIF orientation", "transparency onto white", "more than 8 bits"))
-    side, size, margin = map(int, re.search(r"to (\d+) ×.*Crop (\d+) .*from (\d+) px", card, re.DOTALL).groups())
+    side, cut = int(re.search(r"Resize it to (\d+) ×", card)[1]), re.search(r"Crop (\d+) .*from (\d+) px", card)
+    size, margin = map(int, cut.groups()) if cut else (side, 0)
 
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
@@ -168,14 +184,18 @@ def test_the_card_names_the_backbone_and_its_steps_give_the_models_input(fitted,
     upright = ImageOps.exif_transpose(Image.open(path))
     flat = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
     cropped = flat.resize((side, side), Image.Resampling.BILINEAR).crop((margin, margin, margin + size, margin + size))
-    np.testing.assert_array_equal(cropped, next(cdcls.load(fitted.model).views([path])))
+    np.testing.assert_array_equal(cropped, next(cdcls.load(model).views([path])))
 
 
-def test_force_replaces_a_classifier_but_a_failed_fit_keeps_it(toys, fitted, tmp_path):
+def test_force_replaces_a_classifier_but_a_failed_fit_keeps_it(toys, fitted, tmp_path, monkeypatch):
     out = shutil.copytree(fitted.model, tmp_path / "model")
+    out.chmod(0o700)
+    (out / "notes.txt").write_text("mine")
+    monkeypatch.chdir(out)
     cli("fit", toys.far, "--out", out, "--model", out, "--force", "--blocks", 9, status=2)
     assert cdcls.load(out).classes_.tolist() == NAMES
-    cli("fit", toys.far, "--out", out, "--model", out, "--force", "--blocks", 1)
+    cli("fit", toys.far, "--out", ".", "--model", out, "--force", "--blocks", 1)
+    assert Path("notes.txt").read_text() == "mine" and out.stat().st_mode & 0o777 == 0o700
     assert cdcls.load(out).classes_[0] == "class0" and list(tmp_path.iterdir()) == [out]
     assert "Its backbone is backbone," in (out / "README.md").read_text("utf-8")
 
@@ -223,7 +243,7 @@ def test_a_transductive_export_labels_images_on_their_own_unless_the_call_asks(t
     ended = cli("predict", tmp_path, one_class, *support)
     assert ended.out == cli("predict", toys.backbone, one_class, *support).out and "prototypes are used" in ended.err
     assert cli("predict", tmp_path, one_class, *support, "--method", "transductive").out != ended.out
-    assert cli("evaluate", tmp_path, "--data", toys.near, *support, "--json").json()["method"] == "prototypes"
+    assert cli("evaluate", tmp_path, "--data", toys.far, *support, "--json").json()["method"] == "prototypes"
     paths = sorted(toys.near.glob("*/*"))
     classifier = cdcls.FewShotClassifier(tmp_path).fit(paths, [path.parent.name for path in paths])
     assert classifier.predict(paths[:1]) == ["class0"]
@@ -279,7 +299,7 @@ def test_large_fits_hold_out_what_small_ones_do(monkeypatch):
     rng, labels = np.random.default_rng(0), np.repeat([0, 1, 2], [150, 60, 20])
     pieces = [4 + rng.normal(size=(230, 30)) + rng.normal(0, 0.3, (3, 30))[labels] for _ in range(2)]
     small = validated(pieces, labels, np.arange(230))
-    monkeypatch.setattr(embedded, "MOST_FOR_GRAM", 100)
+    monkeypatch.setattr(candidates, "MOST_FOR_GRAM", 100)
     large = validated(pieces, labels, np.arange(230))
     assert np.mean(large.predicted == small.predicted) > 0.99
     np.testing.assert_allclose(large.probabilities, small.probabilities, atol=0.01)
@@ -309,10 +329,10 @@ def test_past_its_limits_fit_refuses_before_it_embeds(toys, tmp_path, monkeypatc
         ("MOST_FEATURE_BYTES", piece_bytes - 1, "as with --blocks last"),
     ]:
         with monkeypatch.context() as patch:
-            patch.setattr(limits, limit, value)
+            patch.setattr(candidates, limit, value)
             said = cli(*fit, status=2).err
         assert message in said and "Embedding" not in said
-    monkeypatch.setattr(limits, "MOST_FEATURE_BYTES", 4 * piece_bytes)
+    monkeypatch.setattr(candidates, "MOST_FEATURE_BYTES", 4 * piece_bytes)
     ended = cli(*fit)
     assert "Not trying --blocks" in ended.err and "features --blocks last " in ended.out
 

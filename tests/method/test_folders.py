@@ -1,13 +1,15 @@
 """Which images of a folder are read, and as which classes and groups."""
 
+import shutil
+
 import numpy as np
 import pytest
 from PIL import Image
 
 from cdcls import InputError
 from cdcls.data import DataSpec, open_dataset
-from cdcls.data.halving import halve
-from tests.toys import cli
+from cdcls.data.gate import halve
+from tests.toys import cli, write_dataset
 
 RNG = np.random.default_rng(0)
 
@@ -149,14 +151,13 @@ def test_labels_that_differ_in_spacing_are_one_class(tmp_path, other):
     dataset = opened(write(tmp_path, "{c}/{n}.png", classes=["hair crack", other, "deep  dent"]))
     assert dataset.class_counts() == {"deep  dent": 4, "hair crack": 8}
     assert f"'hair crack' and {other!r}" in dataset.notes[0]
-    assert len(opened(tmp_path, rules=2).classes) == 3
 
 
 @pytest.mark.parametrize("wrapper", ["Images", "dataset/v2", "Image Data/train"])
 def test_a_wrapper_beside_examples_is_the_dataset(tmp_path, wrapper):
     dataset = opened(write(tmp_path, wrapper + "/{c}/{n}.png", "Previews/{n}.png", "sample_images/{n}.png"))
     assert dataset.class_counts() == {"cat": 4, "dog": 4} and "not the examples in Previews" in dataset.notes[-1]
-    assert len(opened(tmp_path, class_depth=1).classes) == len(opened(tmp_path, rules=2).classes) == 3
+    assert len(opened(tmp_path, class_depth=1).classes) == 3
 
 
 @pytest.mark.parametrize(("wrapper", "beside"), [("Images", "misc"), ("steel", "examples")])
@@ -180,8 +181,22 @@ def test_imagenets_classes_and_small_images_get_a_caution(tmp_path, toys):
     assert "pretrained on ImageNet has seen them" in said and "All 8 images are 8 × 8, and are enlarged" in said
 
 
-def test_the_first_rules_read_as_they_were_released(tmp_path):
-    write(tmp_path, "{c}/{n}.png", "{c}/{n}_mask.png", "{c}/{n}_flip.png", "{c}/{n}.avif", classes=["test1", "train"])
-    (tmp_path / "metadata.jsonl").write_text('{"file_name": "train/0.png", "label": "x"}')
-    dataset = opened(tmp_path, rules=1, skip_unreadable=True)
-    assert (dataset.class_counts(), dataset.group_count) == ({"test1": 12, "train": 12}, None)
+def test_max_per_class_draws_the_same_images_anywhere_and_no_masks(tmp_path):
+    root = write_dataset(tmp_path / "data", classes=2, per_class=30)
+    small, large = (cli("data", "check", root, "--max-per-class", most, "--json").json() for most in (4, 40))
+    assert (small["classes"], large["images"]) == ({"class0": 4, "class1": 4}, 60)
+    moved = shutil.copytree(root, tmp_path / "moved")
+    here, there = (open_dataset(DataSpec(path=str(path), max_per_class=4)) for path in (root, moved))
+    assert here.digests == there.digests and here.paths[:4] != open_dataset(DataSpec(path=str(root))).paths[:4]
+    for path in list(root.glob("*/*.png")):
+        Image.new("L", (20, 20)).save(path.with_name(f"mask_{path.name}"))
+    assert open_dataset(DataSpec(path=str(root), max_per_class=8)).paths == here.paths
+
+
+def test_data_check_names_ten_missing_files_and_still_the_other_problems(tmp_path):
+    root = write_dataset(tmp_path, classes=2, per_class=3)
+    names = [f"{path.relative_to(root)},{path.parent.name}" for path in root.glob("*/*.png")]
+    (root / "labels.csv").write_text("\n".join(["path,label", *names, *(f"gone{i}.png,class0" for i in range(500))]))
+    text = cli("data", "check", root, status=2).out
+    assert text.count("is missing") == 10 and "and 490 more images" in text and "Too small" in text
+    assert len(cli("data", "check", root, "--json", status=2).json()["problems"]) == 501

@@ -8,7 +8,7 @@ from sklearn.utils.class_weight import compute_sample_weight
 
 from cdcls.adapt import linear, make_head
 from cdcls.data.episodes import sample_episodes, unbalanced
-from cdcls.fewshot import pool_features
+from cdcls.fewshot import evaluation
 from cdcls.settings import HEADS, AdaptSettings
 from tests.toys import cli
 
@@ -58,11 +58,11 @@ def test_a_large_support_gets_the_same_classifier_without_a_gram_matrix(method, 
 @pytest.mark.parametrize("normalize", ["none", "center"])
 @pytest.mark.parametrize("method", [name for name in HEADS if name != "transductive"])
 def test_few_coordinates_give_a_geometric_head_the_logits_of_the_whole(monkeypatch, method, normalize, small_pool):
-    monkeypatch.setattr(pool_features, "SMALL_POOL", small_pool)
+    monkeypatch.setattr(evaluation, "SMALL_POOL", small_pool)
     torch.manual_seed(0)
     pieces, labels = 1 + torch.randn(3, 30, 40), np.arange(30) // 10
     pieces[:, 1:5] = pieces[:, :1]  # copies of one image
-    features, logits = pool_features.PoolFeatures(list(pieces)), []
+    features, logits = evaluation.PoolFeatures(list(pieces)), []
     rows = [torch.from_numpy(each.reshape(50, -1)) for each in sample_episodes(labels, 3, 4, 5, 50, 0)]
     for support, query in (features.coordinates(*rows), map(features.of, rows)):
         head = make_head(AdaptSettings(method=method, normalize=normalize, cls="fix"))

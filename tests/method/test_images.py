@@ -163,7 +163,7 @@ def test_another_decoder_does_not_use_the_old_ones_caches(tmp_path, monkeypatch)
     monkeypatch.setenv("CDCLS_CACHE", str(tmp_path / "cache"))
     root = write_dataset(tmp_path / "data", classes=2, per_class=2)
     assert_cache_is_true(root)
-    for module in ("scan", "pixels"):
+    for module in ("scan", "dataset"):
         monkeypatch.setattr(f"cdcls.data.{module}.DECODER", "next")
     assert_cache_is_true(root)
     assert [len(list(cache_root().glob(pattern))) for pattern in ("scans/*.json", "pixels/*.u8")] == [2, 2]
@@ -194,7 +194,7 @@ def test_the_cache_survives_a_kill_and_two_builders_and_can_be_moved_and_cleared
     monkeypatch.setenv("CDCLS_CACHE", str(tmp_path / "cache"))
     root = write_dataset(tmp_path / "data", classes=2, per_class=100)
     build = f"from cdcls.data import *; evaluation_pixels(open_dataset(DataSpec(path={str(root)!r})), 8)"
-    killed = f"import os, cdcls.data.pixels as pixels; pixels.read_image = lambda *_: os._exit(9); {build}"
+    killed = f"import os, cdcls.data.dataset as pixels; pixels.read_image = lambda *_: os._exit(9); {build}"
     assert subprocess.run([sys.executable, "-c", killed]).returncode == 9
     assert list(cache_root().glob("pixels/.*.partial"))
     assert [builder.wait() for builder in [subprocess.Popen([sys.executable, "-c", build]) for _ in range(2)]] == [0, 0]
@@ -208,3 +208,11 @@ def test_the_cache_survives_a_kill_and_two_builders_and_can_be_moved_and_cleared
     (cache_root() / "mine.txt").touch()
     cli("data", "cache", "--clear")
     assert [path.name for path in cache_root().iterdir()] == ["mine.txt"]
+
+
+def test_only_its_owner_can_enter_the_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("CDCLS_CACHE", str(tmp_path))
+    (tmp_path / "pixels").mkdir(mode=0o755)
+    np.savez(tmp_path / "data.npz", images=np.arange(32, dtype=np.uint8).reshape(2, 4, 4), labels=[0, 1])
+    evaluation_pixels(open_dataset(DataSpec(path=str(tmp_path / "data.npz"))), 8)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("pixels", "scans", "unpacked")] == [0o700] * 3

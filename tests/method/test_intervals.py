@@ -2,10 +2,10 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from benchmarks.statistics.coverage import ADVANTAGE, simulate
+from benchmarks.statistics.coverage import ADVANTAGE, best_of_many, simulate
 from cdcls.data.episodes import sample_episodes
 from cdcls.fewshot import PairedOutcomes, paired_interval
-from cdcls.fewshot.intervals import wants_seeds
+from cdcls.fewshot.intervals import Outcomes, accuracy_interval, wants_seeds
 
 
 def random_cell(seed=0, seeds=3):
@@ -41,7 +41,9 @@ def test_the_interval_equals_its_formulas_written_as_loops(shared_luck):
     nu0 = max(4, min(a.shape[1] - 1, (1 / h - 1).sum()) * (v0 / raw) ** 2)
     accuracies = np.array([side.mean((1, 2, 3)) for side in (cell.reference, cell.arm)])
     apart, paired = (
-        stats.t.ppf(quantile, (v0 + v.sum()) ** 2 / (v0**2 / nu0 + (v**2).sum() / 2)) * np.sqrt(v0 + v.sum())
+        np.sqrt(
+            stats.t.ppf(quantile, nu0) ** 2 * v0 + stats.t.ppf(quantile, v.sum() ** 2 / (v**2 / 2).sum()) ** 2 * v.sum()
+        )
         for quantile, v in [(0.9775, accuracies.var(1, ddof=1) / 3), (0.9975, np.diff(accuracies.T).var(ddof=1) / 3)]
     )
     assert (paired < apart) == shared_luck
@@ -88,3 +90,46 @@ def test_only_an_arm_whose_luck_keeps_the_comparison_open_wants_seeds():
     assert wants_seeds([[cell]]) == (True, True)
     cell.reference = np.concatenate([cell.reference, cell.reference[1:2]])
     assert wants_seeds([[cell]]) == (False, True)
+
+
+def test_two_seeds_that_agree_by_chance_do_not_make_a_lead_certain():
+    """With luck in one arm alone, the seeds' share of the half-width is that of a t test with one degree of freedom."""
+    cell = random_cell(seeds=2)
+    cell.reference = cell.reference[:1]
+    interval, means = paired_interval([[cell]]), 100 * cell.arm.mean((1, 2, 3))
+    of_seeds = stats.ttest_1samp(means, 0).confidence_interval().high - means.mean()
+    cell.arm = cell.arm.mean(0, keepdims=True)
+    of_images = paired_interval([[cell]]).high - interval.difference
+    assert interval.high - interval.difference == pytest.approx(np.hypot(of_seeds, of_images))
+
+
+def test_an_accuracy_has_the_interval_of_its_images_however_many_episodes_reuse_them():
+    """Where an image is always right or always wrong, that is a binomial's interval."""
+    labels, is_right = np.arange(400) // 80, np.arange(400) % 4 > 0
+    episodes = sample_episodes(labels, 5, 1, 15, 2000, 0)
+
+    def interval(right, groups):
+        return accuracy_interval([[Outcomes(episodes, labels, groups, right[episodes.query][None])]])
+
+    wilson = stats.binomtest(300, 400).proportion_ci(method="wilson")
+    assert interval(is_right, np.arange(400)) == pytest.approx([75, 100 * wilson.low, 100 * wilson.high], abs=0.4)
+    of_groups, grouped = stats.binomtest(75, 100).proportion_ci(method="wilson"), np.arange(400) // 4
+    assert interval(grouped % 4 > 0, grouped) == pytest.approx([75, 100 * of_groups.low, 100 * of_groups.high], abs=0.8)
+    exact = stats.binomtest(400, 400).proportion_ci()
+    assert interval(np.ones(400, bool), np.arange(400)) == pytest.approx([100, 100 * exact.low, 100])
+    assert interval(is_right, np.arange(400) // 40)[1:] == (None, None)
+
+
+@pytest.mark.slow
+def test_the_best_of_many_models_is_tested_fairly():
+    """benchmarks/statistics/coverage.py at a size where only a gross fault shows."""
+    assert min(best_of_many(runs=12, candidates=8, per_class=20, truth_pools=20)) > 0.8
+
+
+def test_groups_that_episodes_keep_apart_have_their_whole_influence():
+    """Where a group is always right or always wrong, the standard error is that of the groups' mean."""
+    labels, groups = np.arange(200) // 40, np.arange(200) // 4
+    episodes, is_right = sample_episodes(labels, 5, 5, 15, 2000, 0, groups), np.arange(50) % 2 == 0
+    right = is_right[groups][episodes.query][None]
+    interval = paired_interval([[PairedOutcomes(episodes, labels, groups, np.zeros_like(right), right)]])
+    assert interval.images_error == pytest.approx(100 * stats.sem(is_right[:10]) / np.sqrt(5), rel=0.06)

@@ -214,6 +214,15 @@ def test_a_split_of_an_export_can_be_named(toys, tmp_path, form, split, images):
     assert len(list_images(spec, as_source=False).entries) == images
 
 
+def test_a_parquet_file_is_split_by_its_column(toys, tmp_path):
+    files = sorted(toys.near.glob("*/*.png"))
+    rows = [{"image": file.read_bytes(), "label": file.parent.name, "split": "train"} for file in files]
+    for row in rows[::7]:
+        row["split"] = "test"
+    pq.write_table(pa.Table.from_pylist(rows), tmp_path / "data.parquet")
+    assert [len(opened(tmp_path, split=split)) for split in (None, "test")] == [60, 10]
+
+
 def test_the_benchmarks_tables_are_accounted_for(toys, tmp_path):
     summary = cli("data", "check", save_as("ChestX", toys.near, tmp_path / "data"), "--json").json()
     assert "Kept 70 of 72 rows" in summary["notes"][0]

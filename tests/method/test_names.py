@@ -4,10 +4,10 @@ from typing import Literal, get_args, get_origin
 
 import pytest
 
-from cdcls.digests import digest
-from cdcls.effective_settings import evaluation_key_fields, training_key_fields
+from cdcls.keys import evaluation_key_fields, training_key_fields
 from cdcls.schema import Settings
 from cdcls.settings import TrialSettings
+from cdcls.storage import digest
 from tests.toys import PROBE, PROTONET
 
 LIVE = TrialSettings().replace(

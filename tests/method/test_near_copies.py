@@ -3,13 +3,14 @@ import shutil
 import numpy as np
 import pytest
 from PIL import Image
+from sklearn.datasets import load_digits
 from sklearn.neighbors import NearestNeighbors
 
 from cdcls.data import DataSpec, open_dataset
-from cdcls.data.copies import find_near_copies, finding, neighbours, survey_near_copies
-from cdcls.data.halving import halve
-from tests.shots import nut, objects_of, shot, surface, write_shots
-from tests.toys import cli, run_here, sample, write_backbone, write_study
+from cdcls.data.copies import find_near_copies, nearest_neighbours, survey_near_copies
+from cdcls.data.gate import is_met, marks_of
+from tests.shots import casting, nut, objects_of, relit, shot, surface, write_shots
+from tests.toys import cli, sample, write_backbone
 
 
 def opened(folder, **spec):
@@ -53,7 +54,7 @@ def test_with_near_copies_the_estimate_covers_the_accuracy_on_new_objects(tmp_pa
     true = cli("evaluate", tmp_path / "model", "--data", new, "--json").json()["balanced_accuracy"]
     assert result["low"] < true < result["high"] and true < blind["low"]
     assert result["near_copies"] == 240 and len(result["near_copy_sets"]) == 30
-    assert "240 of 240 images have a near copy" in result["cautions"][0] and "flatter" in blind["cautions"][0]
+    assert result["cautions"] == [] and "flatter" in blind["cautions"][0]
 
 
 @pytest.mark.parametrize("turn", [0, 60])
@@ -98,36 +99,56 @@ def test_features_lead_to_mirrored_and_turned_copies_but_do_not_decide(tmp_path)
     assert set(objects_of(paths)) - {0} == set(range(60, 67))
 
 
-def test_data_check_warns_unless_groups_cover_the_copies(parts, monkeypatch):
+def test_data_check_counts_the_copies_that_no_group_covers(parts):
     checked = cli("data", "check", parts, "--json").json()
     assert checked["near_copies"] == 160 and "160 of 160 images have a near copy" in cli("data", "check", parts).out
     assert "near copy" not in cli("data", "check", parts, "--group-pattern", r"^(\d+)").out
-    monkeypatch.setattr(finding, "MOST_SURVEYED", 60)
-    assert "of 60 sampled images have a near copy" in cli("data", "check", parts).out
 
 
-@pytest.mark.slow
-def test_a_study_says_how_many_test_images_have_a_near_copy_that_selects(toys, parts, tmp_path):
-    changes = {"evaluation.way": 2, "search.trials": 1, "trial.train.epochs": 1}
-    study = write_study(tmp_path / "study.yaml", toys, changes, targets={"parts": str(parts)})
-    record = run_here(study, tmp_path / "out", reports=0)
-    dataset = opened(parts)
-    objects, selects = objects_of(dataset.paths), halve(dataset.labels, dataset.units, 0)
-    crossing = np.isin(objects[~selects], objects[selects]).sum()
-    assert f"among the selection images: {crossing}." in record.manifest.targets["parts"].notes[-1]
+def write_relit(folder, images, rng):
+    """Each image with two more shots, in two classes that mean nothing."""
+    for number, image in enumerate(images):
+        (folder / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        for index, each in enumerate([image, relit(image, rng), relit(image, rng)]):
+            each.save(folder / "ab"[number % 2] / f"{number:04}_{index}.png", compress_level=1)
+    return folder
+
+
+@pytest.mark.parametrize("most_compared", [5000, 10])
+def test_shots_of_parts_that_look_alike_are_found_also_among_many_images(tmp_path, monkeypatch, most_compared):
+    monkeypatch.setattr("cdcls.data.copies.MOST_COMPARED", most_compared)
+    rng = np.random.default_rng(0)
+    copies = survey_near_copies(opened(write_relit(tmp_path, [casting(rng) for _ in range(40)], rng)))
+    assert sorted(objects_of(paths).tolist() for paths in copies.paths()) == [[number] * 3 for number in range(40)]
+
+
+def test_by_its_sketch_a_met_image_is_known_in_a_copy_but_not_in_a_part_that_looks_alike(tmp_path):
+    rng = np.random.default_rng(0)
+    surfaces, nuts = [surface(rng) for _ in range(12)], [nut(rng, 0) for _ in range(60)]
+    met = opened(write_images(tmp_path / "met", surfaces[:6] + nuts[:30]))
+    new = opened(write_images(tmp_path / "new", [relit(image, rng) for image in surfaces + nuts[30:]]))
+    assert sorted(objects_of(new.paths)[is_met(new, marks_of(met, range(len(met))))]) == list(range(6))
+
+
+def test_where_tiny_copies_cannot_be_told_from_neighbours_the_interval_reaches_down_to_chance(toys, tmp_path):
+    rng = np.random.default_rng(0)
+    digits = (15 * rng.permutation(load_digits().images)[:100]).astype(np.uint8)
+    data = write_relit(tmp_path / "data", [Image.fromarray(each).convert("RGB") for each in digits], rng)
+    result = cli("fit", data, "--model", toys.backbone, "--out", tmp_path / "model", "--json").json()
+    assert result["near_copies"] < 250 and result["low"] < 50
 
 
 def test_a_class_of_too_few_objects_gets_a_caution(toys, tmp_path):
     rng = np.random.default_rng(0)
     write_shots(tmp_path / "data", [(name, surface(rng)) for name in "aaaabb"], 3, rng)
     text = cli("fit", tmp_path / "data", "--model", toys.backbone, "--out", tmp_path / "model").out
-    assert "18 of 18 images have a near copy" in text and "recall says little: b (2)" in text
+    assert "recall says little: b (2)" in text
 
 
 @pytest.mark.parametrize(("cell", "least_found"), [(512, 1), (32, 0.9)])
 def test_neighbours_are_scikit_learns(cell, least_found, monkeypatch):
-    monkeypatch.setattr(neighbours, "_CELL", cell)
+    monkeypatch.setattr("cdcls.data.copies._CELL", cell)
     x = np.random.default_rng(0).normal(3, 1, (1200, 8)).astype(np.float32)
     exact = NearestNeighbors(n_neighbors=5, metric="cosine").fit(x - x.mean(0)).kneighbors()[1]
-    assert (exact[:, :, None] == neighbours.nearest_neighbours(x, 5)[:, None]).any(2).mean() >= least_found
-    assert sorted(neighbours.nearest_neighbours(x[:3], 5)[0]) == [-1, -1, -1, 1, 2]
+    assert (exact[:, :, None] == nearest_neighbours(x, 5)[:, None]).any(2).mean() >= least_found
+    assert sorted(nearest_neighbours(x[:3], 5)[0]) == [-1, -1, -1, 1, 2]

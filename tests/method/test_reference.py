@@ -1,6 +1,6 @@
 """Every shipped ablation's arms train as they did in the first release. That release wrote the figures.
 
-A change that has to move them also raises `cdcls.effective_settings.ARITHMETIC_VERSION`.
+A change that has to move them also raises `cdcls.keys.ARITHMETIC_VERSION`.
 """
 
 import json
@@ -11,9 +11,9 @@ import torch
 from safetensors.numpy import load_file
 
 from cdcls.data import DataSpec, evaluation_pixels, open_dataset
-from cdcls.digests import digest
-from cdcls.effective_settings import training_key_fields
+from cdcls.keys import training_key_fields
 from cdcls.model import load_model
+from cdcls.storage import digest
 from cdcls.training import Source, Trainer
 from search.study import load_study
 from tests.toys import ROOT, write_backbone

@@ -1,6 +1,5 @@
 """Pixels of more than eight bits."""
 
-import json
 import re
 import struct
 import zlib
@@ -56,12 +55,11 @@ def test_one_odd_pixel_does_not_move_the_scale(tmp_path, dtype, odd):
     assert means(tmp_path) == pytest.approx([48, 192], abs=1)
 
 
-def test_the_scale_can_be_given_and_the_first_rules_have_none(tmp_path):
+def test_the_scale_can_be_given(tmp_path):
     root = write_levels(tmp_path, 770, 3080)
     assert means(root, grey_range=(770, 5390)) == pytest.approx([0, 127], abs=1)
-    assert means(root, rules=1) == pytest.approx([192, 192], abs=1)
-    specs = [DataSpec(path=str(root), **options) for options in ({}, {"rules": 1}, {"grey_range": (0, 9000)})]
-    assert len({open_dataset(spec).fingerprint for spec in specs}) == 3
+    specs = [DataSpec(path=str(root), **options) for options in ({}, {"grey_range": (0, 9000)})]
+    assert len({open_dataset(spec).fingerprint for spec in specs}) == 2
 
 
 def test_images_that_the_scale_leaves_black_are_named(tmp_path):
@@ -110,7 +108,7 @@ def test_queries_get_the_scale_of_the_support(tmp_path, toys):
     assert classifier.encoder_.scale.spans == {"integer": (0, 4095)}
 
 
-def test_an_export_keeps_the_scale_and_a_released_study_its_own(tmp_path, toys):
+def test_an_export_keeps_the_scale(tmp_path, toys):
     root, out = write_levels(tmp_path / "data", 770, 3080), tmp_path / "out"
     changes = {"evaluation.way": 2, "trial.train.epochs": 1}
     study = write_study(tmp_path / "study.yaml", toys, changes, targets={"deep": str(root)}, space=None)
@@ -120,26 +118,3 @@ def test_an_export_keeps_the_scale_and_a_released_study_its_own(tmp_path, toys):
     np.testing.assert_array_equal(encoder.embed([path]), encoder.embed([scaled]))
     result = cli("evaluate", tmp_path / "model", "--data", root, "--json").json()
     assert (result["part"], result["accuracy"]) == ("test", 100)
-
-    # The same study as format 1 wrote it: without `rules` and scales, and with masks that it read.
-    for number in range(2):
-        Image.new("L", (20, 20), number).save(root / "dim" / f"{number}_mask.png")
-    run_here(study, out := tmp_path / "old", "targets.deep.rules=1", kind="train")
-    head = json.loads((out / "study.json").read_text())
-    del head["first_format"], head["study"]["targets"]["deep"]["rules"], head["targets"]["deep"]["scale"]
-    (out / "study.json").write_text(json.dumps(head))
-    assert run_here(study, out, kind="train").manifest.targets["deep"].images == 22
-    encoder = cdcls.load(search.export(out, tmp_path / "old-model"))
-    np.testing.assert_array_equal(encoder.embed([path]), encoder.embed([read_image(path)]))
-
-
-@pytest.mark.slow
-def test_a_study_of_format_2_resumes_on_the_classes_that_it_started_with(tmp_path, toys):
-    root, out = write_levels(tmp_path / "data", 770, 3080), tmp_path / "out"
-    (root / "dim").rename(root / "bright ")
-    changes = {"evaluation.way": 2, "trial.train.epochs": 1}
-    study = write_study(tmp_path / "study.yaml", toys, changes, targets={"deep": str(root)}, space=None)
-    run_here(study, out, "targets.deep.rules=2", kind="train")
-    head = json.loads((out / "study.json").read_text())
-    (out / "study.json").write_text(json.dumps(head | {"first_format": 2}))
-    assert run_here(study, out, kind="train").manifest.targets["deep"].classes == ["bright", "bright "]

@@ -15,12 +15,16 @@ from cdcls.data.layouts import list_images
 FILES = ["a/1.jpg", "a/2.jpg", "b/1.jpg", "b/é 3.png"]
 
 
+def touch(root, files):
+    for name in files:
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).touch()
+
+
 @pytest.fixture(scope="module")
 def root(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tables")
-    for name in [*FILES, "c/2.jpg"]:
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).touch()
+    touch(folder, [*FILES, "c/2.jpg"])
     return folder
 
 
@@ -129,6 +133,29 @@ def test_several_labels_are_not_taken_for_one(root):
     assert entries == [("a/2.jpg", "x", None)] and "line 1: a/1.jpg needs exactly one label" in problem
 
 
+def test_a_coco_file_gives_the_labels_and_not_the_cameras_folders(tmp_path):
+    files = ["site1/0.jpg", "site1/1.jpg", "site2/2.jpg", "site2/3.jpg", "site2/4.jpg"]
+    touch(tmp_path, files)
+    coco = {
+        "images": [{"id": number, "file_name": name, "location": name[:5]} for number, name in enumerate(files)],
+        "annotations": [{"image_id": i, "category_id": c} for i, c in [(0, 7), (1, 9), (2, 7), (2, 7), (3, 7), (3, 9)]],
+        "categories": [{"id": 9, "name": "fox"}, {"id": 7, "name": "deer"}],
+    }
+    (tmp_path / "annotations.json").write_text(json.dumps(coco))
+    listing = list_images(DataSpec(path=str(tmp_path), group_column="location"), as_source=False)
+    assert [entry[1:3] for entry in listing.entries] == [("deer", "site1"), ("fox", "site1"), ("deer", "site2")]
+    assert "3.jpg needs exactly one label" in listing.problems[0] and "4.jpg has no label" in listing.problems[1]
+
+
+@pytest.mark.parametrize(
+    ("labels", "kept"), [("0 1 2 -1", 3), ("0.0 1.0 1.0 -1.0", 3), ("x y y -1", 3), ("1 1 -1 -1", 4), ("0 1 -1 -2", 4)]
+)
+def test_minus_one_beside_other_classes_is_no_label(root, labels, kept):
+    rows = "".join(f"{path},{label}\n" for path, label in zip(FILES, labels.split(), strict=True))
+    entries, problems = read(root, f"path,label\n{rows}")
+    assert [label for _, label, _ in entries] == labels.split()[:kept] and len(problems) == 4 - kept
+
+
 def test_namesakes_are_told_apart_by_their_label(root):
     assert read(root, "file,label\n1.jpg,b\n1.jpg,a")[0] == [("b/1.jpg", "b", None), ("a/1.jpg", "a", None)]
 
@@ -156,23 +183,83 @@ def test_columns_encodings_and_splits_can_be_named(root):
     assert read(root, content, **options)[0] == [("a/2.jpg", "нет", "8")]
 
 
+SPLIT_FILES = ["train/a/1.jpg", "train/b/2.jpg", "valid/a/3.jpg", "test/b/4.jpg"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "file,label,split\n1,a,train\n2,b,Training\n3,a,val\n4,b,test\ngone,,test",
+        "file,label,data set\n1,a,Training\n2,b,Training\n3,a,validation\n4,b,test\ngone,b,",
+        "1.jpg,train,a\n2.jpg,train,b\n3.jpg,val,a\n4.jpg,test,b\n1.jpg,train,a\n2.jpg,train,b",
+        "file,label\ntrain/a/1.jpg,a\ntrain/b/2.jpg,b\nvalid/a/3.jpg,a\ntest/b/4.jpg,b\ntest/b/gone.jpg,b",
+        "file,label\n1,a\n2,b\n3,a\n4,b",
+    ],
+)
+def test_a_table_is_split_by_a_column_or_by_its_images_folders(tmp_path, content):
+    touch(tmp_path, SPLIT_FILES)
+    assert read(tmp_path, content) == ([(SPLIT_FILES[0], "a", None), (SPLIT_FILES[1], "b", None)], [])
+    assert "--split" in list_images(DataSpec(path=str(tmp_path / "labels.csv")), as_source=True).notes[0]
+    for split, files in (("val", SPLIT_FILES[2:3]), ("test", SPLIT_FILES[3:]), ("all", SPLIT_FILES)):
+        assert [path for path, _, _ in read(tmp_path, content, split=split)[0]] == files
+
+
+def test_splits_that_have_no_train_are_asked_about(root):
+    content = "file,label,split\na/1.jpg,x,0\na/2.jpg,y,1"
+    with pytest.raises(InputError, match=r"no 'train' split\. It has 0, 1"):
+        read(root, content)
+    assert read(root, content, split="1")[0] == [("a/2.jpg", "y", None)]
+
+
+def test_classes_and_a_splits_own_table_are_not_divided(tmp_path):
+    touch(tmp_path, ["train/1.jpg", "test/2.jpg"])
+    assert len(read(tmp_path, "file,label,by\ntrain/1.jpg,train,train\ntest/2.jpg,test,bus")[0]) == 2
+    assert len(read(tmp_path, "file,label\ntrain/1.jpg,x\ntest/2.jpg,y", "val.csv")[0]) == 2
+
+
+@pytest.mark.parametrize("name", ["patient_no", "Patient #", "PatientNumber", "subject-code", "case_id", "Lot Nr."])
+def test_a_column_that_numbers_patients_or_lots_holds_the_groups(root, name):
+    assert read(root, f"file,label,{name}\na/1.jpg,x,7")[0] == [("a/1.jpg", "x", "7")]
+
+
+def test_a_patient_goes_before_a_lesion(root):
+    entries, _ = read(root, "file,label,lesion_id,patient_no\na/1.jpg,x,L1,7\na/2.jpg,x,L2,")
+    assert [group for _, _, group in entries] == ["7", "L2"]
+
+
 def listed(root, content, **options):
     (root / "labels.csv").write_bytes(content)
     return list_images(DataSpec(path=str(root / "labels.csv"), **options), as_source=False)
 
 
-@pytest.mark.parametrize(("label", "encoding"), [("良品", "cp932"), ("缺陷产品", "gbk"), ("трещина", "cp1251")])
-def test_another_encoding_is_shown_as_read_until_it_is_named(root, label, encoding):
-    content = f"path,label\na/1.jpg,ok\na/2.jpg,{label}\n".encode(encoding)
-    (note,) = listed(root, content).notes
-    assert repr(label.encode(encoding).decode("cp1252")) in note and "--encoding" in note
+@pytest.mark.parametrize("rows", [2, 30_000])
+@pytest.mark.parametrize(
+    ("labels", "encoding"),
+    [
+        (["良品", "傷"], "cp932"),
+        (["ok", "不良品"], "cp932"),
+        (["ok", "缺陷产品"], "gbk"),
+        (["정상", "불량"], "euc-kr"),
+        (["ok", "трещина"], "cp1251"),
+        (["Öl", "Riss"], "cp1252"),
+    ],
+)
+def test_the_encoding_is_detected_also_far_down_a_table(root, labels, encoding, rows):
+    content = "path,label\n" + ",,,,,,,,\n" * rows + f"a/1.jpg,{labels[0]}\na/2.jpg,{labels[1]}\n" * 6
+    listing = listed(root, content.encode(encoding))
+    assert [entry.label for entry in listing.entries] == labels
+    assert repr(labels[1]) in listing.notes[0] and "--encoding" in listing.notes[0]
+
+
+def test_a_named_encoding_is_obeyed(root):
+    content = "path,label\na/1.jpg,猫\na/2.jpg,狗\n".encode("gbk")
     with pytest.raises(InputError, match="is not text in utf-8"):
         listed(root, content, encoding="utf-8")
-    named = listed(root, content, encoding=encoding)
-    assert [entry.label for entry in named.entries] == ["ok", label] and not named.notes
+    named = listed(root, content, encoding="gbk")
+    assert [entry.label for entry in named.entries] == ["猫", "狗"] and not named.notes
 
 
-@pytest.mark.parametrize("text", ["path,label\na/1.jpg,傷", "画像,品\na/1.jpg,x", "path,label\n良品.jpg,x"])
+@pytest.mark.parametrize("text", ["画像,品\na/1.jpg,x", "path,label\n良品.jpg,x"])
 def test_an_error_in_a_table_of_another_encoding_names_the_option(root, text):
     with pytest.raises(InputError, match="--encoding"):
         listed(root, text.encode("cp932"))
@@ -187,9 +274,7 @@ def test_utf_8_is_never_taken_for_another_encoding(root, labels):
 
 def found(root, files, cells, **options):
     """The files that a table's cells are matched to, and how many are missing."""
-    for name in files:
-        (root / name).parent.mkdir(exist_ok=True)
-        (root / name).touch()
+    touch(root, files)
     entries, problems = read(root, "path,label\n" + "".join(f"{cell},x\n" for cell in cells), **options)
     return [path for path, _, _ in entries], len(problems)
 
@@ -218,10 +303,6 @@ def test_another_spelling_never_takes_another_rows_file(tmp_path):
     assert found(tmp_path, files, ["1", "01", "02.jpg", "a/p%201.png"]) == (["01.png"], 3)
     with pytest.raises(InputError, match="could be any of"):
         found(tmp_path, ["001.png"], ["1"])
-
-
-def test_earlier_rules_find_no_more_than_they_did(tmp_path):
-    assert found(tmp_path, ["09.png", "10.png"], ["9", "10"], rules=2) == (["10.png"], 1)
 
 
 def test_a_workbooks_numbers_read_as_they_are_shown(root):

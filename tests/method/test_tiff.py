@@ -73,12 +73,11 @@ def test_transparency_is_laid_over_white(tmp_path, colour, opaque):
     assert_reads_as(path, expected, atol=1)
 
 
-def test_alpha_is_no_part_of_the_scale_and_earlier_rules_keep_their_fingerprint(tmp_path):
+def test_alpha_is_no_part_of_the_scale(tmp_path):
     for name in "ab":
         (tmp_path / name).mkdir()
         stored(tmp_path / name, np.dstack([deep(RGB), np.full(GREY.shape, 65535, np.uint16)]), photometric="rgb")
     assert open_dataset(DataSpec(path=str(tmp_path))).spans == [("integer", (0, 4095))]
-    assert open_dataset(DataSpec(path=str(tmp_path), rules=2)).spans == []
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))

@@ -7,10 +7,10 @@ from torch.nn import functional as F
 from torchvision.transforms import RandomResizedCrop
 from torchvision.transforms import functional as TF
 
-from cdcls.effective_settings import training_key_fields
-from cdcls.training import cluster_classes
-from cdcls.training.augment import augment_batch, augment_image, coefficients, draw, restyle
-from cdcls.training.objectives import episode_logits
+from cdcls.keys import training_key_fields
+from cdcls.methods.cd_cls import cluster_classes
+from cdcls.training.batches import augment_batch, augment_image, coefficients, draw, restyle
+from cdcls.training.loop import episode_logits
 from tests.toys import PROBE, PROTONET, TRAINING, timm_vit
 
 

@@ -12,7 +12,7 @@ from unittest.mock import patch
 import torch
 
 from cdcls import hardware
-from cdcls.model import onednn_linear
+from cdcls.model import blocks
 from tests.simulated_gpu import placement, runtime
 from tests.simulated_gpu.operators import CheckedOperators, PlacedFactories
 
@@ -38,7 +38,7 @@ def simulated_gpus():
         (torch.optim.Optimizer, {"_accelerator_graph_capture_health_check": ignore}),
         (torch.utils.checkpoint, {"_infer_device_type": lambda *tensors: "cpu"}),  # whose generator it saves
         (hardware, {"autocast": cpu_autocast}),
-        (onednn_linear, {"_gains_from_packing": lambda bf16: False}),  # a packed weight has no storage to label
+        (blocks, {"_gains_from_packing": lambda bf16: False}),  # a packed weight has no storage to label
     ]
     with ExitStack() as stack:
         for owner, attributes in replacements:

@@ -12,6 +12,7 @@ from search.kinds import kind_of
 from search.launch import driver
 from search.record import ranking
 from search.results import tables
+from search.results.outcome import outcome_of
 from search.study import load_study, shipped_studies
 from search.winner_ablation import explaining_study
 from tests.toys import ROOT, cli, mlflow_runs, run_here, write_backbone, write_study
@@ -42,7 +43,8 @@ def ablate(searched, tmp_path):
         assert all(trial.state == "complete" and "test" in trial.results for trial in trials.values())
         assert len({trial.identity for trial in trials.values()}) == len(trials)
         assert len(search.status(record.folder)["comparisons"]) == 3 * (len(trials) - 1)
-        assert tables.published(record).rows and "Comparable only" in tables.published(record).note
+        published = tables.published(outcome_of(record))
+        assert published.rows and "Comparable only" in published.note
         return record, trials, {arm: export_of(record, trial) for arm, trial in trials.items()}
 
     return run
@@ -88,7 +90,7 @@ def test_overnight(toys, tmp_path, monkeypatch):
     (tmp_path / "EuroSAT").symlink_to(toys.near)
     toy = [f"trial.backbone.name={toys.backbone}", "trial.backbone.image_size=16"]
     record = run_here("overnight", tmp_path / "out", *toy, "evaluation={way: 3, queries: 2, episodes: 20}")
-    assert [len(seeds) for seeds in kind_of(record).tested_groups().values()] == [3, 3, 3, 1]
+    assert [len(group.seeds) for group in outcome_of(record).tested_groups] == [3, 3, 3, 1]
     pairs = [(each.name, each.against) for each in kind_of(record).current_verdict().overall]
     assert pairs == [("CD-CLS", "baseline"), ("no domains", "CD-CLS"), ("untrained", "baseline")]
 
@@ -101,7 +103,7 @@ def test_an_ablation_without_selection_images_has_a_report_and_no_winner(toys, t
     out = tmp_path / "out"
     record = run_here(study, out, views=True)
     score = record.trial(1).results["test"].score
-    assert f"It has {score:.2f} on the test images." in (out / "report.html").read_text()
+    assert f"It has {score:.2f}% (" in (out / "report.html").read_text()
 
     assert "no selection images" in cli("export", out, "--out", tmp_path / "model", status=2).err
     assert "no selection images" in cli("compare", out, toys.backbone, status=2).err
@@ -214,7 +216,7 @@ def test_shipped_searches_run_at_toy_size(toys, deep, tmp_path, name):
 
 @pytest.mark.slow
 def test_intervals_are_corrected_for_the_number_of_comparisons(toys, tmp_path):
-    study = write_study(tmp_path / "s.yaml", toys, arms={"a": {}, "b": {"cls.block": 2}}, seeds=2)
+    study = write_study(tmp_path / "s.yaml", toys, arms={"a": {}, "b": {"cls.block": 2}}, seeds=3)
     alone = run_here(study, tmp_path / "out").manifest.verdicts[-1].comparisons[0]
     among_two = run_here(study, tmp_path / "out", "arms.c.cls.block=3").manifest.verdicts[-1].comparisons[0]
     assert (alone.level, among_two.level) == (0.95, 0.975)
@@ -281,7 +283,8 @@ def test_the_command_runs_an_ablation_on_a_searchs_data(searched, tmp_path, monk
         "trial.train.epochs=1",
     ]
     ended = cli("ablate", "redraw", "--from", searched.folder, "--out", tmp_path / "out", *toy)
-    assert "Beside the paper" in ended.out and "The best arm on" in ended.out and "“redrawn” (" in ended.out
+    assert "Best settings" in ended.out and "redrawn: " in ended.out
+    assert "Beside the paper" in cli("status", tmp_path / "out", "--all").out
     assert [run.data.tags["kind"] for run in mlflow_runs(tmp_path / "out")[2]] == ["arm"] * 4
     cli("export", tmp_path / "out", "--out", tmp_path / "model")
 

@@ -23,7 +23,7 @@ def test_a_researcher_gets_from_a_method_to_a_table(toys, tmp_path, monkeypatch)
     with without_ray():
         said = [cli(*shlex.split(line)) for line in re.findall(r"(?m)^cdcls (.*)", page)]
     dry_run, searched, ablated, _, compared, _ = said
-    assert "at most, with max_seeds" in dry_run.out and "Leaving one target out" in searched.out
+    assert "at most, with max_seeds" in dry_run.out and "Best settings" in searched.out
     assert (
         ranking.trials_of_kind(Record.open(tmp_path / "runs/search"), "search")[0].params[
             "methods.dropout.options.share"

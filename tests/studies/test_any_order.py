@@ -16,13 +16,13 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, 
 
 import search
 from cdcls import InputError
-from search.design.keys import identity
 from search.kinds import kind_of
+from search.kinds.requests import identity
 from search.record import Record
-from search.record.dropping import drop_trial
 from search.runner.stopping import Stop
 from search.schedule.coordinator import Coordinator
 from search.schedule.jobs import Failed, Trained
+from search.schedule.watchdog import drop_trial
 from tests.stand_in import work
 from tests.toys import run_here, write_study
 
@@ -98,9 +98,9 @@ class Search(RuleBasedStateMachine):
     @precondition(lambda self: self.jobs)
     @rule(worker=st.integers(0, WORKERS - 1), reason=st.sampled_from(["NaN", "a bug", "memory"]), late=st.booleans())
     def fail(self, worker, reason, late):
-        self.handle_report(
-            self.pick(worker), Failed(reason=reason, in_training=not late, out_of_memory=reason == "memory")
-        )
+        cause = "diverged" if reason == "NaN" else "error"
+        failure = Failed(reason=reason, cause=cause, in_training=not late, out_of_memory=reason == "memory")
+        self.handle_report(self.pick(worker), failure)
 
     @precondition(lambda self: self.jobs)
     @rule(worker=st.integers(0, WORKERS - 1), error=st.sampled_from([None, OSError("The GPU failed")]))

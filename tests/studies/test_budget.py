@@ -1,19 +1,20 @@
 """`search.budget`, on a simulated clock: several workers whose epochs and evaluations take known times."""
 
 import heapq
+import math
+import re
 import time
 from contextlib import suppress
 
 import pytest
 
 import search
-from search.errors import StudyFailed
-from search.kinds import kind_of
+from cdcls.errors import StudyFailed
 from search.launch import cost, driver
-from search.launch.speed import Speed
+from search.launch.cost import Speed
 from search.record import Record
 from search.report.progress import Progress
-from search.schedule.budget import time_used
+from search.schedule.forecast import remaining_jobs
 from tests.stand_in import work
 from tests.toys import cli, run_here, write_study
 
@@ -31,35 +32,43 @@ class Simulation:
 
     def __init__(self, monkeypatch):
         self.now, self.workers, self.kill_at, self.estimates = time.time(), 2, None, []
-        monkeypatch.setattr(time, "time", lambda: self.now)
+        self.slowness, self.set_back = lambda job: 1, 0
+        monkeypatch.setattr(time, "time", lambda: self.now - self.set_back)
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
         monkeypatch.setattr(driver, "run_inline", self.run)
         monkeypatch.setattr(cost, "measure_speed", lambda *_: ("simulated", Speed(48 / 20, 59 / 10, 0)))
 
     def run(self, coordinator, share, stop):
         coordinator.workers, events = self.workers, []
-        progress = Progress(coordinator.record, lambda: self.workers)
+        progress = Progress(coordinator)
 
         def wait_for_report(job, reports):
             report = next(reports)
             pixels = (job.settings.backbone.image_size / 16) ** 2
-            report.seconds = SECONDS[report.event] * pixels
+            report.seconds = SECONDS[report.event] * pixels * self.slowness(job)
             heapq.heappush(events, (self.now + report.seconds, job.attempt, job, report, reports))
 
         while not coordinator.done:
             while len(coordinator.running) < self.workers and (job := coordinator.next_job()):
                 weight = job.settings.domains.orth_weight
                 score = 60 + weight**0.1 + job.settings.train.seed * round(weight) % 3
+                coordinator.watchdog.start(job.trial)
                 wait_for_report(job, work(job, coordinator.manifest, score))
-            if events:
+            events = [event for event in events if coordinator.running.get(event[2].trial) is event[2]]
+            heapq.heapify(events)
+            if events and events[0][0] > self.now + 30:
+                self.now += 10
+                coordinator.end_unwanted_trials()
+            elif events:
                 self.now, _, job, report, reports = heapq.heappop(events)
                 if self.kill_at and self.now > self.kill_at:
                     coordinator.record.save_manifest = coordinator.record.save_trial = lambda *_: None
                     raise Killed
-                if job.trial in coordinator.running and coordinator.handle_report(job.trial, report):
+                if coordinator.handle_report(job.trial, report):
                     wait_for_report(job, reports)
                 coordinator.end_unwanted_trials()
-                self.estimates.append((self.now, progress._estimate_time_left()))
+                if not coordinator.budget:
+                    self.estimates.append((self.now, progress._estimate_time_left()))
             elif not coordinator.done:
                 raise StudyFailed("nothing runs, and the study is not done")
 
@@ -79,9 +88,9 @@ def searched(record):
 
 
 def assert_on_time(record, budget):
-    assert 0.7 * budget <= time_used(record.manifest) <= 1.1 * budget
+    assert 0.7 * budget <= sum(launch.seconds for launch in record.manifest.launches) <= 1.1 * budget
     status = search.status(record.folder)
-    assert status["state"] == "finished" and status["comparisons"] and status["answer"].startswith("The winner is")
+    assert status["state"] == "finished" and status["comparisons"] and status["best_model"]["accuracy"]
 
 
 @pytest.mark.slow
@@ -123,6 +132,46 @@ def test_what_no_longer_fits_is_cut_and_said(simulation, study, tmp_path):
     assert any("only 1 finalist of 2" in text for text in search.status(record.folder)["cautions"])
 
 
+def is_searched(job):
+    return job.settings.domains.orth_weight != 100
+
+
+@pytest.mark.parametrize(
+    ("workers", "slowness"),
+    [
+        pytest.param(1, lambda job: 4 if is_searched(job) else 1, id="slow"),
+        pytest.param(2, lambda job: 1 + round(job.settings.domains.orth_weight * 1000) % 7, id="uneven"),
+        pytest.param(1, lambda job: math.inf if job.trial == 0 else 1, id="the first control hangs"),
+        pytest.param(2, lambda job: math.inf if job.trial == 3 else 1, id="the first searched trial hangs"),
+        pytest.param(1, lambda job: math.inf if is_searched(job) else 1, id="all searched trials hang"),
+    ],
+)
+def test_it_ends_on_time_with_the_best_model_so_far(simulation, study, tmp_path, workers, slowness):
+    simulation.workers, simulation.slowness, start = workers, slowness, simulation.now
+    status = search.status(run_here(study, tmp_path / "out", "search.budget=1200").folder)
+    complete = [trial for trial in status["trials"] if trial["state"] == "complete"]
+    assert simulation.now - start <= 1.05 * 1200 and status["state"] == "finished"
+    assert status["best"] == max(complete, key=lambda trial: trial["score"])["number"] and status["best_model"]["low"]
+
+
+def test_no_seed_is_queued_of_a_trial_that_was_timed_as_too_slow(simulation, study, tmp_path, caplog):
+    simulation.workers, simulation.slowness = 1, lambda job: 4 if is_searched(job) else 1
+    record = run_here(study, tmp_path / "out", "search.budget=1400", "confirm.seeds=3", "search.trials=14")
+    assert all(trial.state == "complete" for trial in record.trials) and record.manifest.cuts.seeds == 1
+    bought = re.findall(r"buys about (\d+) of the 14 trials", caplog.text)
+    assert int(bought[-1]) == len(searched(record)) == 1
+
+
+def test_setting_the_clock_back_does_not_extend_it(simulation, study, tmp_path):
+    def slowness(job):
+        simulation.set_back = 3600 * (job.trial > 3)
+        return 1
+
+    simulation.slowness, start = slowness, simulation.now
+    assert_on_time(run_here(study, tmp_path / "out", "search.budget=900"), 900)
+    assert simulation.now - start <= 1.05 * 900
+
+
 @pytest.mark.slow
 def test_it_ends_early_when_its_trials_run_out(simulation, study, tmp_path):
     record = run_here(study, tmp_path / "out", "search.budget=8h", "search.trials=3")
@@ -154,8 +203,10 @@ def test_the_time_left_is_within_30_percent_or_not_given(simulation, study, tmp_
 def test_time_is_kept_to_confirm_the_points_that_were_asked_for(toys, tmp_path):
     changes = {"search.trials": 0, "search.first": [{"cls.block": 2}, {"cls.block": 3}]}
     study = write_study(tmp_path / "s.yaml", toys, changes, space={"cls.block": [2, 3]})
-    kind = kind_of(run_here(study, tmp_path / "out", reports=0))
-    with_one, with_two = (len(kind.expected_confirmations(finalists, seeds=3)) for finalists in (1, 2))
+    record = run_here(study, tmp_path / "out", "confirm.finalists=2", reports=0)
+    with_one, with_two = (
+        sum(job.stage == "confirmation" for job in remaining_jobs(record, finalists=finalists)) for finalists in (1, 2)
+    )
     assert with_two - with_one == 3
 
 
@@ -171,8 +222,8 @@ def test_a_study_is_priced_without_its_gpus_and_its_data(tmp_path, monkeypatch):
     paper = ["search", "paper", "--out", tmp_path / "out", "--dry-run"]
     one, eight = (cli(*paper, "--gpus", count, "--gpu-speed", 1000, "--json").json() for count in (1, 8))
     confirmation = one["stages"]["confirmation"]
-    assert confirmation["trainings"] == 12 and confirmation["image_passes"] == 12 * (100 * 38_400 + 53_159)
-    assert confirmation["seconds"] == pytest.approx(12 * 100 * 38.4, rel=0.02)
+    assert confirmation["trainings"] == 10 and confirmation["image_passes"] == 10 * (100 * 38_400 + 53_159)
+    assert confirmation["seconds"] == pytest.approx(10 * 100 * 38.4, rel=0.02)
     assert one["least"]["seconds"] / 8 < eight["least"]["seconds"] < one["least"]["seconds"] / 4
     assert "Times assume an H200" in cli(*paper, "--gpus", 8).out
 

@@ -1,10 +1,14 @@
 """Studies whose methods change the model: what is scored is what is exported, and nothing is dropped in silence."""
 
+from unittest.mock import patch
+
 import pytest
 
 import search
+from cdcls.model import load_model
+from cdcls.model.backbone import Architecture
 from search.study import load_study
-from tests.toys import ROOT, TUNE, cli, run_here, write_study
+from tests.toys import ROOT, TUNE, cli, run_here, write_backbone, write_study
 
 OWN = {"imports": [str(ROOT)], "trial.train.epochs": 2}
 
@@ -57,3 +61,16 @@ def test_a_tuned_winner_goes_to_timm_with_what_that_costs(toys, tmp_path):
 def test_a_study_does_not_inherit_a_description():
     assert load_study("demo").description and not load_study({"extends": "demo"}).description
     assert load_study({"extends": "demo", "description": "Mine."}).description == "Mine."
+
+
+@pytest.mark.parametrize("as_model", [True, False])
+def test_a_study_goes_on_resampling_as_it_began(toys, tmp_path, as_model):
+    folder, of_timm = write_backbone(tmp_path / "vit", "vit_small_patch14_reg4_dinov2"), Architecture.of_timm
+    whole = {"source": None, "model": str(folder), "trial": {}, "space": {}} if as_model else {}
+    study = write_study(
+        tmp_path / "s.yaml", toys, {"trial.backbone.name": str(folder), "trial.train.epochs": 0}, **whole
+    )
+    with patch.object(Architecture, "of_timm", lambda *a, **k: of_timm(*a, **k).replace({"antialias": False})):
+        began = run_here(study, tmp_path / "out", kind="train")  # as earlier releases read it
+    assert run_here(study, tmp_path / "out", kind="train").manifest.backbones == began.manifest.backbones
+    assert load_model(folder).backbone.digest not in began.manifest.backbones.values()

@@ -1,6 +1,8 @@
 import pytest
 
 import search
+from cdcls.data import DataSpec, open_dataset
+from cdcls.data.gate import marks_of
 from cdcls.model import Export
 from tests.toys import cli, run_here, write_study
 
@@ -27,16 +29,15 @@ def test_a_study_against_its_backbone_gives_the_studys_own_comparison(toys, stud
     assert ours["b"]["accuracy"] - ours["a"]["accuracy"] == pytest.approx(ours["comparisons"][0]["difference"])
 
 
-def test_images_that_chose_either_are_left_out_or_named(toys, study, tmp_path):
+def test_images_that_either_has_met_are_left_out(toys, study, tmp_path):
     a, b = search.export(study, tmp_path / "a"), tmp_path / "b"
     assert "Give --data" in cli("compare", a, toys.backbone, status=2).err
-    same = cli("compare", a, a, "--data", toys.near, "--data", toys.source, "--json").json()
-    assert same["images"] == {"near": 35, "source": 48}
+    same = cli("compare", a, a, "--data", toys.near, "--json").json()
+    assert same["images"] == same["left_out"] == {"near": 35}
     assert {(each["difference"], each["low"], each["high"]) for each in same["comparisons"]} == {(0, 0, 0)}
 
-    swapped = Export.open(a)
-    swapped.splits["near"]["select"] = swapped.splits["near"]["test"]
-    swapped.save(b)
-    text = cli("compare", a, b, "--data", toys.near).out
-    assert all(f"35 images helped to choose or train {side}," in text for side in (a, b))
-    assert "has one seed" in text
+    other, near = Export.open(a), open_dataset(DataSpec(path=str(toys.near)))
+    other.splits.met = marks_of(near, other.splits.test_rows[near.fingerprint])
+    other.save(b)
+    assert "has met 70 of the 70 images" in cli("compare", a, b, "--data", toys.near, status=2).err
+    assert cli("compare", a, b, "--data", toys.near, "--part", "all", "--json").json()["images"] == {"near": 70}

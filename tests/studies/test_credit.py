@@ -5,12 +5,12 @@ import csv
 import pytest
 
 import search
-from search.design.keys import identity
 from search.kinds import kind_of
+from search.kinds.requests import identity
 from search.record import Record, ranking
 from search.report import sheets
+from search.results.outcome import outcome_of
 from search.results.tables import all_tables
-from search.runner.stopping import Stop
 from search.winner_ablation import explaining_study
 from tests.stand_in import scoring
 from tests.toys import PROBE, cli, run_here, without_ray, write_study
@@ -37,14 +37,20 @@ def favouring(name, value):
     ("space", "expected", "absent"),
     [
         ({"domains.count": [1]}, "differs from the baseline in CD-CLS alone", "no evidence"),
-        ({"domains.count": [0]}, "has no domain tokens, so it is no evidence for CD-CLS", "in CD-CLS alone"),
-        ({"train.lr": [0.5]}, "several things (CD-CLS, train.lr), so that comparison credits none", "alone"),
+        (
+            {"domains.count": [0]},
+            "a random CLS token alone, so its lead measures that. It is no evidence for CD-CLS",
+            "in CD-CLS alone",
+        ),
+        ({"train.lr": [0.5]}, "several things (CD-CLS, train.lr), so its lead credits none", "alone"),
     ],
 )
 def test_a_lead_over_the_baseline_is_credited_to_what_alone_differs(toys, tmp_path, space, expected, absent):
     ((name, (value,)),) = space.items()
     answer = answer_of(searched(toys, tmp_path, space, favouring(name, value)))
-    assert "Against baseline: better" in answer and expected in answer and absent not in answer
+    assert (
+        "against the baseline (ordinary finetuning): better" in answer and expected in answer and absent not in answer
+    )
 
 
 def test_a_method_of_ones_own_gets_its_credit(toys, tmp_path):
@@ -58,7 +64,7 @@ def test_a_method_of_ones_own_gets_its_credit(toys, tmp_path):
 
 def test_the_command_that_the_answer_names_isolates_cd_cls(toys, tmp_path):
     record = searched(toys, tmp_path, {"train.lr": [0.5]}, favouring("train.lr", 0.5))
-    assert f"`cdcls ablate --from {record.folder} --out NEW`" in answer_of(record)
+    assert f"`cdcls ablate --from {record.folder} --trial 3 --out NEW`" in answer_of(record)
     study = explaining_study(record)
     without = study.arm_settings("without CD-CLS")
     assert (without.train.lr, without.domains.count, without.cls.init) == (0.5, 0, "pretrained")
@@ -70,7 +76,7 @@ def test_when_a_control_wins_the_best_finalist_is_tested_and_gets_the_seeds(toys
         if not settings.train.epochs:
             return 70
         if settings.train.seed == 0:  # in the search, the finalist is lucky
-            return 75 if settings.domains.count == 1 else 40
+            return {1: 75, 0: 20, "classes": 60}[settings.domains.count]
         luck = 6 * (settings.train.seed % 2)
         return {1: 64 + luck, 0: 20, "classes": 60 + 2 * luck}[settings.domains.count]
 
@@ -79,18 +85,10 @@ def test_when_a_control_wins_the_best_finalist_is_tested_and_gets_the_seeds(toys
     seeds = {name: len(numbers) for name, numbers in verdict.groups.items()}
     assert verdict.winner == "untrained" and seeds == {"baseline": 2, "paper": 2, "untrained": 1, finalist.name: 4}
     assert {(finalist.name, "untrained"), (finalist.name, "baseline")} <= set(verdict.pairs)
-    answer = answer_of(record)
-    assert "1 searched trial scored higher in the search, but no finalist did when confirmed" in answer
-    assert "The winner was not trained, so it is no evidence for CD-CLS" in answer
-    assert f"trial {finalist.number} (" in answer and "has 67.00 on the test images" in answer
-
-
-def test_an_extended_search_has_no_verdict_until_it_ends(toys, tmp_path):
-    record = searched(toys, tmp_path, {"domains.count": [1, 2, 4]}, lambda job: 50)
-    assert answer_of(record).startswith("The winner is")
-    run_here(record.folder, record.folder, "search.trials=2", stop=Stop(1e-9))
     status = search.status(record.folder)
-    assert status["answer"].startswith("Best so far") and status["comparisons"] == []
+    assert (status["best"], status["best_settings"]) == (finalist.number, "untrained")
+    assert f"The best searched settings are those of trial {finalist.number} (" in status["answer"]
+    assert "The control untrained was not trained, so its lead is no evidence for CD-CLS" in status["answer"]
 
 
 def test_an_explanation_has_no_arm_that_changes_nothing(toys, tmp_path):
@@ -110,9 +108,9 @@ def test_a_grid_that_is_cut_short_says_so(toys, tmp_path, trials, cut_short):
 def test_an_interval_is_labelled_with_its_own_level(toys, tmp_path):
     arms = {"a": {}, "b": {"cls.block": 2}, "c": {"cls.block": 3}}
     with scoring(lambda job: 50):
-        record = run_here(write_study(tmp_path / "study.yaml", toys, arms=arms, seeds=1), tmp_path / "out")
-    tables = all_tables(record)
-    assert tables["contrasts"].header[3:5] == ["97.5% low", "97.5% high"] and "(97.5% interval" in answer_of(record)
+        record = run_here(write_study(tmp_path / "study.yaml", toys, arms=arms, seeds=2), tmp_path / "out")
+    tables = all_tables(outcome_of(record))
+    assert tables["contrasts"].header[3:5] == ["97.5% low", "97.5% high"] and "(97.5%: " in answer_of(record)
     rows = list(csv.DictReader(sheets.as_csv(tables["comparisons"]).splitlines()))
     assert [row["level"] for row in rows] == ["97.5%", "98.75%", "98.75%"] * 2
 

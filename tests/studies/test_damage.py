@@ -12,8 +12,7 @@ import search
 from cdcls import InputError
 from search.kinds import kind_of
 from search.record import Record
-from search.record.arrays import read_arrays
-from search.record.folder import target_path, training_path
+from search.record.folder import read_arrays, target_path, training_path
 from search.report.page import write_report
 from tests.stand_in import favouring
 from tests.toys import run_here, write_study
@@ -114,7 +113,7 @@ def test_the_report_needs_the_head_and_the_trials_alone(studies, tmp_path, state
     out = shutil.copytree(studies[1][state].folder, tmp_path / "out")
     for folder in ("trainings", "attempts", "backbones", "targets"):
         shutil.rmtree(out / folder)
-    assert re.search(r"winner is trial 3|Best so far", write_report(Record.open(out)).read_text())
+    assert re.search(r"(?s)Best model</h2>.{1,20}trial 3|Best so far", write_report(Record.open(out)).read_text())
 
 
 def test_a_training_whose_record_is_missing_is_not_trained_again(studies, tmp_path):

@@ -40,7 +40,8 @@ def test_a_proxy_searches_and_full_trainings_decide(toys, tmp_path):
     status, best = search.status(out), kind_of(record).best_trial()
     assert (best.settings.cls.block, best.proxy, best.score) == (2, False, 70)
     assert [trial["proxy"] for trial in status["trials"]] == [True] * 5 + [False] * 5
-    assert "put 3 of 7 pairs of confirmed trials in their final order" in status["answer"]
+    said = " ".join(cli("status", out, "--all").out.split())
+    assert "put 3 of 7 pairs of confirmed trials in their final order" in said
     assert any(text.startswith("The proxy ranked most pairs") for text in status["cautions"])
     assert explaining_study(record, 4).arm_values("trial 4") == {"cls.block": 3}
     changed = cli("search", study, "--out", out, "--set", "search.proxy.train.epochs=1", status=2)
@@ -88,10 +89,21 @@ def test_rungs_that_run_against_the_final_scores_get_a_caution(toys, tmp_path, m
     assert ("Scores at epoch 1 put" in cautions and "search.early_stopping: none" in cautions) == misleads
 
 
-def test_no_automatic_rung_is_inside_the_warm_up():
-    assert load_study("paper").rungs() == [4, 12, 36]
-    assert load_study("paper", ["trial.train.warmup_epochs=5"]).rungs() == [6, 18, 54]
-    assert load_study("paper", ["space.train.warmup_epochs=[0, 10]"]).rungs() == [11, 33]
+@pytest.mark.parametrize(
+    ("overrides", "rungs"),
+    [
+        ([], [4, 12, 36]),
+        (["search.proxy.train.epochs=25"], [4, 12]),
+        (["trial.train.epochs=27"], [3, 9]),
+        (["trial.train.epochs=27", "search.proxy.train.epochs=9"], [3]),
+        (["trial.train.epochs=4"], []),
+        (["trial.train.epochs=4", "search.first_rung=3"], [3]),
+        (["trial.train.warmup_epochs=5"], [6, 18, 54]),
+        (["space.train.warmup_epochs=[0, 10]"], [11, 33]),
+    ],
+)
+def test_automatic_rungs_follow_the_full_training_and_wait_for_the_first_epochs(overrides, rungs):
+    assert load_study("paper", overrides).rungs() == rungs
 
 
 @pytest.mark.slow

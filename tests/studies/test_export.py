@@ -28,8 +28,7 @@ def test_an_export_reproduces_its_scores_where_ray_is_not_installed(toys, search
     assert json.loads(python_without(NO_SEARCH, code))["accuracy"] == pytest.approx(best.score, abs=1e-9)
     by_default = cli(*evaluate).json()
     assert (by_default["part"], by_default["accuracy"]) == ("test", pytest.approx(best.results["test"].score))
-    assert "helped to choose or train this model" in cli(*evaluate, "--part", "all").err
-    assert cli("evaluate", tmp_path / "model", "--data", toys.source, "--json").json()["part"] == "all"
+    assert cli(*evaluate, "--part", "all").json()["images"] == by_default["images"] + by_default["left_out"]
     assert f"{best.results['test'].accuracies['near'][1]:.2f}" in (tmp_path / "model" / "README.md").read_text()
 
 

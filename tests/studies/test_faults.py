@@ -34,11 +34,10 @@ def test_a_finalist_is_judged_by_the_seeds_that_completed(toys, tmp_path, failed
     with scoring(score):
         study = write_study(tmp_path / "s.yaml", toys, {"confirm.finalists": 1}, space={"cls.block": [2]})
         record = run_here(study, tmp_path / "out")
-    text = " ".join(kind_of(record).answer() + cautions(record))
-    assert f"trial-3 is judged without {len(failed)} of its 3 seeds" in text and "No searched trial beat" not in text
+    text = " ".join([search.status(record.folder)["answer"], *cautions(record)])
+    assert f"trial-3 is judged without {len(failed)} of its 3 seeds" in text
     if len(failed) == 1:
-        best = kind_of(record).best_trial()
-        assert (best.of, best.settings.train.seed) == (3, 1001) and "70.00 over 2 fresh seeds" in text
+        assert [(seed.of, seed.settings.train.seed) for seed in kind_of(record).best_seeds()] == [(3, 1001), (3, 1002)]
     else:
         assert "no searched finalist completed a confirmation" in text
 
@@ -60,7 +59,8 @@ def test_a_fixed_setting_that_becomes_an_axis_keeps_its_value(toys, tmp_path):
     run_here(study, out := tmp_path / "out")
     record = run_here(study, out, "space.train.epochs=[1,2]", "search.trials=3")
     assert [trial.settings.train.epochs for trial in record.trials] == [3, 3, 0, 3, 1, 2]
-    assert run_here(study, out).manifest.state == "finished"
+    with pytest.raises(InputError, match=r"trial.train.epochs: searched → 3, but these trials have another: 4, 5"):
+        run_here(study, out)
 
 
 @scoring(lambda job: 50 + job.trial)

@@ -11,7 +11,7 @@ from cdcls import InputError
 from cdcls.model import write_tensors
 from cdcls.training import Trainer
 from search.kinds import kind_of
-from search.runner import checkpoints
+from search.runner import worker as runner
 from tests.stand_in import favouring
 from tests.toys import faulty, launch_here, run_here, write_study
 
@@ -19,7 +19,7 @@ from tests.toys import faulty, launch_here, run_here, write_study
 @pytest.fixture
 def slow_disk(monkeypatch):
     """A checkpoint of any size is written meanwhile, and only after the next step or, if none comes, a while."""
-    stepped, step, start = threading.Event(), Trainer.step, checkpoints.Checkpoints.start
+    stepped, step, start = threading.Event(), Trainer.step, runner.Checkpoints.start
     overlaps = []
 
     def late_write(path, tensors):
@@ -37,9 +37,9 @@ def slow_disk(monkeypatch):
         finally:
             stepped.set()
 
-    monkeypatch.setattr(checkpoints, "LARGE", 0)
-    monkeypatch.setattr(checkpoints, "write_tensors", late_write)
-    monkeypatch.setattr(checkpoints.Checkpoints, "start", start_anew)
+    monkeypatch.setattr(runner, "LARGE", 0)
+    monkeypatch.setattr(runner, "write_tensors", late_write)
+    monkeypatch.setattr(runner.Checkpoints, "start", start_anew)
     monkeypatch.setattr(Trainer, "step", noted_step)
     return overlaps
 
@@ -80,7 +80,7 @@ def test_keep_best_leaves_the_winner_alone_and_the_study_can_go_on(toys, tmp_pat
     assert list(out.glob("attempts/*/*.safetensors")) == [record.weights_of(kind_of(record).best_trial())]
     assert (record.trials, record.manifest.verdicts) == (kept_all.trials, kept_all.manifest.verdicts)
     search.export(out, tmp_path / "model")
-    with pytest.raises(InputError, match=r"`keep: best` keeps only the winner's.*\n.*cdcls train"):
+    with pytest.raises(InputError, match=r"`keep: best` keeps only the best model's.*\n.*cdcls train"):
         search.export(out, tmp_path / "baseline", trial=0)
 
     record = run_here(study, out, "keep=best", "search.trials=2", "space.domains.count=[2, 3]")

@@ -1,4 +1,4 @@
-"""A fourth kind of study takes one file."""
+"""A new kind of study takes one file."""
 
 import pytest
 
@@ -6,7 +6,7 @@ from search import kinds
 from tests.toys import cli, python_without, without_ray, write_study
 
 LENGTHS = '''
-from search.design.requests import TrialRequest
+from search.kinds.requests import TrialRequest
 from search.kinds.base import StudyKind
 
 
@@ -24,9 +24,6 @@ class Lengths(StudyKind):
 
     def pairs_to_compare(self, groups, winner):
         return [("whole", "short")]
-
-    def answer(self):
-        return [f"The whole training: {each.verdict}." for each in self.comparisons()[:1]]
 '''
 
 
@@ -49,7 +46,7 @@ def test_a_new_kind_runs_resumes_and_is_reported(toys, tmp_path, monkeypatch):
     short, whole = (trial["test_score"] for trial in status["trials"])
     assert status["comparisons"][0]["difference"] == pytest.approx(whole - short)
     cli("report", out)
-    assert status["answer"] in (out / "report.html").read_text()
+    assert f"whole: {whole - short:+.2f} against short" in (out / "report.html").read_text()
     cli("export", out, "--out", tmp_path / "model")
 
 

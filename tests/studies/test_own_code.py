@@ -7,7 +7,7 @@ import pytest
 
 import search
 from cdcls import InputError
-from search.design.controls import controls
+from search.kinds.requests import controls
 from search.record import ranking
 from search.results.cautions import cautions
 from search.study import load_study

@@ -10,6 +10,7 @@ import search
 from search.kinds import kind_of
 from search.record import Record
 from search.results import tables
+from search.results.outcome import outcome_of
 from tests.stand_in import favouring
 from tests.toys import cli, faulty, run_here, without_ray, write_study
 
@@ -33,7 +34,7 @@ def test_an_ablation_takes_its_searchs_trainings_and_stands_alone(searched, tmp_
     assert all(moments(trial) == kept[trial.training] for trial in taken)
     without = run_here(reusing.manifest.study, tmp_path / "without")
     for name in ("arms", "contrasts"):
-        assert tables.all_tables(reusing)[name] == tables.all_tables(without)[name]
+        assert tables.all_tables(outcome_of(reusing))[name] == tables.all_tables(outcome_of(without))[name]
     search.export(tmp_path / "with", tmp_path / "model", trial=taken[0].number)
 
 

@@ -9,13 +9,23 @@ from safetensors.numpy import load_file
 
 import search
 from cdcls import InputError
-from cdcls.training import cluster_classes
+from cdcls.methods.cd_cls import cluster_classes
 from search.kinds import kind_of
 from search.record import ranking
 from search.results.cautions import cautions
-from search.schedule.pruning import should_prune
-from search.schedule.sampler import Sampler
-from tests.toys import TUNE, cli, faulty, launch_here, mlflow_runs, run_here, write_backbone, write_dataset, write_study
+from search.schedule.sampler import Sampler, should_prune
+from tests.toys import (
+    TUNE,
+    cli,
+    faulty,
+    forecast_passes,
+    launch_here,
+    mlflow_runs,
+    run_here,
+    write_backbone,
+    write_dataset,
+    write_study,
+)
 
 
 def story(record):
@@ -68,47 +78,54 @@ def test_clusters_come_from_the_trained_baseline_also_in_confirmation(searched):
 
 def test_only_the_needed_weights_are_kept(searched):
     kept = [trial for trial in searched.trials if searched.weights_of(trial)]
-    assert [trial for trial in kept if trial.kind == "search"] == sorted(
-        ranking.ranked(ranking.trials_of_kind(searched, "search"))[:3], key=lambda trial: trial.number
-    )
+    leaders = [trial.number for trial in ranking.ranked(ranking.trials_of_kind(searched, "search"))[:3]]
+    of_targets = list(search.status(searched.folder)["best_by_target"].values())
+    needed = {number for number in leaders + of_targets if searched.trials[number].kind == "search"}
+    assert {trial.number for trial in kept if trial.kind == "search"} == needed
     assert sorted(searched.folder.rglob("attempts/*/weights-*")) == sorted(map(searched.weights_of, kept))
     best = kind_of(searched).best_trial()
     with_optimizer = {int(path.parent.name[:4]) for path in searched.folder.rglob("attempts/*/optimizer-*")}
-    assert with_optimizer == ({best.number, best.of} if best.curve else set())
+    assert with_optimizer == ({best.number} if best.curve else set())
 
 
-def test_the_winner_is_picked_over_fresh_seeds_and_only_then_tested(searched):
+def test_the_best_settings_are_picked_over_unbiased_seeds_and_only_then_tested(searched):
     status = search.status(searched.folder)
     confirms = [trial for trial in status["trials"] if trial["kind"] == "confirm"]
     leaders = [trial.number for trial in ranking.ranked(ranking.trials_of_kind(searched, "search"))[:2]]
-    assert Counter(trial["of"] for trial in confirms) == {0: 2, 1: 2, 2: 1, leaders[0]: 2, leaders[1]: 2}
+    assert Counter(trial["of"] for trial in confirms) == {0: 1, 1: 1, leaders[0]: 2, leaders[1]: 2}
     assert not {trial["seed"] for trial in confirms} & {0}
-    means = {of: np.mean([trial["score"] for trial in confirms if trial["of"] == of]) for of in (0, 1, 2, *leaders)}
-    winner = max(means, key=means.get)
-    assert status["best"] == next(trial["number"] for trial in confirms if trial["of"] == winner)
-    tested = [trial for trial in status["trials"] if trial["test_score"] is not None]
-    assert {trial["of"] for trial in tested} == {0, 1, 2, max(leaders, key=means.get)}
+    seeds = {of: [trial for trial in confirms if trial["of"] == of] for of in (0, 1, 2, *leaders)}
+    for control in (0, 1, 2):  # nothing picked its seed in the search
+        seeds[control].append(status["trials"][control])
+    means = {of: np.mean([trial["score"] for trial in own]) for of, own in seeds.items()}
+    assert status["best_settings"] == searched.trials[max(means, key=means.get)].name
+    tested = [trial for of in (0, 1, 2, max(leaders, key=means.get)) for trial in seeds[of]]
+    models = {status["best"], *status["best_by_target"].values()}
+    assert {trial["number"] for trial in status["trials"] if trial["test_score"] is not None} == models | {
+        trial["number"] for trial in tested
+    }
     assert {each["target"] for each in status["comparisons"]} == {None, "near", "far"}
     for each in (each for each in status["comparisons"] if each["target"] is None):
         ours, theirs = (
             np.mean([trial["test_score"] for trial in tested if trial["name"] == each[side]])
             for side in ("name", "against")
         )
-        assert each["low"] <= each["difference"] == pytest.approx(ours - theirs)
+        assert each["difference"] == pytest.approx(ours - theirs)
 
 
 @pytest.mark.parametrize("ready_model", [True, False])
 def test_the_forecast_knows_that_adapting_shares_features(toys, tmp_path, ready_model):
     model = {"source": None, "model": str(toys.backbone), "trial": {"adapt": {"cls": "fix", "method": "finetune"}}}
     space = {"adapt.normalize": ["none", "center"], "adapt.steps": {"low": 1, "high": 9}}
-    study = write_study(tmp_path / "study.yaml", toys, space=space, **(model if ready_model else {}))
+    head = {"trial.adapt": model["trial"]["adapt"]}
+    study = write_study(tmp_path / "study.yaml", toys, head, space=space, **(model if ready_model else {}))
     record = run_here(study, tmp_path / "out")
-    expected = sum(work.images for work in kind_of(record).forecast().values())
+    expected = forecast_passes(record)
     assert expected == pytest.approx(sum(trial.images for trial in record.trials), rel=0.2)
 
 
 def test_the_forecast_is_near_the_real_count(searched):
-    expected = sum(work.images for work in kind_of(searched).forecast().values())
+    expected = forecast_passes(searched)
     assert sum(trial.images for trial in searched.trials) == pytest.approx(expected, rel=0.2)
 
 
@@ -192,9 +209,15 @@ def test_trials_wait_in_the_driver_for_a_shared_training_and_for_clusters(toys, 
     assert sharing.state == "complete" and sharing.images <= 59  # the selection images, and no epoch
 
 
-def test_a_control_that_wins_is_called_a_control(toys, tmp_path):
+def test_one_seed_gives_a_verdict_on_the_model_and_none_on_its_settings(toys, tmp_path):
     record = run_here(write_study(tmp_path / "s.yaml", toys, {"search.trials": 0}), tmp_path / "out")
-    assert "control" in kind_of(record).answer()[0] and "Seeds were not varied" in cautions(record)[0]
+    status = search.status(record.folder)
+    assert {(each["verdict"], each["low"], each["high"]) for each in status["comparisons"]} == {
+        ("no verdict", None, None)
+    }
+    assert "no verdict, because one seed" in status["answer"]
+    assert all(each["low"] < each["high"] for each in status["best_model"]["comparisons"])
+    assert status["best_model"]["comparisons"]
 
 
 @pytest.mark.slow
@@ -218,7 +241,7 @@ def test_a_finished_search_can_be_extended_widened_moved_and_confirmed(toys, tmp
     assert story(record)[: len(before)] == before and len(record.trials) == len(before) + 2
     assert any("given 2 verdicts" in text for text in cautions(record))
     record = run_here(tmp_path / "out", tmp_path / "out", "confirm.finalists=1")
-    assert kind_of(record).best_trial().kind == "confirm" and len(record.manifest.verdicts) == 3
+    assert record.trials[-1].kind == "confirm" and len(record.manifest.verdicts) == 3
     assert len(run_here(tmp_path / "out", tmp_path / "out").manifest.verdicts) == 3
 
 

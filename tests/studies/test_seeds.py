@@ -10,9 +10,9 @@ from search.exporting import export_of
 from search.kinds import kind_of
 from search.launch import driver
 from search.launch.requested_study import requested_study
-from search.record import Comparison, Verdict, ranking
+from search.record import Comparison
+from search.results.explanations import outlook
 from search.study import load_study
-from search.wording.undecided import outlook
 from tests.stand_in import scoring
 from tests.toys import launch_here, run_here, write_dataset, write_study
 
@@ -36,7 +36,6 @@ def test_only_the_lucky_arm_gets_seeds_whatever_the_test_images(toys, plenty, tm
     study = write_study(tmp_path / "s.yaml", toys, changes, arms=arms, targets={"near": str(target)})
     record = run_here(study, tmp_path / "first")
     assert counts(record) == {"stock": 1, "lucky": 4, "steady": 3} and len(record.manifest.verdicts) == 1
-    assert "3 to 4 seeds an arm" in kind_of(record).answer()[2]
     assert len(run_here(study, tmp_path / "first").trials) == 8
 
     pool = launch_here(study, tmp_path / "probe")[1].pools("test")["near"]
@@ -63,7 +62,7 @@ def test_finalists_race_while_a_controls_luck_keeps_the_comparison_open(toys, tm
             write_study(tmp_path / "s.yaml", toys, changes, space=space, confirm=confirm), tmp_path / "out"
         )
     assert counts(record) == {"baseline": 3, "paper": 5, "untrained": 1, "trial-3": 5, "trial-4": 5, "trial-5": 3}
-    assert kind_of(record).best_trial().of == 3 and len(record.manifest.verdicts) == 1
+    assert kind_of(record).best_seeds()[0].of == 3 and len(record.manifest.verdicts) == 1
 
 
 @pytest.mark.slow
@@ -72,7 +71,9 @@ def test_a_searched_token_is_kept_in_confirmation_and_not_lent_to_an_ablation(to
     study = write_study(tmp_path / "s.yaml", toys, changes | {"confirm.seeds": 2}, space={"cls.block": [2]})
     record = run_here(study, tmp_path / "out")
     for trial, same in ((record.trials[3], True), (record.trials[1], False)):
-        one, other = (export_of(record, seed).backbone.tensors["cls_token"] for seed in ranking.seeds_of(record, trial))
+        one, other = (
+            export_of(record, seed).backbone.tensors["cls_token"] for seed in kind_of(record).candidates()[trial.name]
+        )
         assert torch.equal(one, other) == same
     assert load_study("components", basis=record.manifest.study).trial.cls.seed is None
     assert load_study(str(study), ["space.cls.seed={low: 0, high: 99}"]).space["cls.seed"].high == 99
@@ -96,6 +97,5 @@ def test_a_dry_run_gives_the_least_and_the_most(toys, tmp_path):
 def test_an_open_verdict_says_what_is_ruled_out_and_what_would_settle_it(difference, images, seeds, advice):
     sides = {"name": "a", "against": "b", "target": None, "verdict": "", "level": 0.95, "episode_ci95": 0}
     comparison = Comparison(**sides, difference=difference, low=-4, high=9, images_error=images, seeds_error=seeds)
-    verdict = Verdict(basis="", time=0, winner="a", groups={"a": [0, 1, 2], "b": [3]}, pairs=[])
-    assert "a gain of more than 9.00 points and a loss of more than 4.00" in outlook(comparison, verdict)
-    assert advice in outlook(comparison, verdict)
+    assert "a gain of more than 9.00 points and a loss of more than 4.00" in outlook(comparison, seeds=3)
+    assert advice in outlook(comparison, seeds=3)

@@ -1,27 +1,35 @@
-"""An image that trained or chose a model does not test it, or else the result says so.
+"""A model is scored only on groups that it has not met.
 
-Images are told apart here by their files' bytes, and not by the digests that the record keeps.
+Images are told apart here by their pixels, and objects by their files' names, not by what the record keeps.
 """
 
+import json
 import random
-import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import yaml
+from PIL import Image
 
 import search
-from cdcls.data import open_dataset
+from cdcls.data import DataSpec, open_dataset
+from cdcls.fewshot.evaluate_model import admit
+from cdcls.model.export import Splits
+from cdcls.settings import EvaluationSettings
+from cdcls.storage import digest
 from search.exporting import write_best
 from search.kinds import kind_of
-from search.record import Record, ranking
-from search.record.arrays import read_arrays
-from search.record.folder import target_path
+from search.record import Record
+from search.record.datasets import stored_data
+from tests.shots import objects_of, write_noise
 from tests.toys import cli, run_here, without_ray, write_dataset, write_study
 
 SMALL = {"trial.train.epochs": 1, "search.trials": 1, "evaluation.episodes": 10}
+EPISODES = ["--way", 3, "--shot", 2, "--queries", 3, "--episodes", 50, "--json"]
+LOTS = r"^(\d+)"
 SPACE = {"cls.block": [2]}
 ARMS = {"a": {}, "b": {"adapt.method": "ridge"}}
 
@@ -49,24 +57,27 @@ def first(toys, tmp_path_factory):
     return record
 
 
+def paths_of(record, part):
+    source, targets = stored_data(record.folder, record.manifest)
+    if part == "source":
+        return source.paths if source else []
+    pools = [target.pools[part] for target in targets.values() if part in target.pools]
+    return [pool.dataset.paths[row] for pool in pools for row in pool.rows]
+
+
+def pixels(paths):
+    return {Image.open(path).tobytes() for path in paths}
+
+
 def images_of(record, part):
-    found = set()
-    for name, spec in record.manifest.study.targets.items():
-        paths = open_dataset(spec).paths
-        rows = read_arrays(target_path(record.folder, record.manifest, name)).get(part, [])
-        found |= {Path(paths[row]).read_bytes() for row in rows}
-    return found
+    return pixels(paths_of(record, part))
 
 
-def images_in(folder):
-    return {path.read_bytes() for path in Path(folder).glob("*/*")}
-
-
-def renamed_copy(dataset, folder, rng):
-    """The same images in another order, and so with another split."""
+def renamed_copy(dataset, folder, rng, suffix="bmp"):
+    """The same images in another format and order, and so with another split."""
     for path in sorted(Path(dataset).glob("*/*")):
         (folder / path.parent.name).mkdir(parents=True, exist_ok=True)
-        shutil.copy(path, folder / path.parent.name / f"{rng.getrandbits(40):x}.png")
+        Image.open(path).save(folder / path.parent.name / f"{rng.getrandbits(40):x}.{suffix}", quality=95)
     return folder
 
 
@@ -77,13 +88,8 @@ def model_study(path, model, targets, seed=0, **whole):
     return path
 
 
-def cautioned_test_images(record):
-    text = " ".join(search.status(record.folder)["cautions"])
-    return sum(map(int, re.findall(r"(\d+) test image", text)))
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("way", ["from", "named ablation", "trial", "model", "backbone", "best.yaml"])
+@pytest.mark.parametrize("way", ["from", "named ablation", "trial", "model", "study", "backbone", "best.yaml"])
 def test_another_seed_does_not_turn_selection_images_into_test_images(toys, first, tmp_path, way):
     export, last, targets = first.folder.parent / "export", first.trials[-1], {"near": str(toys.near)}
     if way == "best.yaml":
@@ -99,13 +105,14 @@ def test_another_seed_does_not_turn_selection_images_into_test_images(toys, firs
         ],
         "trial": ["train", first.folder, "--trial", last.number, "--test"],
         "model": ["ablate", model_study(tmp_path / "m.yaml", export, targets)],
+        "study": ["ablate", model_study(tmp_path / "s.yaml", first.folder, targets)],
         "backbone": ["train", write_study(tmp_path / "b.yaml", toys, on_export, targets=targets), "--test"],
         "best.yaml": ["train", tmp_path / "best.yaml", "--test"],
     }[way]
     ended = cli(*command, "--set", "evaluation.seed=1", "--out", tmp_path / "out")
     record = Record.open(tmp_path / "out")
-    assert images_of(record, "test") == images_of(first, "test") and cautioned_test_images(record) == 0
-    assert "from the test images to the selection images" in ended.err
+    assert images_of(record, "test") == images_of(first, "test")
+    assert "to the other side of the split" in ended.err
 
     best = kind_of(record).best_trial()  # the worker tested on those images too
     search.export(record.folder, tmp_path / "again")
@@ -113,21 +120,93 @@ def test_another_seed_does_not_turn_selection_images_into_test_images(toys, firs
     assert evaluated["cautions"] == [] and evaluated["accuracy"] == pytest.approx(best.results["test"].score)
 
 
-def test_a_target_that_cannot_be_split_says_how_many_images_chose_the_model(toys, first, tmp_path):
-    renamed = renamed_copy(toys.near, tmp_path / "renamed", random.Random(0))
-    targets = {"all": {"path": str(renamed), "role": "test"}}
+def test_a_target_that_only_tests_loses_what_chose_the_model(toys, first, tmp_path):
+    targets = {"all": {"path": str(renamed_copy(toys.near, tmp_path / "renamed", random.Random(0))), "role": "test"}}
     record = run_here(model_study(tmp_path / "m.yaml", first.folder.parent / "export", targets), tmp_path / "out")
-    assert cautioned_test_images(record) == len(images_of(first, "select")) > 0
+    assert images_of(record, "test") == images_of(first, "test")
+    assert "Left out 35 images" in record.manifest.targets["all"].notes[-1]
 
 
-def test_a_target_that_holds_the_sources_images_gets_a_caution(toys, first, tmp_path):
-    renamed = renamed_copy(toys.source, tmp_path / "renamed", random.Random(0))
-    record = run_here(
-        write_study(tmp_path / "s.yaml", toys, SMALL, space=SPACE, targets={"t": str(renamed)}), tmp_path / "o"
+def test_the_source_loses_what_a_target_has_and_two_targets_share_one_split(toys, tmp_path):
+    source = shutil.copytree(toys.source, tmp_path / "source")
+    shutil.copytree(renamed_copy(toys.near, tmp_path / "copy", random.Random(0)), source, dirs_exist_ok=True)
+    targets = {"near": str(toys.near), "again": str(renamed_copy(toys.near, tmp_path / "again", random.Random(1)))}
+    study = write_study(tmp_path / "s.yaml", toys, SMALL, space=SPACE, source=str(source), targets=targets)
+    record = run_here(study, tmp_path / "out", reports=0)
+    assert images_of(record, "source") == pixels(toys.source.glob("*/*"))
+    assert len(images_of(record, "test")) == len(images_of(record, "select")) == 35
+    assert not images_of(record, "test") & images_of(record, "select")
+    refused = cli("search", study, "--set", f"source={tmp_path / 'copy'}", "--out", tmp_path / "other", status=2)
+    assert "70 of its 70 images share a group with a target" in refused.err
+
+
+@pytest.mark.parametrize(("format_name", "suffix"), [("cdcls", "bmp"), ("cdcls", "jpg"), ("timm", "bmp")])
+def test_an_export_knows_its_images_when_they_are_converted_and_added_to(toys, first, tmp_path, format_name, suffix):
+    model, data = tmp_path / "model", renamed_copy(toys.near, tmp_path / "data", random.Random(0), suffix)
+    cli("export", first.folder, "--trial", 0, "--format", format_name, "--out", model)
+    shutil.copy(min(toys.far.glob("*/*")), data / "class0")
+    result = cli("evaluate", model, "--data", data, *EPISODES).json()
+    assert (result["images"], result["left_out"], result["part"]) == (36, 35, "test")
+    assert cli("evaluate", model, "--data", data, "--part", "all", *EPISODES).json()["images"] == 71
+    assert "has met 60 of the 60 images" in cli("evaluate", model, "--data", toys.source, *EPISODES, status=2).err
+    assert cli("evaluate", model, "--support", toys.source, "--data", data, "--json").json()["images"] == 36
+    fitted = cli("fit", data, "--model", model, "--out", tmp_path / "classifier", "--json").json()
+    assert np.sum(fitted["confusion"]) == 36 and fitted["images"] == 71
+    for file in (*model.iterdir(), *(tmp_path / "classifier").iterdir()):
+        assert not any(text.encode() in file.read_bytes() for text in (str(tmp_path.parent), "c0_000")), file
+
+
+def test_a_classifier_is_tested_on_new_patients_of_the_test_split_and_names_none(toys, tmp_path, monkeypatch):
+    photos, model = tmp_path / "photos", tmp_path / "model"
+    write_noise(photos / "train", range(18), np.random.default_rng(0))
+    write_noise(photos / "test", range(12, 30), np.random.default_rng(1))
+    cli("fit", photos, "--group-pattern", LOTS, "--model", toys.backbone, "--out", model)
+    evaluate = ["evaluate", model, "--data", photos, "--group-pattern", LOTS, "--json"]
+    result = cli(*evaluate).json()
+    assert (result["images"], result["left_out"], result["cautions"]) == (36, 18, [])
+    assert "too few remain" in cli(*evaluate, "--split", "train", status=2).err
+
+    stored = (model / "splits.json").read_text()
+    assert (
+        digest("0012") not in stored and sum(mark.startswith("group") for mark in json.loads(stored)["fitted_on"]) == 18
     )
-    assert cautioned_test_images(record) == len(images_of(record, "test")) > 0
-    (caution,) = cli("evaluate", first.folder.parent / "export", "--data", renamed, "--json").json()["cautions"]
-    assert f"{len(images_in(renamed))} images helped to choose or train this model" in caution
+    monkeypatch.setenv("CDCLS_CACHE", str(tmp_path / "of someone else"))
+    elsewhere = cli(*evaluate).json()
+    assert elsewhere["left_out"] < 18 and "another key" in elsewhere["cautions"][0]
+
+
+@pytest.mark.parametrize("named", [True, False], ids=["patients", "copies"])
+def test_support_and_queries_are_of_different_groups(tmp_path, named):
+    data = write_noise(tmp_path / "data", range(15), np.random.default_rng(0), copies=not named)
+    dataset = open_dataset(DataSpec(path=str(data), group_pattern=LOTS if named else None))
+    evaluation, objects = EvaluationSettings(way=3, shots=2, queries=3, episodes=50), objects_of(dataset.paths)
+    for changes, leaks in (({}, False), ({"disjoint_groups": False}, True)):
+        episodes = admit(dataset, Splits()).pool(evaluation).episodes(evaluation.replace(changes), 2)
+        assert (
+            any(np.isin(objects[query], objects[support]).any() for support, query in zip(*episodes, strict=True))
+            == leaks
+        )
+
+
+def test_a_study_keeps_its_images_whatever_is_read_later(toys, tmp_path):
+    data = shutil.copytree(toys.near, tmp_path / "data")
+    study = write_study(tmp_path / "s.yaml", toys, SMALL, space=SPACE, targets={"near": str(data)})
+    before = images_of(run_here(study, tmp_path / "out", reports=2), "test")
+    shutil.copy(min(toys.far.glob("*/*")), data / "class0" / "added.png")
+    moved = data.rename(tmp_path / "moved")
+    record = run_here(study, tmp_path / "out", f"targets.near={moved}")
+    assert record.manifest.state == "finished" and images_of(record, "test") == before
+    assert "keeps those that it began with" in record.manifest.targets["near"].notes[-1]
+    min(moved.glob("class1/*")).unlink()
+    assert "70 images" in cli("search", study, "--set", f"targets.near={moved}", "--out", record.folder, status=2).err
+
+
+def test_an_axis_cannot_be_fixed_at_a_value_that_complete_trials_break(toys, tmp_path):
+    searched = {"space": {"features.blocks": ["last", "all"], "adapt.method": ["ridge"]}, "confirm": {"finalists": 0}}
+    study = model_study(tmp_path / "s.yaml", toys.backbone, {"near": str(toys.near)}, **searched)
+    command = ["search", study, "--set", "search.sampler=grid", "--out", tmp_path / "out"]
+    cli(*command)
+    assert "features.blocks: searched → last" in cli(*command, "--set", "trial.features.blocks=last", status=2).err
 
 
 @pytest.mark.slow
@@ -148,39 +227,42 @@ def test_a_study_keeps_its_split_when_its_origin_is_gone(first, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed", range(6))
-def test_no_chain_of_studies_tests_on_a_spent_image_without_saying_so(toys, first, tmp_path, seed):
-    rng, parent = random.Random(seed), first
-    spent = images_of(first, "select") | images_in(toys.source)
-    grown = write_dataset(tmp_path / "grown", seed=50 + seed)  # new images beside old ones
-    shutil.copytree(renamed_copy(toys.near, tmp_path / "old", rng), grown, dirs_exist_ok=True)
+@pytest.mark.parametrize(("seed", "named"), [(0, True), (1, False)], ids=["patients", "copies"])
+def test_no_chain_of_commands_scores_above_chance_on_noise(toys, tmp_path, seed, named):
+    """An object's images are alike, and its label is arbitrary. So only a leak can beat chance."""
+    rng, options = random.Random(seed), ["--group-pattern", LOTS] if named else []
 
-    for step in range(4):
-        out, data = tmp_path / f"study{step}", rng.choice([toys.near, toys.source, grown])
-        if rng.random() < 0.5:
-            data = renamed_copy(data, tmp_path / f"data{step}", rng)
-        role = rng.choice(["split", "split", "test"])
-        targets = {"near": {"path": str(data), "role": role}}
-        if role == "test":
-            targets["far"] = {"path": str(toys.far), "role": "select"}
-        number = ranking.ranked(parent.trials)[0].number
-        way = rng.choice(["model", "from", "trial"])
-        if way == "model":
-            number = max(parent.trials, key=lambda trial: trial.settings.train.epochs).number
-            search.export(parent.folder, export := tmp_path / f"export{step}", trial=number)
-            searched = {"space": {"adapt.method": ["ridge"]}, "search": {"trials": 1}, "confirm": {"finalists": 0}}
-            command = ["search", model_study(tmp_path / f"{step}.yaml", export, targets, **searched)]
-        elif way == "from":
-            arms = write_study(tmp_path / f"{step}.yaml", toys, SMALL, arms=ARMS, seeds=1, trial=None)
-            command = ["ablate", arms, "--from", parent.folder]
-        else:
-            command = ["train", parent.folder, "--trial", number, "--test"]
-        changes = [
-            f"evaluation.seed={rng.randrange(100)}",
-            f"targets={yaml.safe_dump(targets, default_flow_style=True)}",
-        ]
-        cli(*command, "--reuse", first.folder, "--set", changes[0], "--set", changes[1], "--out", out)
+    def noise(name, start):
+        objects = range(start, start + 48)
+        write_noise(tmp_path / name, objects, np.random.default_rng(rng.getrandbits(30)), copies=not named)
+        return {"path": str(tmp_path / name)} | ({"group_pattern": LOTS} if named else {})
 
-        parent = Record.open(out)
-        assert cautioned_test_images(parent) == len(images_of(parent, "test") & spent)
-        spent |= images_of(parent, "select")
+    def assert_fair(record, spent):
+        spent = spent | {*objects_of(paths_of(record, "source") + paths_of(record, "select"))}
+        assert not spent & set(objects_of(paths_of(record, "test")))
+        assert search.status(record.folder)["best_model"]["low"] < 100 / 3
+        return spent
+
+    targets = {"a": noise("a", 0), "b": noise("b", rng.choice([12, 24]))}
+    study = write_study(tmp_path / "s.yaml", toys, SMALL, space=SPACE, source=noise("source", 42), targets=targets)
+    parent = run_here(study, tmp_path / "first")
+    spent = assert_fair(parent, set())
+
+    model, later = tmp_path / "model", noise("later", 75) | {"role": rng.choice(["split", "test"])}
+    cli("export", parent.folder, "--trial", 0, "--format", rng.choice(["cdcls", "timm"]), "--out", model)
+    child = model_study(tmp_path / "m.yaml", model, {"later": later, "a": targets["a"]}, seed=rng.randrange(100))
+    assert_fair(run_here(child, tmp_path / "second"), spent)
+
+    data = ["--data", later["path"], *options]
+    fitted = cli("fit", tmp_path / "b", *options, "--model", model, "--out", tmp_path / "classifier", "--json").json()
+    evaluated = cli("evaluate", model, *data, *EPISODES).json()
+    assert evaluated["images"] <= 3 * len(set(range(75, 123)) - spent)
+    for result in (
+        fitted,
+        evaluated,
+        cli("evaluate", tmp_path / "classifier", "--data", tmp_path / "a", *options, "--json").json(),
+        cli("evaluate", toys.backbone, "--support", tmp_path / "source", *data, "--json").json(),
+    ):
+        assert result["low"] < 100 / 3
+    compared = cli("compare", toys.backbone, model, *data, *EPISODES).json()
+    assert compared["b"]["accuracy"] == pytest.approx(evaluated["accuracy"], abs=1)

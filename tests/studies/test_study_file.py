@@ -1,14 +1,16 @@
 import re
 
 import pytest
+import torch
 import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cdcls import InputError
-from search.study import Range, load_study, shipped_studies
+from search.launch.checks import check_axes
+from search.study import Range, load_study, override, shipped_studies
 from search.study.yaml_reader import parse_yaml
-from tests.toys import cli, write_study
+from tests.toys import cli, without_ray, write_study
 
 DATA = "source: s\ntargets: {t: t}\n"
 
@@ -64,6 +66,73 @@ def test_an_ablation_drops_the_search_that_it_inherits(tmp_path):
 )
 def test_durations(tmp_path, text, seconds):
     assert load(tmp_path, DATA + f"search:\n  time: {text}").search.time == seconds
+
+
+@pytest.mark.parametrize("text", ["1h30", "500ms", "1month", "2 moments", "1 5", "1:30", "1,5h", "-1h", "h"])
+def test_a_duration_that_could_be_misread_is_refused(tmp_path, text):
+    with pytest.raises(InputError, match="is no duration"):
+        load(tmp_path, DATA, f"search.budget={text}")
+
+
+def test_changing_the_arms_keeps_the_budget(tmp_path):
+    search = "search: {budget: 1h, trials: 7}\n"
+    ablation = load(tmp_path, DATA + search + "kind: ablation\narms: {a: }", "arms.b={cls.block: 2}")
+    for study in (ablation, override(ablation, ["arms.b.cls.block=3"], "")):
+        assert (study.kind, list(study.arms), study.search.budget) == ("ablation", ["a", "b"], 3600)
+    was_search = load(tmp_path, DATA + search + "space: {cls.block: [1, 2]}", "arms.b={cls.block: 2}")
+    assert (was_search.space, was_search.search.budget, was_search.search.trials) == ({}, 3600, 50)
+
+
+@pytest.mark.parametrize("written", ["train.epochs: 2", "train: {epochs: 2}"])
+@pytest.mark.parametrize("removal", ["search.proxy.train.epochs=null", "search.proxy={train.epochs: null}"])
+def test_null_removes_a_key_of_the_proxy(tmp_path, written, removal):
+    text = DATA + f"search: {{proxy: {{{written}, backbone.image_size: 112}}}}"
+    for study in (load(tmp_path, text, removal), override(load(tmp_path, text), [removal], "")):
+        assert study.search.proxy == {"backbone.image_size": 112}
+
+
+@pytest.mark.parametrize(
+    ("bounds", "kind"), [("low: 0, high: 0.5", float), ("low: 0, high: 1, step: 0.5", float), ("low: 0, high: 4", int)]
+)
+def test_a_fraction_makes_an_options_range_one_of_fractions(tmp_path, bounds, kind):
+    method = "trial: {methods.m: {class: 'm:M', options: {strength: 0}}}\n"
+    study = load(tmp_path, DATA + method + f"space: {{methods.m.options.strength: {{{bounds}}}}}")
+    (axis,) = study.updated().space.values()
+    assert (type(axis.low), type(axis.high)) == (kind, kind)
+
+
+def test_a_variable_reads_as_if_it_had_been_typed(tmp_path, monkeypatch):
+    monkeypatch.setenv("RATE", "1e-3")
+    options = "{on: '${ABSENT:-false}', rate: '${RATE}', count: '${ABSENT:-3}', name: 'v${ABSENT:-3}', text: 'false'}"
+    study = load(tmp_path, DATA + f"trial: {{methods.m: {{class: 'm:M', options: {options}}}}}")
+    assert study.trial.methods["m"].options == {"on": False, "rate": 0.001, "count": 3, "name": "v3", "text": "false"}
+
+
+def test_a_backbones_path_follows_its_file_wherever_it_is_named(tmp_path):
+    (tmp_path / "mine").mkdir()
+    text = """space:
+  cls.block: [1, 2]
+  backbone.name: {choices: [hub/name, mine], when: {cls.block: [2]}}
+  train.lr: {choices: [0.1], when: {backbone: {name: mine}}}
+search: {first: [{backbone.name: mine}], proxy: {backbone.weights: small.pth}}"""
+    study, mine = load(tmp_path, DATA + text), str(tmp_path / "mine")
+    assert study.settings_at({"cls.block": 2, "backbone.name": mine, "train.lr": 0.1}).train.lr == 0.1
+    assert study.space["backbone.name"] == ["hub/name", mine] and study.first_points() == [{"backbone.name": mine}]
+    assert study.search.proxy == {"backbone.weights": str(tmp_path / "small.pth")}
+
+
+@pytest.mark.parametrize("name", shipped_studies())
+def test_every_axis_of_a_shipped_study_has_an_effect(name):
+    assert check_axes(load_study(name)) is None
+
+
+def test_one_training_of_a_grid_search_is_no_grid(toys, tmp_path, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    changes = {"search.sampler": "grid", "trial.train.epochs": 1, "resources.cpus": "auto"}
+    study = write_study(tmp_path / "study.yaml", toys, changes, space={"train.lr": [0.001]})
+    with without_ray():
+        assert "The grid" not in cli("train", study, "--out", tmp_path / "out").out
+    assert torch.get_num_threads() == 1
 
 
 @pytest.mark.parametrize("name", shipped_studies())
@@ -171,11 +240,18 @@ def test_any_structure_gives_a_study_or_a_message(tmp_path_factory, tree, keys, 
         ("space.cls.block={low: 1, high: 12}", "cls.block is 12, but .* has 3 blocks"),
         ("evaluation.queries=5", r"need 7 images per class in each half.*class0 \(6\)"),
         ("targets.far=nowhere", "nowhere does not exist"),
+        ("source=s3://bucket/images", "s3://bucket/images is an address"),
         ("trial.domains.count=7", "the source has 6 classes"),
         ("trial.backbone.image_size=18", "not a multiple"),
         ("trial.train.objective=protonet", "protonet's episodes need"),
         ("trial.train.styles=[naer]", "Did you mean 'near'"),
         ("trial.losses.mine.function=absent:term", "No module named 'absent'"),
+        ("space.train.lora_rank=[2, 4]", "lora_rank has no effect in any trial.* with train.parameters: lora"),
+        ("space.adapt.penalty=[1, 2]", "penalty has no effect in any trial.* with adapt.method: ridge"),
+        ("trial.domains.count=0", "orth_weight has no effect.* with domains.count: classes"),
+        ("space.train.lr={choices: [0.1], when: {domains.count: [3]}}", "when asks for .*, which no trial has"),
+        ("space.train.lr={choices: [0.1], when: {train.schedule: cosine}}", "which no trial has"),
+        ("space.train.lr={choices: [0.1], when: {domains.orth_weight: 10}}", "which no trial has"),
         ("resources.gpus=1", "the cluster has no GPU"),
         ("resources.cpus=4096", "the largest node has"),
         ("search.trials", "write KEY=VALUE"),
@@ -199,7 +275,7 @@ def test_a_dry_run_prints_the_plan_and_drops_impossible_counts(toys, tmp_path):
     ended = cli(*dry, "--json")
     assert ended.json()["study"]["space"]["domains.count"] == [2, "classes"]
     assert "6 classes, so these values or arms are left out: 8" in ended.err
-    assert ended.json()["stages"]["confirmation"]["trainings"] == 9
+    assert ended.json()["stages"]["confirmation"]["trainings"] == 3 + 2 + 2  # a control has one seed already
     assert "Disk: up to" in cli(*dry).out and not (tmp_path / "out").exists()
 
 
@@ -208,3 +284,8 @@ def test_out_never_overwrites_another_folder(toys, tmp_path):
         "is not a study" in cli("search", write_study(tmp_path / "study.yaml", toys), "--out", tmp_path, status=2).err
     )
     assert [path.name for path in tmp_path.iterdir()] == ["study.yaml"]
+
+
+def test_only_the_papers_own_targets_let_a_group_be_in_both_support_and_queries():
+    assert load_study({"extends": "components"}).evaluation.disjoint_groups is False
+    assert load_study({"extends": "components", "targets": {"mine": "photos"}}).evaluation.disjoint_groups is True

@@ -8,17 +8,15 @@ import cdcls
 import search
 from cdcls import InputError
 from cdcls.fewshot import Evaluator, accuracy
-from search.design.work import Work
 from search.exporting import write_best
 from search.kinds import kind_of
-from search.launch.requested_study import requested_study
 from search.record import Record, ranking
-from search.record.formats import FORMAT
+from search.schedule.forecast import before_the_start, remaining_jobs
 from search.study import load_study
 from search.tracking.mirror import Mirror
 from search.tracking.store import Store
 from search.winner_ablation import explaining_study
-from tests.toys import ROOT, TUNE, cli, launch_here, mlflow_runs, run_here, write_study
+from tests.toys import ROOT, TUNE, cli, forecast_passes, launch_here, mlflow_runs, run_here, write_study
 
 
 @pytest.fixture(scope="module")
@@ -34,10 +32,12 @@ def control(record, name):
 
 @pytest.mark.slow
 def test_the_forecast_counts_each_tuning(tuned):
-    work = sum(kind_of(tuned).forecast().values(), Work())
+    jobs = [job for job in remaining_jobs(before_the_start(tuned.manifest)) if job.tunes]
     searched, rungs = ranking.trials_of_kind(tuned, "search"), tuned.manifest.study.rungs()
-    assert rungs == [1] and work.rung_tunings == len(searched) + len(["baseline", "paper"])
-    assert work.tunings == pytest.approx(sum(bool(trial.tune and trial.results) for trial in tuned.trials), abs=1)
+    assert rungs == [1] and sum(job.rungs for job in jobs) == len(searched) + len(["baseline", "paper"])
+    assert sum(job.scorings for job in jobs) == pytest.approx(
+        sum(bool(trial.tune and trial.results) for trial in tuned.trials), abs=1
+    )
 
 
 @pytest.mark.parametrize("tune", [TUNE, {"adapt.method": ["neighbours:SoftNeighbours"]}, {}])
@@ -58,7 +58,7 @@ def test_a_trials_score_is_its_best_combinations(toys, tuned, tmp_path):
     trial = control(tuned, "tuned")
     assert len(set(scores.values())) > 4 and trial.score == pytest.approx(max(scores.values()))
     assert str(tuple(trial.params[name] for name in TUNE)) == max(scores, key=scores.get)
-    assert trial.images == sum(len(pool.rows) for pool in pools.values())  # one pass
+    assert trial.images == sum(info.images for info in tuned.manifest.targets.values())  # one pass, and its test
 
 
 def test_all_but_the_stock_backbone_are_tuned_and_a_confirmation_keeps_the_choice(tuned):
@@ -69,29 +69,27 @@ def test_all_but_the_stock_backbone_are_tuned_and_a_confirmation_keeps_the_choic
             original = tuned.trials[trial.of].settings
             assert (trial.settings.features, trial.settings.adapt) == (original.features, original.adapt)
     assert control(tuned, "untrained").settings.features.dotted()["parts"] == ["cls"]
-    assert sum(trial.images for trial in tuned.trials) == pytest.approx(
-        sum(work.images for work in kind_of(tuned).forecast().values()), rel=0.2
-    )
+    assert sum(trial.images for trial in tuned.trials) == pytest.approx(forecast_passes(tuned), rel=0.2)
 
 
 @pytest.mark.parametrize("winner", ["tuned", "baseline"])
 def test_the_answer_divides_the_gain(tuned, tmp_path, winner):
     record = Record.open(shutil.copytree(tuned.folder, tmp_path / "out"))
-    for trial in ranking.seeds_of(record, control(record, winner)):
-        trial.results["select"].accuracies = {"near": {1: 101}}
+    for trial in kind_of(record).candidates()[winner]:
+        trial.results["select"].accuracies = {"near": {1: 101}, "far": {1: 101}}
         record.save_trial(trial)
     record.manifest.verdicts = []
     record.save_manifest()
     status = search.status(run_here(record.folder, record.folder).folder)
     gains = {(each["name"], each["against"]): each for each in status["comparisons"] if each["target"] is None}
     tuning = gains["tuned", "untrained"]
-    assert f"head alone give {tuning['difference']:+.2f} points (95% interval {tuning['low']:+.2f}" in status["answer"]
-    assert "features and head does not show that CD-CLS helps" in status["answer"]
+    assert f"{tuning['difference']:+.2f} ({tuning['low']:+.2f} to" in status["answer"]
+    assert "differs from the baseline in CD-CLS alone" not in status["answer"]
     if winner == "tuned":
-        assert "The winner was not trained, so it is no evidence" in status["answer"]
+        assert "was not trained, so its lead is no evidence" in status["answer"]
     else:
         training = gains[winner, "tuned"]["difference"]
-        assert f"Training adds {training:+.2f} points" in status["answer"]
+        assert "Features and head alone give" in status["answer"] and f"{training:+.2f}" in status["answer"]
         assert gains[winner, "untrained"]["difference"] == pytest.approx(tuning["difference"] + training)
 
 
@@ -142,7 +140,13 @@ def test_each_arm_is_tuned_in_what_it_does_not_set(toys, tmp_path):
 
 def test_a_study_with_uneven_queries_is_compared_on_them(toys, tmp_path):
     arms = {"a": {}, "b": {"cls.block": 3}}
-    study = write_study(tmp_path / "s.yaml", toys, {"evaluation.balance": "dirichlet"}, arms=arms, seeds=1)
+    study = write_study(
+        tmp_path / "s.yaml",
+        toys,
+        {"evaluation.balance": "dirichlet", "trial.train.epochs": 0, "trial.cls.seed": 0},
+        arms=arms,
+        seeds=1,
+    )
     status = search.status(run_here(study, tmp_path / "out").folder)
     overall, (a, b) = status["comparisons"][0], (trial["test_score"] for trial in status["trials"])
     assert overall["low"] < overall["difference"] == pytest.approx(b - a) and a > 60
@@ -151,7 +155,8 @@ def test_a_study_with_uneven_queries_is_compared_on_them(toys, tmp_path):
 def test_a_winner_is_explained_and_trained_again_with_its_choice(tuned, tmp_path):
     best = kind_of(tuned).best_trial()
     explaining = explaining_study(tuned)
-    assert not explaining.tune and explaining.arm_settings("winner").features == best.settings.features
+    winner = kind_of(tuned).best_seeds()[0]
+    assert not explaining.tune and explaining.arm_settings("winner").features == winner.settings.features
     write_best(tuned, best, tmp_path)
     again = load_study(str(tmp_path / "best.yaml"))
     assert (again.trial, again.tune) == (best.settings, {})
@@ -180,27 +185,3 @@ def test_a_setting_is_fixed_searched_or_tuned_whichever_was_said_last():
 def test_a_mistake_or_a_change_is_refused(tuned, tmp_path, override, message):
     with pytest.raises(InputError, match=message):
         run_here(tuned.folder, shutil.copytree(tuned.folder, tmp_path / "out"), override)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("name", ["demo", "quick", "adapt"])
-def test_a_released_folder_goes_on_with_the_shipped_study_of_its_release(toys, tmp_path, name):
-    toy = [f"targets={{near: {toys.near}}}", "trial.backbone.image_size=8", "confirm.finalists=0", "search.trials=1"]
-    toy += ["evaluation={shots: [1], queries: 2, episodes: 9}"]
-    if name == "adapt":
-        toy += [f"model={toys.backbone}"]
-    else:
-        toy += [f"source={toys.source}", f"trial.backbone.name={toys.backbone}", "trial.cls.block=1"]
-    record = run_here(load_study(name, toy, as_of_format=1), out := tmp_path / "out")
-    head = record.manifest.model_dump_json(exclude={"first_format"})
-    (out / "study.json").write_text(head.replace(f'"format":{FORMAT}', '"format":1'))
-    for trials in (2, 3):
-        resumed = run_here(name, out, *toy, f"search.trials={trials}")
-        assert not resumed.manifest.study.tune and len(resumed.trials) == len(record.trials) + trials - 1
-    assert requested_study(name, tmp_path / "new") == load_study(name) != load_study(name, as_of_format=1)
-
-
-@pytest.mark.parametrize("name", ["demo", "quick"])
-def test_the_shipped_studies_of_format_2_keep_their_backbone_and_tuning(name):
-    released = load_study(name, as_of_format=2)
-    assert released.trial.backbone.name == "facebook/dinov2-small" and len(released.tune) == 4

@@ -9,11 +9,11 @@ import pytest
 from tests.toys import ROOT, cli, without_ray, write_backbone, write_dataset
 
 SAID = {  # what the tutorial shows of each command's output, whoever wins
-    "search demo": ["Leaderboard", "Confirmation", "Paired differences on the test images", "episodes ±"],
+    "search demo": ["Best model", "against the untrained backbone", "Best settings"],
+    "export": ["demo-model"],
+    "evaluate": ["builtin:digits: 250 images of 10 classes (--part test)", "Mean accuracy"],
     "--dry-run": ["image passes", "at most, with max_seeds"],
-    "--budget": ["Features and head alone give"],
-    "export": ["quick-model"],
-    "evaluate": ["EuroSAT: ", "(--part test)"],
+    "--budget": ["Best model", "on the test images"],
 }
 
 

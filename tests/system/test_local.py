@@ -39,32 +39,20 @@ def launched(toys, tmp_path_factory):
     Every process is traced, in a network namespace of its own where the system allows one.
     """
     tmp_path = tmp_path_factory.mktemp("launched")
-    if not shutil.which("strace"):
-        pytest.skip("needs strace")
     sealed = ["unshare", "--net", "--map-root-user", "sh", "-c", 'ip link set lo up && exec "$@"', "-"]
     sealed = sealed if subprocess.run([*sealed, "true"], capture_output=True).returncode == 0 else []
-    traced = [
-        "strace",
-        "-f",
-        "--seccomp-bpf",
-        "-qq",
-        "-yy",
-        "-e",
-        "trace=bind,listen,connect,sendmmsg",
-        "-o",
-        tmp_path / "trace",
-    ]
+    trace, calls = tmp_path / "trace", "trace=bind,listen,connect,sendmmsg"
+    traced = ["strace", "-f", "--seccomp-bpf", "-qq", "-yy", "-e", calls, "-o", trace] if shutil.which("strace") else []
     changes = TWO_AT_A_TIME | faulty("none", tmp_path / "died") | {"search.trials": 8, "search.sampler": "grid"}
     space = {"cls.block": [2, 3], "losses.test.options.fault": ["die once", "nan", "ecc", "none"]}
     study, out = write_study(tmp_path / "study.yaml", toys, changes, space=space, tune=TUNE), tmp_path / "out 100%"
     ended = command("search", study, "--out", out, "--json", prefix=[*sealed, *traced])
-    return SimpleNamespace(
-        out=out, ended=ended, status=json.loads(ended.stdout), trace=(tmp_path / "trace").read_text()
-    )
+    return SimpleNamespace(out=out, ended=ended, status=json.loads(ended.stdout), trace=trace)
 
 
+@pytest.mark.skipif(not shutil.which("strace"), reason="needs strace")
 def test_a_search_stays_on_loopback(launched):
-    trace = launched.trace
+    trace = launched.trace.read_text()
     listening = re.findall(r"listen\(\d+<TCP(?:v6)?:\[\[?(.*?)\]?:\d+\]>", trace)
     contacted = re.findall(r'(?:connect|sendmmsg)\(.*(?:inet_addr\(|inet_pton\(AF_INET6, )"(.*?)"', trace)
     assert len(listening) > 3 and len(contacted) > 3
@@ -73,7 +61,7 @@ def test_a_search_stays_on_loopback(launched):
 
 def test_a_search_logs_the_truth(launched):
     out, ended, status = launched.out, launched.ended, launched.status
-    assert status["state"] == "finished" and "left]" in ended.stderr and "cdcls export" in ended.stderr
+    assert status["state"] == "finished" and "left]" in ended.stderr
     client, parent, runs = mlflow_runs(out)
     assert len(runs) == len(status["trials"]) == 12
     for trial, run in zip(status["trials"], runs, strict=True):

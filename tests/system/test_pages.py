@@ -20,18 +20,16 @@ from unittest.mock import patch
 
 import psutil
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 import search.report.page
-import search.report.refresher
 from cdcls.model import Export
 from search.kinds import kind_of
 from search.launch import driver
 from search.launch.driver import drive
 from search.record import Record, driver_lock, ranking
-from search.report.refresher import ReportRefresher
+from search.report.page import ReportRefresher
 from search.schedule.coordinator import Coordinator
-from search.wording.names import CONTROLS
 from tests.toys import COMMAND, cli, command, mlflow_runs, run_here, wait_for, without_ray, write_study
 
 # Root may write anywhere, unless it gives up the right to.
@@ -39,15 +37,6 @@ BOUND_BY_PERMISSIONS = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_
 AWKWARD = ["<script>alert(1)</script>", "=1+1", "50% & a_b $x$ [c]|d"]
 
 expect.set_options(timeout=90_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (path := shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")):
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        loopback_only = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        yield playwright.chromium.launch(executable_path=path, args=[loopback_only])
 
 
 def open_report(browser, path, width=1200):
@@ -88,14 +77,19 @@ def point_at(page, chart, x, y):
 
 
 def test_the_report_opens_with_the_sentences_of_status_and_links_to_its_files(browser, searched, report):
-    page, status = open_report(browser, report, width=380), cli("status", searched.folder).out
-    expect(page.locator("#answer")).to_contain_text("The winner is")
-    sentences = page.locator("#answer p, #details li, #next p, #next pre").all_text_contents()
-    assert len(sentences) > 8 and all(text in status.replace("`", "") for text in sentences)
-    text = page.locator("main").inner_text()
-    for control in ("baseline", "untrained"):
-        assert text.partition(control)[2].startswith(f"” ({CONTROLS[control]})")
-    assert "±" in page.locator("#accuracy tbody td").nth(2).inner_text()
+    page, status = open_report(browser, report, width=380), search.status(searched.folder)
+    expect(page.locator("#answer h2")).to_have_text(["Best model", "By target", "Best settings"])
+    expect(page.locator("#answer p").first).to_contain_text(f"trial {status['best']}: ")
+    expect(page.locator("#answer div").last.locator("p").first).to_contain_text(
+        status["best_settings"].replace("-", " ")
+    )
+    printed = " ".join(cli("status", searched.folder, "--all").out.replace("`", "").split())
+    sentences = page.locator("#answer p, #details li").all_text_contents()
+    assert len(sentences) > 8 and all(text in printed for text in sentences)
+    stated = status["best_model"]["targets"]["near"]["1"]
+    expect(page.locator("#models tbody td").nth(3)).to_have_text(
+        "{accuracy:.2f} ({low:.1f} to {high:.1f})".format_map(stated)
+    )
 
     linked = page.evaluate("[...document.querySelectorAll('main a')].map(link => link.getAttribute('href'))")
     files = report.with_suffix("")
@@ -128,13 +122,17 @@ def test_a_trial_can_be_followed_from_its_curve_to_its_export(browser, searched,
 
     pruned = next(each for each in searched.trials if each.state == "pruned")
     monkeypatch.chdir(tmp_path)
-    for each, fate in ((ranking.original(searched, kind_of(searched).best_trial()), "won"), (pruned, "stopped early")):
+    (tmp_path / searched.folder.name).symlink_to(searched.folder)
+    for each, fate in ((kind_of(searched).best_trial(), "best model"), (pruned, "stopped early")):
         page.locator(f'tr[data-trial="{each.number}"]').click()
         expect(panel.locator(".fate")).to_contain_text(fate)
         with without_ray():
             for line in panel.locator(".command").inner_text().split(" && "):
                 printed = cli(*shlex.split(line)[1:]).out
-        assert Export.open(Path(printed.strip())).settings == each.settings
+        without_paths = {"backbone": {"name"}}
+        assert Export.open(Path(printed.strip())).settings.model_dump(
+            exclude=without_paths
+        ) == each.settings.model_dump(exclude=without_paths)
     page.reload()
     expect(panel.locator("h2")).to_have_text(f"Trial {pruned.number}")
     assert not page.trouble
@@ -185,10 +183,11 @@ def search_here(*arguments, after_reports=(), status=0):
 
 
 def test_an_open_page_follows_an_interrupt_and_an_extension(browser, toys, tmp_path, quick_heartbeat, monkeypatch):
-    monkeypatch.setattr(search.report.refresher, "_REST", 1)
+    monkeypatch.setattr(search.report.page, "_REST", 1)
     changes = {"search.trials": 2, "search.early_stopping": "none", "trial.train.epochs": 2}
     study = write_study(tmp_path / "study.yaml", toys, changes, space={"train.lr": {"low": 0.01, "high": 0.1}})
     out, pages = tmp_path / "out", []
+    monkeypatch.chdir(tmp_path)
 
     def read_and_interrupt():
         wait_for((out / "report.html").exists)
@@ -220,14 +219,15 @@ def test_an_open_page_follows_an_interrupt_and_an_extension(browser, toys, tmp_p
     in_progress = {1: lambda: expect(page.locator("#state")).to_have_text("in progress")}
     search_here(*shlex.split(page.locator("#next pre").inner_text())[2:], after_reports=in_progress)
     expect_the_record_and_the_readers_place("finished")
-    expect(page.locator("#answer")).to_contain_text("The winner is")
+    result = page.locator("#answer div").first.inner_text()
+    assert "on the test images" in result
 
-    def expect_no_old_result():
-        expect(page.locator("#answer")).to_contain_text("Best so far")
-        expect(page.locator("#differences, #accuracy")).to_have_count(0)
-        assert not (out / "report/differences.pdf").exists()
+    def expect_the_last_result():
+        expect(page.locator("#answer")).to_contain_text("This is its last result")
+        assert page.locator("#answer div").first.inner_text() == result
 
-    search_here(*shlex.split(page.locator("#next pre").last.inner_text())[2:], after_reports={1: expect_no_old_result})
+    search_on = page.locator("#next pre", has_text="search.trials").inner_text()
+    search_here(*shlex.split(search_on)[2:], after_reports={1: expect_the_last_result})
     expect_the_record_and_the_readers_place("finished")
     page.locator("#curves").scroll_into_view_if_needed()
     searched = {trial.number for trial in ranking.trials_of_kind(Record.open(out), "search")}
@@ -240,8 +240,9 @@ def test_a_page_keeps_the_time_of_its_content_and_does_not_outlive_its_study(
     browser, searched, tmp_path, quick_heartbeat
 ):
     record, path = run_here(searched.manifest.study, tmp_path / "out", reports=0), tmp_path / "out/report.html"
-    (tmp_path / "out/report").mkdir()
+    (tmp_path / "out/report/live").mkdir(parents=True)
     (tmp_path / "out/report/old.csv").touch()
+    (tmp_path / "out/report/live/files.txt").write_text("old.csv")
     with driver_lock(record.folder):
         record.manifest.state = record.trials[0].state = "running"
         record.save_manifest()
@@ -364,9 +365,7 @@ def open_runs(browser, address, script=""):
 def expect_winner(page, record, row=0):
     """Marked, with its scores and settings, and all on the first screen."""
     best = kind_of(record).best_trial()
-    expect(page.locator(f'[row-index="{row}"]').get_by_role("link")).to_have_text(
-        f"★ {best.number} {best.name} seed 1000"
-    )
+    expect(page.locator(f'[row-index="{row}"]').get_by_role("link")).to_contain_text(f"★ {best.number} ")
     cells = {
         "metrics.`score`": f"{round(best.score, 2):g}",
         "metrics.`test_score`": f"{round(best.results['test'].score, 2):g}",
@@ -381,7 +380,8 @@ def expect_winner(page, record, row=0):
 def use_the_winner(page, record, toys, tmp_path):
     """Read the answer, download the model, and go back to the table."""
     page.get_by_role("link", name="★").click()
-    expect(page.get_by_text(f"The winner is trial {kind_of(record).best_trial().of} (")).to_be_in_viewport()
+    expect(page.get_by_text(f"Best model: trial {kind_of(record).best_trial().number}: ")).to_be_in_viewport()
+    expect(page.get_by_text(f"Best settings: trial {kind_of(record).best_seeds()[0].of} (")).to_be_attached()
     page.get_by_role("tab", name="Artifacts").click()
     page.get_by_text("model.zip").first.click()
     with page.expect_download() as started:
@@ -399,8 +399,10 @@ def test_the_ui_opens_on_the_winner_and_keeps_its_columns(browser, toys, won, tm
         page = open_runs(browser, address.partition("#")[0])
         expect_winner(page, won)
         assert page.url.startswith(address.strip())
-        tested = cli("status", won.folder).out.partition(" on the test images.")[0].split()[-1]
-        expect(page.locator('[row-index="1"]').get_by_role("link")).to_have_text(f"won: {tested} on test, 2 seeds")
+        status = search.status(won.folder)
+        study = page.locator('[row-index="1"]')
+        expect(study.get_by_role("link")).to_have_text(f"won: {status['best_model']['accuracy']:.2f} on test")
+        expect(study.locator('[col-id="tags.`result`"]')).to_contain_text(f"best settings: {status['best_settings']}")
         use_the_winner(page, won, toys, tmp_path)
         expect_winner(page, won)
         page.reload()

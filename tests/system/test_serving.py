@@ -79,8 +79,9 @@ sys.addaudithook(note_code)
 
         for inputs in (encoded, {"image": encoded}, [{"image": f"data:image/jpeg;base64,{each}"} for each in encoded]):
             assert_as_predict(post(json={"inputs": inputs}).json()["predictions"], fitted.expected)
-        table = "\n".join(["image", *encoded])
-        assert_as_predict(post(data=table, headers={"Content-Type": "text/csv"}).json()["predictions"], fitted.expected)
+        for header, count in ((["image"], None), (["data"], None), ([], None), ([], 1)):
+            answer = post(data="\n".join([*header, *encoded[:count]]), headers={"Content-Type": "text/csv"})
+            assert_as_predict(answer.json()["predictions"], fitted.expected[:count])
         for one in (encoded[0], np.asarray(Image.open(fitted.paths[0])).tolist()):
             assert_as_predict(post(json={"inputs": one}).json()["predictions"], fitted.expected[:1])
 
@@ -102,6 +103,7 @@ def test_the_python_model_takes_images_in_every_form_and_names_wrong_floats(fitt
         [path.read_bytes() for path in fitted.paths],
         [Image.open(path) for path in fitted.paths],
         pd.DataFrame({"id": range(len(arrays)), "path": map(str, fitted.paths)}),
+        pd.DataFrame({str(fitted.paths[0]): map(str, fitted.paths[1:])}),  # a list of files, read as a CSV
         arrays,
         arrays.astype(float),
         list(arrays / np.float32(255)),

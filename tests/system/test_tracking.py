@@ -7,6 +7,7 @@ import os
 import shutil
 import sqlite3
 import sys
+import time
 from contextlib import closing
 from importlib.metadata import EntryPoints
 
@@ -14,12 +15,13 @@ import numpy as np
 import pytest
 
 import cdcls
+import search
 from cdcls.model import Export
 from search.exporting import write_best
 from search.kinds import kind_of
 from search.record import Record
 from search.tracking import Tracker
-from search.tracking.content import star_of
+from search.tracking.content import result_tags
 from search.tracking.mirror import Mirror
 from search.tracking.store import Store
 from search.tracking.ui import caught_up, viewing
@@ -81,52 +83,74 @@ def test_sending_everything_again_doubles_nothing(won, out):
 
 def test_the_parent_has_the_scores_of_the_answer_and_durations_are_working_time(won, mirrored):
     _, parent, runs = mlflow_runs(mirrored)
-    said = "{best_score:.2f} over 2 fresh seeds, and {best_test_score:.2f} on the test".format(**parent.data.metrics)
-    assert said in cli("status", mirrored).out
+    model = cli("status", mirrored, "--json").json()["best_model"]
+    scores = [parent.data.metrics[key] for key in ("best_score", "best_test_score")]
+    assert scores == [round(model["score"], 2), round(model["accuracy"], 2)]
     seconds = [trial.seconds for trial in won.trials]
     durations = [(run.info.end_time - run.info.start_time) / 1000 for run in [parent, *runs]]
     assert durations == pytest.approx([sum(seconds), *seconds], abs=0.001)
 
 
-def test_the_starred_run_has_the_mean_of_all_seeds_the_cautions_and_a_model_to_register(won, mirrored):
-    client, parent, runs = mlflow_runs(mirrored)
+def test_the_starred_run_has_the_result_the_cautions_and_a_model_to_register(won, mirrored):
+    client, _, runs = mlflow_runs(mirrored)
     starred, status = runs[kind_of(won).best_trial().number], cli("status", mirrored, "--json").json()
     tags = starred.data.tags
-    assert tags["result"] == f"winner: {parent.data.metrics['best_test_score']:.2f} on test, mean of 2 seeds"
+    assert tags["result"] == "best model: {accuracy:.2f}% ({low:.1f} to {high:.1f}) on the test images".format_map(
+        status["best_model"]
+    )
     assert status["cautions"] and all(caution in tags["cautions"] for caution in status["cautions"])
     assert tags["mlflow.note.content"].count("**Caution:**") == len(status["cautions"])
     assert '"artifact_path": "export"' in tags["mlflow.log-model.history"]
     assert "export/MLmodel" in [file.path for file in client.list_artifacts(starred.info.run_id, "export")]
 
 
-def test_the_star_of_an_ablation_is_explained(toys, tmp_path):
+def test_an_ablations_runs_have_their_arms_mean(toys, tmp_path):
     arms = {"early": {"cls.block": 1}, "late": {"cls.block": 2}}
     with scoring(lambda job: 50 + job.settings.cls.block):
         record = run_here(write_study(tmp_path / "s.yaml", toys, arms=arms, seeds=2), tmp_path / "out")
-    tags = star_of(record).tags
-    assert tags["result"] == "top arm: 52.00 on test, mean of 2 seeds"
-    assert tags["mlflow.note.content"].startswith("★ marks late, the arm with the highest mean score")
+    results = {number: tags["result"] for number, tags in result_tags(record).items()}
+    means = {
+        name: "{accuracy:.2f}% ({low:.1f} to {high:.1f})".format_map(each)
+        for name, each in search.status(record.folder)["settings"].items()
+    }
+    assert results.pop(1).startswith("best model: ")
+    assert results == {
+        0: f"settings: {means['early']} on the test images, mean of 2 seeds",
+        2: f"settings: {means['early']} on the test images, mean of 2 seeds",
+        3: f"best settings: {means['late']} on the test images, mean of 2 seeds",
+    }
 
 
 def test_a_proxy_trial_is_never_uploaded_or_registered_as_the_winner(toys, mirrored, tmp_path):
     changes = {"search.trials": 1, "confirm.finalists": 1, "trial.train.epochs": 2}
     study = write_study(tmp_path / "s.yaml", toys, changes, space={"domains.count": [2]})
     with scoring(lambda job: 90 if job.settings.train.epochs == 1 else 50):
-        record = run_here(study, out := tmp_path / "out", "search.proxy={train.epochs: 1}")
-    record.manifest.verdicts, record.manifest.state = [], "interrupted"
-    record.save_manifest()
-    assert kind_of(record).best_trial().proxy and "no model" in star_of(record).tags["mlflow.note.content"]
+        record = run_here(study, out := tmp_path / "out", "search.proxy={train.epochs: 1}", reports=4)
+    best = kind_of(record).best_trial()
+    assert best.proxy and "no model" in result_tags(record)[best.number]["mlflow.note.content"]
     assert "ran under the proxy" in cli("export", out, "--out", tmp_path / "m", "--register", "mine", status=2).err
     shutil.copytree(mirrored / "mlflow", out / "mlflow", ignore=shutil.ignore_patterns("artifacts"))  # saves time
     Mirror(Store(out), record).write_artifacts(record, lambda *_: pytest.fail("it was exported"))
     assert not (out / "mlflow/artifacts").exists()
 
 
-def test_a_winner_that_is_no_longer_one_loses_its_mark_and_its_test_score(won, out):
-    run_here(won.manifest.study.updated(search=won.manifest.study.search.replace({"trials": 9})), out, reports=0)
+def test_a_best_model_that_is_overtaken_loses_its_mark(won, out):
+    extended = won.manifest.study.updated(search=won.manifest.study.search.replace({"trials": 4}))
+    run_here(extended, out, reports=0)
     _, parent, runs = catch_up(out)
-    best = kind_of(Record.open(out)).best_trial()
-    assert best.number != kind_of(won).best_trial().number and math.isnan(parent.data.metrics["best_test_score"])
+    assert [int(run.data.tags["trial"]) for run in runs if "★" in run.info.run_name] == [
+        kind_of(won).best_trial().number
+    ]
+    assert parent.data.metrics["best_test_score"] > 0  # the last result stands
+
+    record = Record.open(out)
+    record.manifest.verdicts, best = [], record.trials[2]
+    best.results["select"].accuracies = {"near": {1: 100}, "far": {1: 100}}
+    best.results["select"].time = time.time()
+    record.save_trial(best)
+    record.save_manifest()
+    _, parent, runs = catch_up(out)
+    assert math.isnan(parent.data.metrics["best_test_score"])
     for tag in ("best", "result", "mlflow.note.content"):
         assert [run for run in runs if tag in run.data.tags] == [runs[best.number]]
     assert [run for run in runs if "★" in run.info.run_name] == [runs[best.number]]
@@ -207,7 +231,7 @@ def test_studies_that_share_a_database_keep_out_of_each_others_folders(won, out,
 @pytest.mark.parametrize("variable", ["MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"])
 def test_an_address_that_cannot_work_is_refused_at_the_start(toys, tmp_path, monkeypatch, variable, address, remedy):
     monkeypatch.setitem(sys.modules, "psycopg2", None)
-    monkeypatch.setattr("search.tracking.addresses.entry_points", lambda group: EntryPoints())
+    monkeypatch.setattr("search.tracking.store.entry_points", lambda group: EntryPoints())
     monkeypatch.setenv(variable, address)
     refused = cli("search", write_study(tmp_path / "s.yaml", toys), "--out", tmp_path / "out", status=2).err
     assert variable in refused and remedy in refused and "s3cret" not in refused

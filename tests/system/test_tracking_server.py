@@ -68,7 +68,7 @@ def test_a_registered_winner_keeps_its_weights_when_the_search_is_extended(clien
     changes = {"search.trials": 1, "trial.train.epochs": 1, "confirm.finalists": 1, "confirm.seeds": 2, "keep": "best"}
     study, out = write_study(tmp_path / "s.yaml", toys, changes, space={"domains.count": [2]}), tmp_path / "out"
     paths = sorted(toys.near.glob("*/*"))[:3]
-    with favouring(count=2):
+    with favouring(count=2, share=0.8):
         record = run_here(study, out, views=True)
     first, runs, before = kind_of(record).best_trial(), runs_of(client, record), winners_features("first")
     assert len(runs) == len(record.trials) + 1 and {run.info.status for run in runs.values()} == {"FINISHED"}

@@ -1,10 +1,19 @@
 """Which of a folder's files hold its labels, and reading them."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cdcls.data.labels.cells import JSON_SUFFIXES, TABLE_SUFFIXES, suffix_of
-from cdcls.data.labels.file_lists import is_file_list, read_file_list
+from cdcls.data.labels.cells import (
+    JSON_SUFFIXES,
+    MAX_BYTES,
+    TABLE_SUFFIXES,
+    read_label_bytes,
+    read_label_text,
+    suffix_of,
+)
+from cdcls.data.labels.image_paths import Listed, locate
 from cdcls.data.labels.tables import LabelTable, NoImages, NotUnderstood, open_table, read_table
 from cdcls.data.named_splits import choose_split, only
 from cdcls.data.packed import PICKLE_SUFFIXES, read_npz, read_parquet, read_pickle
@@ -27,10 +36,8 @@ def find_label_files(files: list[Path], spec: DataSpec, tree: Tree, *, packed: b
     lists = [file for file in files if is_file_list(file)]
     for file in files:
         suffix = suffix_of(file)
-        if spec.uses_heuristics and "submission" in file.name.lower():
+        if "submission" in file.name.lower():
             continue  # a competition's sample submission has made-up labels
-        if suffix in JSON_SUFFIXES and not spec.uses_heuristics:
-            continue
         try:
             if suffix in TABLE_SUFFIXES and file not in lists:
                 tables.append(open_table(file, spec, tree))
@@ -43,9 +50,7 @@ def find_label_files(files: list[Path], spec: DataSpec, tree: Tree, *, packed: b
             found.complaints.append(str(error))
             found.has_unread_table |= suffix not in (".txt", ".json")
     found.guessed = [table.file for table in tables if table.guessed]
-    kinds = [{".parquet"}, PICKLE_SUFFIXES]
-    if spec.uses_heuristics:
-        kinds.append({".npz"})
+    kinds = [{".parquet"}, PICKLE_SUFFIXES, {".npz"}]
     archives = [[file for file in files if packed and file.suffix.lower() in suffixes] for suffixes in kinds]
     by_preference = [lists, _best([table for table in tables if not table.guessed]), *archives]
     found.recognised = next((files for files in by_preference if files), [])
@@ -74,21 +79,88 @@ def read_label_files(folder: Path, files: list[Path], spec: DataSpec, tree: Tree
 
 def read_files(files: list[Path], spec: DataSpec, tree: Tree) -> Listing:
     """One file, or the shards of a parquet file."""
+    listing = _read_files(files, spec, tree)
+    _drop_unlabelled(listing)
+    return listing
+
+
+def _drop_unlabelled(listing: Listing) -> None:
+    """The label -1 means "no label", unless it is one of two, as beside 1, or one of several below zero."""
+    labels = {entry.label.removesuffix(".0") for entry in listing.entries}
+    if len(labels) > 2 and [label for label in labels if label.startswith("-")] == ["-1"]:
+        listing.problems += [
+            f"{entry.path} has the label -1, which stands for none; give it one, or rename -1 if it is a class"
+            for entry in listing.entries
+            if entry.label.startswith("-")
+        ]
+        listing.entries = [entry for entry in listing.entries if not entry.label.startswith("-")]
+
+
+def _read_files(files: list[Path], spec: DataSpec, tree: Tree) -> Listing:
     suffix = suffix_of(files[0])
     file = files[0] if suffix == ".parquet" else only(files[0].parent, files)
     if suffix in TABLE_SUFFIXES and not is_file_list(file):
         return read_table(file, spec, tree)
     if suffix == ".npz":
         return read_npz(file, spec)
-    if spec.split:
-        raise InputError(f"{file} is not divided into splits. Leave out the split {spec.split!r}.")
     if suffix == ".json":
         return read_file_list(file, spec, tree)
     if suffix == ".parquet":
         return read_parquet(files, spec)
     if suffix in PICKLE_SUFFIXES:
-        return read_pickle(file)
+        return read_pickle(file, spec)
     raise InputError(
         f"{file} is not a dataset. Give a folder (unpack an archive first), or a .csv, .tsv, .txt, .xlsx, .json, "
         ".jsonl, .parquet, .npz or .pkl file."
     )
+
+
+# The benchmark's JSON file lists: `label_names`, `image_names` and `image_labels`.
+
+
+def is_file_list(file: Path) -> bool:
+    """Whether a file is one of the benchmark's JSON lists. Zero bytes are skipped, so that UTF-16 matches too."""
+    if suffix_of(file) != ".json" or file.stat().st_size > MAX_BYTES:
+        return False
+    return b'"image_names"' in read_label_bytes(file).replace(b"\0", b"")
+
+
+def read_file_list(file: Path, spec: DataSpec, tree: Tree) -> Listing:
+    text = read_label_text(file, spec.encoding)
+    try:
+        content = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{file} is not valid JSON ({error}). Write or copy it again.") from None
+    fields = content if isinstance(content, dict) else {}
+    paths, labels, names = (fields.get(key) for key in ("image_names", "image_labels", "label_names"))
+    if not (isinstance(paths, list) and isinstance(labels, list) and len(paths) == len(labels)):
+        raise InputError(f"{file} needs the lists image_names and image_labels, of equal length. Write it again.")
+    labels = [_label(file, label) for label in labels]
+    name_of = _label_names(set(labels), names if isinstance(names, list) else [])
+    rows = [
+        Listed(str(path).strip(), name_of[label], None, f"entry {number}")
+        for number, (path, label) in enumerate(zip(paths, labels, strict=True), start=1)
+    ]
+    return locate(rows, file, spec, tree, f"file list {file}", search_parent=True)
+
+
+def _label(file: Path, label: object) -> int | str:
+    if re.fullmatch(r"(0|-?[1-9][0-9]{0,18})(\.0)?", str(label)):
+        return int(str(label).removesuffix(".0"))
+    if not isinstance(label, str):
+        raise InputError(f"{file}: the label {label!r} is neither a whole number nor a name. Give each image one.")
+    return label
+
+
+def _label_names(labels: set[int | str], names: list[object]) -> dict[int | str, str]:
+    """Each image's class name.
+
+    Labels index the names, or count on from another split's labels, or are all that there is.
+    """
+    numbers = sorted(label for label in labels if isinstance(label, int))
+    if len(numbers) == len(labels) and len(set(map(str, names))) == len(names):
+        if all(0 <= number < len(names) for number in numbers):
+            return {number: str(names[number]) for number in numbers}
+        if len(numbers) == len(names):
+            return dict(zip(numbers, map(str, names), strict=True))
+    return {label: str(label) for label in labels}

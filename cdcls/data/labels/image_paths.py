@@ -5,13 +5,14 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import compress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from cdcls.data.labels.cells import encoding_notes
-from cdcls.data.name_heuristics import is_of_masks, split_in
+from cdcls.data.named_splits import are_splits, choose_rows, is_of_masks, split_in
 from cdcls.data.spec import DataSpec, Entry, Listing
 from cdcls.data.tree import Tree, is_image, stem_of
 from cdcls.errors import InputError, counted, first_few
@@ -25,19 +26,16 @@ class Listed(NamedTuple):
     group: str | None
     place: str  # in the label file, such as "line 7"
     split: str | None = None
+    problem: str | None = None  # why the row cannot be used
 
 
 def locate(rows: list[Listed], file: Path, spec: DataSpec, tree: Tree, layout: str, *, search_parent: bool) -> Listing:
-    """The images that the rows of a label `file` name. Rows that conflict or name no image become its problems."""
+    """The images that a label `file` names in the wanted split. Rows that name none become its problems."""
     if not rows:
-        if spec.split:
-            raise InputError(f"{file} lists no labelled images of the split {spec.split!r}. Name another with --split.")
         raise InputError(f"{file} lists no labelled images. Give it a row with a path and a label for each image.")
     root = _image_root(file, spec, search_parent)
     index = _Index(root)
-    listing = Listing(layout, [], notes=encoding_notes(file, spec.encoding, (row.label for row in rows)))
-    match = index.match_any_spelling if spec.uses_format3_rules else index.match
-    matches = [match(row.path) for row in rows]
+    matches = [index.match_any_spelling(row.path) for row in rows]
     if not any(paths for _, paths in matches):
         matches = [(0, index.match_upload(row.path)) for row in rows]
     closest: dict[str, int] = {}
@@ -45,14 +43,22 @@ def locate(rows: list[Listed], file: Path, spec: DataSpec, tree: Tree, layout: s
         for path in paths:
             closest[path] = max(closest.get(path, depth), depth)
 
+    splits = [row.split or "" for row in rows]
+    if not any(splits) and not split_in(file.name):
+        splits = _splits_by_folder(rows, [paths for _, paths in matches], root)
+    wanted, notes = choose_rows(file, splits, spec)
+    listing = Listing(layout, [], notes=notes + encoding_notes(file, spec.encoding, (row.label for row in rows)))
+
     owners: dict[str, Listed] = {}
     repeats = 0
-    for row, (depth, candidates) in zip(rows, matches, strict=True):
+    for row, (depth, candidates) in compress(zip(rows, matches, strict=True), wanted):
         paths = [path for path in candidates if closest[path] == depth]  # the others are another row's file
         if not any(map(tree.admits, paths or [os.path.join(root, row.path)])):
             continue
         paths = _likeliest([path for path in paths if tree.admits(path)], row, file, root)
-        if not paths:
+        if row.problem:
+            listing.problems.append(f"{file}, {row.place}: {row.problem}")
+        elif not paths:
             listing.problems.append(
                 f"{file}, {row.place}: {row.path} is missing from {root}; add it, or correct the row"
             )
@@ -74,6 +80,8 @@ def locate(rows: list[Listed], file: Path, spec: DataSpec, tree: Tree, layout: s
         raise InputError(
             f"--include and --exclude leave none of the images of {file}, such as {rows[0].path}. Change the patterns."
         )
+    if all(row.problem for row in compress(rows, wanted)):
+        raise InputError(f"{file} lists no labelled images. {listing.problems[0]}.")
     if not listing.entries:
         raise InputError(
             f"{file} lists {counted(len(rows), 'image')}, such as {rows[0].path}, and none is in {root}. "
@@ -94,6 +102,22 @@ def named_images(file: Path, spec: DataSpec) -> Path:
             f"{spec.images} is not a folder. Give --images (in a study, `images:`) the folder of {file.name}'s images."
         )
     return root
+
+
+def _splits_by_folder(rows: list[Listed], files: list[list[str]], root: Path) -> list[str]:
+    """Each row's split, if most images lie in folders such as train and test. A folder of its class is not one."""
+
+    @cache
+    def split_folder(folder: str, label: str) -> str:
+        names = [name for name in _parts(folder) if split_in(name) and name not in _parts(label)]
+        return names[0] if names else ""
+
+    splits = []
+    for row, paths in zip(rows, files, strict=True):
+        path = paths[0].removeprefix(str(root)) if len(paths) == 1 else row.path.replace("\\", "/")
+        splits.append(split_folder(os.path.dirname(path), row.label))
+    found = list(filter(None, splits))
+    return splits if are_splits(set(found)) and 2 * len(found) > len(rows) else [""] * len(rows)
 
 
 def _likeliest(paths: list[str], row: Listed, file: Path, root: Path) -> list[str]:

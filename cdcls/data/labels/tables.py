@@ -7,13 +7,18 @@ from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
 
-from cdcls.data.labels.cells import SPACES, Rows, candidate_parsers, encoding_notes, suffix_of
-from cdcls.data.labels.columns import (
+from cdcls.data.labels.cells import (
+    SPACES,
+    Rows,
+    candidate_parsers,
     dividing_columns,
+    encoding_notes,
     find_columns,
     image_columns,
     key_of,
     names_an_image,
+    split_columns,
+    suffix_of,
     which_column,
 )
 from cdcls.data.labels.image_paths import Listed, locate, named_images
@@ -61,7 +66,7 @@ def open_table(file: Path, spec: DataSpec, tree: Tree) -> LabelTable:
         parsers = {spec.sheet: parsers[spec.sheet]}
     images = Tree(named_images(file, spec)) if spec.images else tree
     tables = {way: table for way, read in parsers.items() if way != SPACES and (table := _by_header(file, read, spec))}
-    if spec.uses_heuristics and not any(_lists_images(table, images) for table in tables.values()):
+    if not any(_lists_images(table, images) for table in tables.values()):
         found = ((way, table) for way, read in parsers.items() if (table := _by_content(file, read, spec, images)))
         tables = dict(found if workbook else islice(found, 1)) or tables
     if workbook and len(tables) > 1:
@@ -74,7 +79,8 @@ def open_table(file: Path, spec: DataSpec, tree: Tree) -> LabelTable:
 
 def read_table(file: Path, spec: DataSpec, tree: Tree) -> Listing:
     table = open_table(file, spec, tree)
-    listed, problems, notes = _read_rows(table, spec)
+    _find_split_column(table)
+    listed, notes = _read_rows(table, spec)
     if table.kind == "one-hot" and "group" not in table.columns and spec.group_column != "none":
         lesions = _lesions_near(file, tree)
         listed = [row._replace(group=lesions.get(Path(row.path).stem)) for row in listed]
@@ -87,7 +93,6 @@ def read_table(file: Path, spec: DataSpec, tree: Tree) -> Listing:
     name = "table" if table.kind == "table" else f"{table.kind} table"
     listing = locate(listed, file, spec, tree, f"{name} {file}", search_parent=table.kind != "table")
     listing.labels_from = "table" if table.kind == "table" else None
-    listing.problems += problems
     listing.notes += notes
     return listing
 
@@ -140,6 +145,7 @@ def _by_content(file: Path, read: Callable[[], Rows], spec: DataSpec, images: Tr
     kind = _kind(header, columns, top[start:], spec)
     table = LabelTable(file, kind or "table", header, columns, read, start, by_content=True)
     if not kind:
+        _find_split_column(table)
         free = [i for i in range(len(header)) if i not in columns.values() and not spec.label_column]
         answers = [i for i in free if key_of(header[i]) in _ANSWERS]
         labels = answers or dividing_columns((row for _, row in table.rows()), free)
@@ -148,6 +154,18 @@ def _by_content(file: Path, read: Callable[[], Rows], spec: DataSpec, images: Tr
             raise NotUnderstood(several if labels else _no_header(file, top[position or 0], spec))
         columns["label"], table.guessed = labels[0], not answers
     return table
+
+
+def _find_split_column(table: LabelTable) -> None:
+    if "split" in table.columns:
+        return
+    free = [i for i in range(len(table.header)) if i not in table.columns.values()]
+    found = split_columns((row for _, row in table.rows()), free)
+    if len(found) > 1:
+        names = first_few(repr(table.header[i]) for i in found)
+        raise InputError(f"{table.file}: the columns {names} could each hold the split. Rename one of them to 'split'.")
+    if found:
+        table.columns["split"] = found[0]
 
 
 def _kind(header: list[str], columns: dict[str, int], rows: list[list[str]], spec: DataSpec) -> str | None:
@@ -169,10 +187,8 @@ def _flags(row: list[str], header: list[str], columns: dict[str, int]) -> dict[s
     return {name: cell[0] == "1" if re.fullmatch(r"[01]([.,]0*)?", cell) else None for name, cell in cells.items()}
 
 
-def _cells(table: LabelTable, spec: DataSpec) -> Iterator[tuple[int, dict[str, str]]]:
-    """Each row of the wanted split, by role."""
-    if spec.split and "split" not in table.columns:
-        raise InputError(f"{table.file} has no column 'split'. Leave out the split {spec.split!r}.")
+def _cells(table: LabelTable) -> Iterator[tuple[int, dict[str, str]]]:
+    """Each row's line, and its cells by role."""
     width = len(table.header)
     for line, row in table.rows():
         # ChestX's header has commas of its own, which spreadsheets quote or drop.
@@ -187,39 +203,39 @@ def _cells(table: LabelTable, spec: DataSpec) -> Iterator[tuple[int, dict[str, s
             flags = _flags(row, table.header, table.columns)
             marked = [name for name, flag in flags.items() if flag is not False]
             cells["label"] = marked[0] if len(marked) == 1 and flags[marked[0]] else ""
-        if row != table.header and (not spec.split or cells["split"].casefold() == spec.split.casefold()):
+        if row != table.header:
             yield line, cells
 
 
-def _read_rows(table: LabelTable, spec: DataSpec) -> tuple[list[Listed], list[str], list[str]]:
-    """The labelled rows, the problems of the others, and notes."""
-    listed, problems, dropped = [], [], Counter[str]()
-    for line, cells in _cells(table, spec):
-        where, path, label = f"{table.file}, line {line}", cells["path"], cells["label"]
+def _read_rows(table: LabelTable, spec: DataSpec) -> tuple[list[Listed], list[str]]:
+    """The rows, and notes."""
+    listed, dropped = [], Counter[str]()
+    for line, cells in _cells(table):
+        path, label, problem = cells["path"], cells["label"], None
         if table.kind == "ChestX" and label not in CHEST_FINDINGS:
             dropped["with several findings" if "|" in label else label or "without a label"] += 1
-        elif "\n" in path + label:
-            raise InputError(f"{where}: a path or label runs over several lines. Look for an unclosed quote.")
-        elif not path:
-            problems.append(f"{where}: the row has no path; add one, or delete the row")
-        elif not label:
-            lack = (
-                "needs exactly one class marked 1"
-                if table.kind == "one-hot"
-                else "has no label; give it one, or delete the row"
+            continue
+        if "\n" in path + label:
+            raise InputError(
+                f"{table.file}, line {line}: a path or label runs over several lines. Look for an unclosed quote."
             )
-            problems.append(f"{where}: {path} {lack}")
-        elif spec.uses_heuristics and _JSON_LIST_OR_OBJECT.fullmatch(label):
-            problems.append(f"{where}: {path} needs exactly one label, and has {label[:80]}; keep one")
-        else:
-            listed.append(Listed(path, label, cells.get("group") or None, f"line {line}", cells.get("split")))
-    kept, reasons = len(listed) + len(problems), (f"{count:,} {reason}" for reason, count in dropped.most_common())
+        if not path:
+            problem = "the row has no path; add one, or delete the row"
+        elif not label and table.kind == "one-hot":
+            problem = f"{path} needs exactly one class marked 1"
+        elif not label:
+            problem = f"{path} has no label; give it one, or delete the row"
+        elif _JSON_LIST_OR_OBJECT.fullmatch(label):
+            problem = f"{path} needs exactly one label, and has {label[:80]}; keep one"
+        group = cells.get("group") or cells.get("second group") or None
+        listed.append(Listed(path, label, group, f"line {line}", cells.get("split"), problem))
+    kept, reasons = len(listed), (f"{count:,} {reason}" for reason, count in dropped.most_common())
     note = (
         f"The ChestX benchmark uses only images with a single finding, out of seven. Kept {kept:,} of "
         f"{counted(kept + dropped.total(), 'row')}, and dropped {dropped.total():,}: {first_few(reasons, 12)}. To "
         "read every row, use --label-column 'Finding Labels'."
     )
-    return listed, problems, [note] if dropped else []
+    return listed, [note] if dropped else []
 
 
 def _lesions_near(file: Path, tree: Tree) -> dict[str, str | None]:

@@ -14,7 +14,7 @@ function start(firstData, folder, pollSeconds) {
   chosen = trialInAddress();
   main.addEventListener("click", ({ target }) => {
     if (target.closest("th")) sortBy(target.closest("th"));
-    if (target.closest("tr[data-trial]")) choose(Number(target.closest("tr").dataset.trial));
+    if (target.closest("tr[data-trial]")) choose(Number(target.closest("tr").dataset.trial), target.closest("td"));
   });
   main.addEventListener("input", applyFilter);
   addEventListener("keydown", ({ key }) => key === "Escape" && choose(null));
@@ -40,10 +40,12 @@ function trialInAddress() {
   return found ? Number(found[1]) : null;
 }
 
-function choose(trial) {
+// `clicked` stays in view, also where the panel lies over the page.
+function choose(trial, clicked) {
   const affected = [chosen, trial];
   chosen = trial;
   showChosen();
+  clicked?.scrollIntoView({ block: "nearest" });
   markStale(chart => affected.some(each => chosenSeries(chart, each).length));
   history.replaceState(null, "", trial === null ? location.href.split("#")[0] : `#trial-${trial}`);
 }
@@ -56,6 +58,7 @@ function show() {
     "Point at a dot or a curve to see whose it is, and click it to follow that trial. " +
     "Drag to zoom in, and double-click to zoom out.";
   document.querySelector("nav").replaceChildren(...links, element("p", { className: "note" }, hint));
+  document.title = `${main.querySelector("h1").textContent} · cdcls`;
   showState();
   main.querySelectorAll(".scroll").forEach(applySort);
   applyFilter();
@@ -98,7 +101,7 @@ function drawChartsInView() {
 }
 
 function drawStaleChart(box) {
-  drawChart(box, staleCharts.get(box), data.trials.cards, chosen, choose);
+  drawChart(box, staleCharts.get(box), data.trials.cards, chosen, trial => choose(trial, box));
   staleCharts.delete(box);
 }
 
@@ -109,18 +112,26 @@ function load(name) {
   document.head.append(script);
 }
 
+// Another study's news is for this page if that study took its folder. A copy under another name stays as it is.
+function isForThisPage(news) {
+  const name = decodeURIComponent(location.pathname).replace(/\.html?$/i, "");
+  const ownsFolder = `${name}/live/`.endsWith(`/${decodeURIComponent(liveFolder)}`);
+  return news.study === data.news.study || (ownsFolder && news.readAt > data.news.readAt);
+}
+
 // Called by live/news.js.
 function onNews(news) {
-  if (news.study !== data.news.study) return;
+  if (!isForThisPage(news)) return;
   hasHeardNews = true;
-  data.news.aliveUntil = news.aliveUntil;
+  if (news.study === data.news.study) data.news.aliveUntil = news.aliveUntil;
   keepingPlace(showState);
   if (news.readAt > data.news.readAt) load("content.js");
 }
 
 // Called by live/content.js.
 function onContent(html, newData) {
-  if (newData.news.study !== data.news.study || newData.news.readAt <= data.news.readAt) return;
+  if (!isForThisPage(newData.news) || newData.news.readAt <= data.news.readAt) return;
+  if (newData.news.study !== data.news.study) choose(null);
   const scrolled = [...main.querySelectorAll(".scroll")].map(box => [box.id, box.scrollLeft]);
   data = newData;
   staleCharts.clear();

@@ -3,8 +3,8 @@
 const sortOrders = new Map(); // a table's box's id → its column's heading, and 1 or -1
 const collator = new Intl.Collator(undefined, { numeric: true });
 
-// The number in a cell, without its ± part. NaN for text.
-const numberIn = text => (text ? Number(text.split(" ±")[0].replace("−", "-")) : NaN);
+// The number in a cell, without its ± part or its interval. NaN for text.
+const numberIn = text => (text ? Number(text.split(/ [±(]/)[0].replace("−", "-")) : NaN);
 
 function compareCells(a, b) {
   const [x, y] = [numberIn(a), numberIn(b)];
@@ -37,32 +37,39 @@ function applySort(box) {
   body.append(...rows.map(([, row]) => row));
 }
 
-// One term of the filter, as a test of a row's cells. Throws if it names a column that the table lacks.
-function toTest(term, headings) {
-  const [, name, operator, value] = term.match(/^(.+?)(<=|>=|!=|<|>|=)(.*)$/) ?? [];
-  if (!operator) return cells => cells.some(cell => cell.includes(term));
-  const column = headings.findIndex(each => [each.textContent, each.title].some(own => own.toLowerCase() === name));
+const OPERATORS = {
+  "=": (cell, value) => cell === value || numberIn(cell) === numberIn(value),
+  "!=": (cell, value) => !OPERATORS["="](cell, value),
+  "<": (cell, value) => numberIn(cell) < numberIn(value),
+  "<=": (cell, value) => numberIn(cell) <= numberIn(value),
+  ">": (cell, value) => numberIn(cell) > numberIn(value),
+  ">=": (cell, value) => numberIn(cell) >= numberIn(value),
+};
+const SPELLINGS = { "==": "=", "<>": "!=", "≠": "!=", "≤": "<=", "≥": ">=", "=<": "<=", "=>": ">=" };
+// A word, or a column with an operator and a value. What stands in quotes is taken as it is.
+const TERM = /("[^"]*"?|'[^']*'?|[^\s<>=!≠≤≥]*)(?:\s*([<>=!≠≤≥]+)\s*("[^"]*"?|'[^']*'?|\S*))?/g;
+const unquoted = (text = "") => text.replace(/^(["'])(.*?)\1?$/, "$2");
+
+// One term of the filter, as a test of a row's cells. Throws if it cannot be understood.
+function toTest([term, left, typed, right], headings) {
+  const [name, value, operator] = [unquoted(left), unquoted(right), SPELLINGS[typed] ?? typed];
+  if (["or", "||"].includes(term)) throw new Error(`A row has to meet every term, so “${term}” cannot be used.`);
+  if (!operator) return cells => cells.some(cell => cell.includes(name));
+  const column = headings.findIndex(each => [each.textContent, each.title].some(own => own && own.toLowerCase() === name));
   if (column < 0) {
     throw new Error(`No column is called “${name}”. Choose from: ${headings.map(each => each.textContent).join(", ")}.`);
   }
-  if (!value) return () => true; // it is still being typed
-  const equals = cell => cell === value || numberIn(cell) === numberIn(value);
-  const holds = {
-    "=": equals,
-    "!=": cell => !equals(cell),
-    "<": cell => numberIn(cell) < numberIn(value),
-    "<=": cell => numberIn(cell) <= numberIn(value),
-    ">": cell => numberIn(cell) > numberIn(value),
-    ">=": cell => numberIn(cell) >= numberIn(value),
-  }[operator];
-  return cells => holds(cells[column]);
+  if (!(operator in OPERATORS)) throw new Error(`“${typed}” is no test. Use one of ${Object.keys(OPERATORS).join(" ")}`);
+  if (!right) return () => true; // it is still being typed
+  if (/[<>]/.test(operator) && isNaN(numberIn(value))) throw new Error(`“${value}” is no number. Write it as in 88.5.`);
+  return cells => OPERATORS[operator](cells[column], value);
 }
 
 function applyFilter() {
   const table = document.querySelector("#trials table");
   const count = document.getElementById("filter-count");
-  const query = document.getElementById("filter").value.toLowerCase().replace(/\s*(<=|>=|!=|<|>|=)\s*/g, "$1");
-  const terms = (query.match(/(?:"[^"]*"?|[^\s"])+/g) ?? []).map(term => term.replaceAll('"', ""));
+  const query = document.getElementById("filter").value.toLowerCase().replace(/[“”„]/g, '"').replace(/[‘’]/g, "'");
+  const terms = [...query.matchAll(TERM)].filter(([term]) => !["", "and", "&&"].includes(term));
   let tests;
   try {
     tests = terms.map(term => toTest(term, [...table.querySelectorAll("th")]));
@@ -71,11 +78,11 @@ function applyFilter() {
     return;
   }
   const rows = [...table.tBodies[0].rows];
-  for (const row of rows) {
-    const cells = [...row.cells].map(cell => cell.textContent.toLowerCase());
-    row.hidden = !tests.every(test => test(cells));
-  }
-  count.textContent = `${rows.filter(row => !row.hidden).length} of ${rows.length} shown`;
+  const texts = rows.map(row => [...row.cells].map(cell => cell.textContent.toLowerCase()));
+  rows.forEach((row, index) => (row.hidden = !tests.every(test => test(texts[index]))));
+  const unmet = terms.find((_, index) => !texts.some(tests[index]));
+  const reason = unmet ? `: no trial has ${unmet[0].trim()}` : "";
+  count.textContent = `${rows.filter(row => !row.hidden).length} of ${rows.length} shown${reason}`;
 }
 
 function fitTables() {

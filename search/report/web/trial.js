@@ -37,11 +37,12 @@ function showTrial(panel, card, fixed, onClose) {
   const curves = card.curves.filter(([, epochs]) => epochs.some(epoch => epoch > 0));
   const boxes = curves.map(() => element("div", { className: "chart" }));
   const [purpose, command] = card.step ?? [];
+  const place = element("p", { className: "note" }, "Run it in the folder that holds the study.");
   panel.replaceChildren(
     element("button", { type: "button", className: "close", onclick: onClose }, "Close"),
     element("h2", {}, card.title),
     element("p", { className: "fate" }, card.fate.join(" ")),
-    ...(command ? [element("p", {}, purpose), element("pre", { className: "command" }, command)] : []),
+    ...(command ? [element("p", {}, purpose), element("pre", { className: "command" }, command), place] : []),
     element("h3", {}, "Its settings"),
     settingsTable(card.settings),
     element("details", { open: othersOpen }, element("summary", {}, "The study's fixed settings"), others),
