@@ -22,6 +22,7 @@ def training_settings(settings: TrialSettings) -> dict[str, Any]:
     ignored = [*AFTER_TRAINING, "cls.at_test", *_NAMED_BY_ITS_TENSORS]
     ignored += [f"losses.{name}." for name, term in settings.losses.items() if not term.weight]
     ignored += [f"methods.{name}." for name, method in settings.methods.items() if not method.enabled]
+    ignored += [f"methods.{name}.unlabelled" for name, method in settings.methods.items() if not method.unlabelled]
     groups = {name: group for name, group in settings if isinstance(group, Settings)}
     inert = {f"{name}.{key}" for name, group in groups.items() for key in group.inert(settings)}
     effective = {
@@ -43,7 +44,7 @@ def inert_settings(settings: TrialSettings) -> set[str]:
         effective |= {"cls.init_std", "cls.seed", "train.seed"}
     if settings.train.epochs:  # what switches a part off has an effect
         effective |= {f"losses.{name}.weight" for name in settings.losses}
-        effective |= {f"methods.{name}.enabled" for name in settings.methods}
+        effective |= {f"methods.{name}.{switch}" for name in settings.methods for switch in ("enabled", "unlabelled")}
     always = ("backbone.", "features.", "adapt.options.", "cls.at_test", "train.epochs", "train.precision")
     return {name for name in settings.dotted() if name not in effective and not name.startswith(always)}
 

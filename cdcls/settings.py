@@ -1,5 +1,6 @@
 """Every setting of a trial and of its evaluation. The docstrings are the source of docs/reference/settings.md."""
 
+import math
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -9,6 +10,7 @@ from cdcls.errors import suggest
 from cdcls.methods.attention import AttentionSettings
 from cdcls.methods.base import MethodSettings
 from cdcls.methods.cd_cls import ClsSettings, DomainSettings
+from cdcls.methods.contrastive import UnlabelledSettings
 from cdcls.methods.registers import RegisterSettings
 from cdcls.plugins import REFERENCE, Options, Reference
 from cdcls.schema import Settings
@@ -89,7 +91,9 @@ class TrainSettings(Settings):
         inert = {"way", "shot", "queries"} if self.objective == "classifier" else {"batch_size"}
         if self.warmup_epochs >= self.epochs:
             inert.add("schedule")
-        if not self.backbone_lr_scale:
+        if trial.unlabelled.weight:
+            inert.add("backbone_lr_scale")
+        if not trial.learning_rates()["backbone"]:
             inert |= {"parameters", "lora_rank"}
         elif self.parameters != "lora":
             inert.add("lora_rank")
@@ -106,6 +110,8 @@ class FeatureSettings(Settings):
     """Average the features over an image and its mirror image, or all eight flips and turns. Each costs a pass."""
     crop: Literal["center", "whole"] = "center"
     """`center` resizes an image to 1.15 × the size and crops it. `whole` keeps its edges."""
+    neighbours: int = Field(0, ge=0, le=1000)
+    """Mix each image's features with those of so many of its nearest unlabelled images. 0 is off."""
 
     @field_validator("blocks", "parts", mode="before")
     @classmethod
@@ -176,6 +182,8 @@ class UserMethodSettings(Settings):
     """The learning rate of its parameters divided by `train.lr`."""
     enabled: bool = True
     """If false, the trial trains without it."""
+    unlabelled: bool = False
+    """Whether it trains on the targets' unlabelled images, which it then finds in `setup.unlabelled`."""
 
 
 class TrialSettings(Settings):
@@ -184,6 +192,7 @@ class TrialSettings(Settings):
     domains: DomainSettings = DomainSettings()
     attention: AttentionSettings = AttentionSettings()
     registers: RegisterSettings = RegisterSettings()
+    unlabelled: UnlabelledSettings = UnlabelledSettings()
     train: TrainSettings = TrainSettings()
     features: FeatureSettings = FeatureSettings()
     adapt: AdaptSettings = AdaptSettings()
@@ -199,6 +208,15 @@ class TrialSettings(Settings):
     @property
     def token_seed(self) -> int:
         return self.train.seed if self.cls.seed is None else self.cls.seed
+
+    @property
+    def trains_on_unlabelled(self) -> bool:
+        own = any(method.enabled and method.unlabelled for method in self.methods.values())
+        return self.train.epochs > 0 and (self.unlabelled.weight > 0 or own)
+
+    @property
+    def uses_unlabelled(self) -> bool:
+        return self.trains_on_unlabelled or self.features.neighbours > 0
 
     def method_groups(self) -> dict[str, MethodSettings]:
         return {name: group for name, group in self if isinstance(group, MethodSettings)}
@@ -223,7 +241,7 @@ class TrialSettings(Settings):
     def learning_rates(self) -> dict[str, float]:
         """The absolute rate of each group of parameters; 0 where a group is frozen or absent."""
         lr = self.train.lr
-        backbone = lr * self.train.backbone_lr_scale
+        backbone = self.unlabelled.lr if self.unlabelled.weight else lr * self.train.backbone_lr_scale
         rates = {
             "head": lr if self.train.objective == "classifier" else 0.0,
             "backbone": backbone,
@@ -232,6 +250,13 @@ class TrialSettings(Settings):
         for group in self.method_groups().values():
             rates |= group.learning_rates(lr)
         return rates | {f"methods.{name}": lr * own.lr_scale for name, own in self.methods.items() if own.enabled}
+
+    def images_per_epoch(self, source_images: int) -> int:
+        """How many images an epoch sends through the backbone, the unlabelled ones' views among them."""
+        train, unlabelled = self.train, self.unlabelled
+        batch = train.batch_size if train.objective == "classifier" else train.way * (train.shot + train.queries)
+        steps = math.ceil(source_images / batch) or unlabelled.steps
+        return source_images + (2 * unlabelled.batch_size * steps if self.trains_on_unlabelled else 0)
 
     def clusters_needed(self, classes: int) -> int | None:
         """How many k-means clusters of the source's classes this training needs, if any."""

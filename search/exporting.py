@@ -8,17 +8,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
 import yaml
 
 from cdcls.errors import InputError, suggest
 from cdcls.model import Backbone, Export, for_evaluation, is_export, write_export, write_onnx, write_timm
+from cdcls.model.export import StoredPool
+from cdcls.model.neighbours import TENSORS
 from cdcls.storage import atomic_write, require_empty_folder, write_text
 from cdcls.training import restore_model
 from search.kinds import kind_of
 from search.labels import folder_text
 from search.record import Record, Trial
 from search.record.datasets import exported_scale, exported_splits
-from search.record.folder import HOW_TO_REPAIR, backbone_path, training_path
+from search.record.folder import HOW_TO_REPAIR, backbone_path, pool_key, read_arrays, training_path
 from search.results.answer import answer_text
 from search.results.cautions import cautions
 from search.results.outcome import outcome_of
@@ -121,9 +124,36 @@ def export_of(record: Record, trial: Trial, target: str | None = None) -> Export
         "source_images": manifest.source.images if manifest.source else 0,
         "source_classes": manifest.source.classes if manifest.source else [],
     }
-    encoder = for_evaluation(model, settings).as_backbone()
-    described = scores, origin, exported_splits(record, trained=settings.train.epochs > 0), exported_scale(record)
-    return Export(encoder, model.image_size, model.block, settings, manifest.study.evaluation, extras, *described)
+    return Export(
+        backbone=for_evaluation(model, settings).as_backbone(),
+        image_size=model.image_size,
+        block=model.block,
+        settings=settings,
+        evaluation=manifest.study.evaluation,
+        extras=extras,
+        scores=scores,
+        origin=origin,
+        splits=exported_splits(record, trained=settings.train.epochs > 0),
+        scale=exported_scale(record),
+        pools=_pools(record, trial, target) if settings.features.neighbours else {},
+    )
+
+
+def _pools(record: Record, trial: Trial, target: str | None) -> dict[str, StoredPool]:
+    """The unlabelled images' features, for each target that the trial was chosen on."""
+    selected, targets = trial.results.get("select"), record.manifest.targets
+    if selected is None:
+        return {}
+    if selected.outcomes is None:
+        raise InputError(f"{record.folder} has lost the unlabelled images of trial {trial.number}. {HOW_TO_REPAIR}")
+    arrays, own = read_arrays(record.file(selected.outcomes)), target in selected.by_target
+    return {
+        name: StoredPool(
+            {each: torch.from_numpy(arrays[pool_key(targets, name, each, own=own)]) for each in TENSORS},
+            targets[name].fingerprint,
+        )
+        for name in ([target] if target else selected.accuracies)
+    }
 
 
 def _scores(record: Record, trial: Trial, target: str | None) -> dict[str, Any]:

@@ -187,6 +187,17 @@ class Clock(cdcls.Method):
         return step.features.sum() * 0 + step.epoch
 
 
+class Consistency(cdcls.Method):
+    """Two views of an unlabelled image should have the same features."""
+
+    def setup(self, setup):
+        self.pool = setup.unlabelled
+
+    def loss(self, step):
+        first, second = map(step.embed, self.pool.draw(4, views=2))
+        return (first - second).square().mean()
+
+
 class Branching(cdcls.Method):
     replayable = True
 

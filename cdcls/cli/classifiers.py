@@ -36,6 +36,10 @@ def fit(
     views: o.Views = None,
     blocks: Annotated[str | None, Option(help="Read these, as in last4 or 6,12. Default: choose.")] = None,
     parts: Annotated[str | None, Option(help="Read these of each block, as in cls,mean. Default: choose.")] = None,
+    unlabelled: o.Unlabelled = None,
+    neighbours: Annotated[
+        int | None, Option(min=0, help="Mix features with so many nearest unlabelled images'. Default: choose 0 or 10.")
+    ] = None,
     seed: Annotated[int, Option(min=0, help="Random seed of the folds.")] = 0,
     backbone: o.BackboneName = None,
     precision: Annotated[Precision, Option(help="The precision in which images are embedded.")] = "fp32",
@@ -54,15 +58,18 @@ def fit(
     _check_out(out, force)
     dataset = o.read_dataset(context, data)
 
+    import numpy as np
+
     from cdcls import hardware
     from cdcls.fitting import fit_classifier, named
     from cdcls.model import write_export
 
     hardware.keep_freed_memory()
     export, encoder = o.load_encoder(context, model)
-    fixed = o.given(context, ("blocks", "parts"))
+    fixed = o.given(context, ("blocks", "parts", "neighbours"))
+    pool = o.read_unlabelled(context, dataset, [(dataset, np.arange(len(dataset)))])
     classifier, result = fit_classifier(
-        named(export, model), encoder, dataset, fixed, seed, not ignore_near_copies, part == "all"
+        named(export, model), encoder, dataset, fixed, seed, not ignore_near_copies, part == "all", pool
     )
     with atomic_write(out.resolve(), replace_folder=force) as draft:
         write_export(classifier, draft)
@@ -102,12 +109,14 @@ def _text(result: dict[str, Any], out: Path) -> str:
     settings = result["settings"]
     read = {name: settings[f"features.{name}"] for name in ("blocks", "parts")}
     shown = {name: ",".join(map(str, value)) if isinstance(value, list) else value for name, value in read.items()}
+    mixed = f" --neighbours {settings['features.neighbours']}" if settings["features.neighbours"] else ""
     blocks.append(
         f"From {result['images']:,} images of {result['classes']} classes, chose the head {settings['adapt.method']} "
         f"with penalty {settings['adapt.penalty']:g}, and the features --blocks {shown['blocks']} --parts "
-        f"{shown['parts']}.\nBalanced accuracy on new images of the same kind: {result['balanced_accuracy']:.1f}% "
-        f"(95% interval {result['low']:.1f} to {result['high']:.1f}). Plain accuracy: {result['accuracy']:.1f}%.\nUse "
-        f"it with: cdcls predict {shlex.quote(str(out))} IMAGE_OR_FOLDER"
+        f"{shown['parts']}{mixed}.\n"
+        f"Balanced accuracy on new images of the same kind: {result['balanced_accuracy']:.1f}% (95% interval "
+        f"{result['low']:.1f} to {result['high']:.1f}). Plain accuracy: {result['accuracy']:.1f}%.\n"
+        f"Use it with: cdcls predict {shlex.quote(str(out))} IMAGE_OR_FOLDER"
     )
     return "\n\n".join(blocks)
 
@@ -142,6 +151,8 @@ def predict(
     parts: o.Parts = None,
     views: o.Views = None,
     crop: o.Crop = None,
+    unlabelled: o.Unlabelled = None,
+    neighbours: o.NeighbourCount = None,
     backbone: o.BackboneName = None,
     image_size: o.ImageSize = None,
     precision: o.PrecisionChoice = None,
@@ -157,6 +168,7 @@ def predict(
     paths = _readable_images(inputs, skip_unreadable)
 
     from cdcls.fewshot.classifier import fit_support
+    from cdcls.fewshot.evaluate_model import encoder_for
 
     export, encoder = o.load_encoder(context, model)
     if examples is None:
@@ -166,6 +178,8 @@ def predict(
         probabilities, familiar = classifier.classify(paths)
     else:
         classes, familiar = examples.classes, None
+        pool = o.read_unlabelled(context, examples, [])
+        encoder = encoder_for(encoder, export, examples, pool, neighbours)
         probabilities = fit_support(encoder, examples, method).predict_proba(paths)
     found = [
         {

@@ -57,6 +57,8 @@ def evaluate(
     parts: o.Parts = None,
     views: o.Views = None,
     crop: o.Crop = None,
+    unlabelled: o.Unlabelled = None,
+    neighbours: o.NeighbourCount = None,
     backbone: o.BackboneName = None,
     image_size: o.ImageSize = None,
     precision: o.PrecisionChoice = None,
@@ -85,18 +87,25 @@ def evaluate(
     for each in admitted.values():
         each.dataset = o.for_model(each.dataset, encoder)
     first = next(iter(admitted.values()))
+    pool = o.read_unlabelled(context, first.dataset, [(each.dataset, each.rows) for each in admitted.values()])
     if examples:
+        encoder = evaluate_model.encoder_for(encoder, export, examples, pool, neighbours)
         fitted = fit_support(encoder, examples, method)
         result = evaluate_labels(fitted, examples.classes, first)
         result |= {"ci95": None, "method": fitted.adapt_.method, "support_images": len(examples)}
     elif export.classes:
         result = evaluate_labels(o.as_classifier(context, encoder), export.classes, first)
     else:
-        pools = {name: (each.pool(evaluation), each.part) for name, each in admitted.items()}
-        result = evaluate_model.evaluate_episodes(encoder, pools, evaluation)
+        pools = {}
+        for name, each in admitted.items():
+            own = evaluate_model.encoder_for(encoder, export, datasets[name], pool, neighbours)
+            pools[name] = own, each.pool(evaluation), each.part
+        result = evaluate_model.evaluate_episodes(pools, evaluation)
+        encoder = max((own for own, *_ in pools.values()), key=lambda own: own.unlabelled_images)
     result = {"method": encoder.adapt.method, "part": first.part} | result
     result |= {"precision": encoder.precision, "image_size": encoder.image_size}
     result["features"] = encoder.module.features.dotted()
+    result["unlabelled"] = encoder.unlabelled_images
     result["left_out"] = sum(each.left_out for each in admitted.values())
     result["cautions"] = sorted({caution for each in admitted.values() for caution in each.cautions})
     for caution in result["cautions"]:
@@ -144,6 +153,8 @@ def _episodes_text(result: dict[str, Any]) -> str:
         f"{result['queries']} queries ({result['balance']}), {result['image_size']} px, {result['precision']}.\n"
         "In brackets, the 95% interval for other images of the same kind."
     )
+    if result["unlabelled"]:
+        lines.append("It uses unlabelled images, which the paper's protocol does not. --neighbours 0 leaves them out.")
     if "uneven" in result:
         lines.append(
             "This head scores higher when every class has equally many queries. With uneven numbers (--balance "

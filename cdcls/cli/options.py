@@ -14,6 +14,8 @@ from cdcls.plugins import use_imports
 from cdcls.settings import HEADS, Precision
 
 if TYPE_CHECKING:
+    import numpy as np
+
     from cdcls.data import Dataset, DataSpec
     from cdcls.model import Classifier, Encoder, Export
 
@@ -50,6 +52,11 @@ Blocks = Annotated[str | None, Option(help="To read: last, last4, spread, all, o
 Parts = Annotated[str | None, Option(help="To read of each block, as in cls,mean,std. Default: the export's, or cls.")]
 Views = Annotated[Literal["one", "flip", "dihedral"] | None, Option(help="To average over. Each costs a pass.")]
 Crop = Annotated[Literal["center", "whole"] | None, Option(help="whole keeps an image's edges.")]
+Unlabelled = Annotated[str | None, Option(help="A folder of unlabelled images, as a new pool for the neighbours.")]
+NeighbourCount = Annotated[
+    int | None,
+    Option(min=0, help="Mix features with so many nearest unlabelled images'. Default: the export's, or 10."),
+]
 
 Split = Annotated[str | None, Option(help="Which split to read: train, val, test, …, or all of a table.")]
 Layout = Annotated[Literal["auto", "folders"], Option(help="folders: take each subfolder for a class.")]
@@ -127,6 +134,17 @@ def read_dataset(context: Context, path: str, *, as_source: bool = False) -> "Da
     return dataset
 
 
+def read_unlabelled(context: Context, like: "Dataset", tested: "list[tuple[Dataset, np.ndarray]]") -> "Dataset | None":
+    """The pool that --unlabelled names, without the groups of the images that are scored."""
+    from cdcls.data import open_dataset
+    from cdcls.data.gate import unlabelled_pool
+    from cdcls.data.spec import UnlabelledSpec
+
+    if not (path := context.params["unlabelled"]):
+        return None
+    return unlabelled_pool(open_dataset(UnlabelledSpec.like(like.spec, path)), like, tested)
+
+
 def for_model(target: "Dataset", encoder: "Encoder") -> "Dataset":
     """A target as this model reads it, with what to know about its score."""
     from cdcls.data.public_sets import seen_in_pretraining
@@ -147,7 +165,8 @@ def as_classifier(context: Context, encoder: "Encoder") -> "Classifier":
             f"{model} has no classes. Give examples with --support, or make a classifier with `cdcls fit`."
         )
     if unused := [
-        f"--{name.replace('_', '-')}" for name in given(context, [*AdaptSettings.model_fields, "grey_range"])
+        f"--{name.replace('_', '-')}"
+        for name in given(context, [*AdaptSettings.model_fields, "grey_range", "unlabelled"])
     ]:
         raise InputError(f"{model} is fitted already. Leave out {first_few(unused)}, or give examples with --support.")
     return encoder

@@ -18,7 +18,7 @@ from cdcls.data.cache import cached, map_in_threads
 from cdcls.data.decoding import DECODER
 from cdcls.data.images import CROPS, RESIZE_RATIO, read_image, square_view
 from cdcls.data.scale import Kind, Scale, Span, plain_kind
-from cdcls.data.spec import DataSpec, Entry
+from cdcls.data.spec import DataSpec, Entry, UnlabelledSpec
 from cdcls.data.usable_images import deep_levels, usable_images
 from cdcls.errors import InputError, counted, first_few
 from cdcls.storage import digest
@@ -124,7 +124,7 @@ def open_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
             "Fix them, or leave them out with --skip-unreadable (in a study, `skip_unreadable: true`)."
             + "".join(f"\n{note}" for note in dataset.notes)
         )
-    if len(dataset.classes) < 2:
+    if len(dataset.classes) < 2 and not isinstance(spec, UnlabelledSpec):
         raise InputError(
             f"{spec.path} has usable images of {counted(len(dataset.classes), 'class')}, and two are needed. "
             "Give a folder that has a subfolder per class, or a table of paths and labels."
@@ -135,7 +135,13 @@ def open_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
 
 def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
     """The usable images, with the others named in `problems`."""
-    listing, rows, scale = usable_images(spec, as_source=as_source)
+    if isinstance(spec, UnlabelledSpec):
+        listing, rows, scale = usable_images(
+            spec.replace({"layout": "folders", "label_pattern": "(.)"}), as_source=False
+        )
+        rows = [(entry._replace(label="unlabelled"), scan) for entry, scan in rows]
+    else:
+        listing, rows, scale = usable_images(spec, as_source=as_source)
     levels = deep_levels(rows)
     if levels:
         listing.notes.append(

@@ -5,6 +5,7 @@ model has met the groups that trained it or chose it. It remembers them as a set
 """
 
 import hmac
+import logging
 import secrets
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
@@ -23,8 +24,11 @@ from cdcls.errors import InputError, counted, first_few
 from cdcls.settings import EvaluationSettings
 from cdcls.storage import digest
 
+log = logging.getLogger(__name__)
+
 _GROUP, _SKETCH = "group:", "sketch:"
 _LEAST_BITS = 16
+FEWEST_UNLABELLED, MOST_UNLABELLED = 10, 20_000  # images in a pool
 
 
 def linked(dataset: Dataset) -> Dataset:
@@ -50,6 +54,34 @@ def shared_groups(datasets: Sequence[Dataset]) -> list[np.ndarray]:
             for row in rows if len(set(origins[rows])) > 1 else ():
                 copies[row] = number
     return np.split(joined_by(together.units.tolist(), together.identities, together.groups, copies), starts[1:])
+
+
+def unlabelled_pool(images: Dataset, target: Dataset, tested: Sequence[tuple[Dataset, np.ndarray]]) -> Dataset:
+    """The images, less the groups of the `tested` rows, and sampled if they are many. They get the target's scale,
+    and their units get its ids, so that a group which is in both can be told.
+    """
+    own, theirs, *others = shared_groups([linked(images), target, *(dataset for dataset, _ in tested)])
+    barred = [group for groups, (_, rows) in zip(others, tested, strict=True) for group in groups[rows].tolist()]
+    free = np.flatnonzero(~np.isin(own, barred))
+    if len(free) < FEWEST_UNLABELLED:
+        raise InputError(
+            f"{images.spec.path} has {counted(len(images), 'image')}, of which {len(images) - len(free):,} are test "
+            f"images or of their groups. A pool of unlabelled images needs {FEWEST_UNLABELLED} others. Add more."
+        )
+    rows, unit_of = sampled(images, free), dict(zip(theirs.tolist(), target.units.tolist(), strict=True))
+    log.info(
+        "%s: the pool has %s. Left out %s that share a group with test images.",
+        images.spec.path,
+        counted(len(rows), "unlabelled image"),
+        f"{len(images) - len(free):,}",
+    )
+    units = np.array([unit_of.get(group, len(target) + group) for group in own[rows].tolist()])
+    return replace(images.subset(rows), units=units, scale=images.scale.following(target.scale))
+
+
+def sampled(dataset: Dataset, rows: np.ndarray) -> np.ndarray:
+    """As many of the rows as a pool may have. The images' own pixels choose them, so no other image has a say."""
+    return np.sort(sorted(rows, key=dataset.identities.__getitem__)[:MOST_UNLABELLED])
 
 
 def marks_of(dataset: Dataset, rows: Iterable[int]) -> set[str]:

@@ -113,6 +113,16 @@ class DataSpec(Settings):
         return name and codecs.lookup(name).name
 
 
+class UnlabelledSpec(DataSpec):
+    """Any folder of images. They are read as one class."""
+
+    @classmethod
+    def like(cls, labelled: DataSpec, path: str) -> Self:
+        """The folder, read with those keys of a labelled dataset that are about its images and their groups."""
+        keys = {"group_pattern", "group_column", "grey_range", "keep_masks", "skip_unreadable"}
+        return cls.parse(labelled.model_dump(include=keys) | {"path": path})
+
+
 class Entry(NamedTuple):
     path: str
     label: str

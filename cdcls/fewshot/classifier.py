@@ -16,7 +16,8 @@ from cdcls.adapt import make_head
 from cdcls.data import Dataset, ImageLike
 from cdcls.data.images import measure_scale, several
 from cdcls.errors import InputError, first_few
-from cdcls.fewshot.evaluate_model import Admitted
+from cdcls.fewshot.evaluate_model import Admitted, with_neighbours
+from cdcls.fewshot.evaluation import refuse_neighbours_with_tokens
 from cdcls.fewshot.intervals import scored
 from cdcls.model import Classifier, Encoder, load
 from cdcls.output_checks import checked_logits
@@ -31,7 +32,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
     `model` is an `Encoder`, or anything that `cdcls.load` takes. The other arguments are the `adapt.*`
     settings; those left at None are the ones that the model was exported with. A transductive head, whose label
-    for an image depends on the other images, is used only if `method` names it.
+    for an image depends on the other images, is used only if `method` names it. `neighbours` is `features.neighbours`.
     """
 
     def __init__(
@@ -48,16 +49,23 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
         penalty: float | None = None,
         standardize: bool | None = None,
         options: dict[str, Any] | None = None,
+        neighbours: int | None = None,
     ) -> None:
         self.model, self.method, self.normalize, self.cls = model, method, normalize, cls
         self.steps, self.lr, self.cls_lr, self.orth_weight = steps, lr, cls_lr, orth_weight
-        self.penalty, self.standardize, self.options = penalty, standardize, options
+        self.penalty, self.standardize, self.options, self.neighbours = penalty, standardize, options, neighbours
 
-    def fit(self, support: Iterable[ImageLike], labels: Iterable[Any]) -> Self:
-        """`support` holds paths, PIL images or uint8 arrays. The model that was passed in does not change."""
+    def fit(
+        self, support: Iterable[ImageLike], labels: Iterable[Any], unlabelled: Iterable[ImageLike] | None = None
+    ) -> Self:
+        """`support` holds paths, PIL images or uint8 arrays, and so does `unlabelled`, a pool for the neighbours.
+
+        The model that was passed in does not change.
+        """
         encoder = self.model if isinstance(self.model, Encoder) else load(self.model)
         support = list(several(support))
         encoder = encoder.scaled_for(measure_scale(support))
+        encoder = with_neighbours(encoder, support, unlabelled, self.neighbours)
         given = {name: getattr(self, name) for name in AdaptSettings.model_fields}
         adapt = encoder.adapt.replace(flatten({name: value for name, value in given.items() if value is not None}))
         if self.method is None and make_head(adapt).transductive:
@@ -68,6 +76,7 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
                 adapt.method,
             )
             adapt = AdaptSettings(normalize=adapt.normalize)
+        refuse_neighbours_with_tokens(encoder.module.features, adapt)
         head = make_head(adapt)
         classes, indices = np.unique(list(labels), return_inverse=True)
         rows = np.array(list(encoder.views(support))) if head.trains_tokens else encoder.embed(support)
@@ -108,7 +117,8 @@ class FewShotClassifier(ClassifierMixin, BaseEstimator):
 
 def fit_support(encoder: Encoder, support: Dataset, method: str | None) -> FewShotClassifier:
     """A classifier fitted on all of `support`. Its probabilities are in the order of `support.classes`."""
-    return FewShotClassifier(encoder.scaled_for(support.scale), method=method).fit(support.paths, support.labels)
+    settled = replace(encoder.scaled_for(support.scale), pools={})  # it keeps the pool that it has been given
+    return FewShotClassifier(settled, method=method).fit(support.paths, support.labels)
 
 
 def evaluate_labels(

@@ -1,19 +1,20 @@
 """Evaluating one model on a user's data, in episodes."""
 
 import logging
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
 
-from cdcls.data import Dataset
+from cdcls.data import Dataset, ImageLike
 from cdcls.data.gate import is_met, key_cautions, linked, shared_groups, usable_classes
 from cdcls.errors import InputError, counted, first_few
 from cdcls.fewshot.evaluation import Evaluator, episode_interval
 from cdcls.fewshot.intervals import Outcomes, accuracy_interval
 from cdcls.fewshot.targets import Pool, uneven_evaluation
 from cdcls.model import Encoder, Export
+from cdcls.model.encoder import USUAL_NEIGHBOURS
 from cdcls.model.export import Splits
 from cdcls.settings import EvaluationSettings
 
@@ -82,6 +83,41 @@ def admit(dataset: Dataset, splits: Splits, part: PartChoice | None = None, supp
     return Admitted(dataset, rows[~met[rows]], part, left_out, key_cautions(dataset, marks))
 
 
+def with_neighbours(
+    encoder: Encoder, images: Sequence[ImageLike], unlabelled: Dataset | Iterable[ImageLike] | None, count: int | None
+) -> Encoder:
+    """The model as it should see such images: with a new pool, or with the export's if that is like them.
+
+    `count` is the number of neighbours, where the user gave one.
+    """
+    if count == 0:
+        return replace(encoder, pools={}).using(None)
+    own = next((pool.count for pool in encoder.pools.values()), USUAL_NEIGHBOURS)
+    if isinstance(unlabelled, Dataset):
+        return encoder.scaled_for(unlabelled.scale).with_unlabelled(unlabelled.paths, count or own, unlabelled.units)
+    if unlabelled is not None:
+        return encoder.with_unlabelled(unlabelled, count or own)
+    if count and encoder.pools:
+        encoder = encoder.reading(encoder.module.features.replace({"neighbours": count}))
+    encoder = encoder.suited_to(images)
+    if count and not encoder.neighbours:
+        raise InputError(
+            "Neighbours need unlabelled images, and the model has none that suit these images and features. Give some "
+            "with --unlabelled FOLDER (in Python, `unlabelled=`)."
+        )
+    return encoder
+
+
+def encoder_for(
+    encoder: Encoder, export: Export, dataset: Dataset, unlabelled: Dataset | None = None, count: int | None = None
+) -> Encoder:
+    """The same for a dataset. One that the export was chosen on gets the pool that it had then."""
+    for name, pool in export.pools.items():
+        if pool.fingerprint == dataset.fingerprint and name in encoder.pools and not unlabelled:
+            return encoder.using(encoder.pools[name])
+    return with_neighbours(encoder, dataset.paths, unlabelled, count)
+
+
 def evaluation_for(export: Export, datasets: Iterable[Dataset], changes: Mapping[str, Any]) -> EvaluationSettings:
     """The export's episodes, with some changes. Its study's `disjoint_groups` holds only for that study's targets."""
     own = all(dataset.fingerprint in export.splits.test_rows for dataset in datasets)
@@ -89,20 +125,21 @@ def evaluation_for(export: Export, datasets: Iterable[Dataset], changes: Mapping
 
 
 def evaluate_episodes(
-    encoder: Encoder, pools: dict[str, tuple[Pool, PartChoice]], evaluation: EvaluationSettings
+    pools: Mapping[str, tuple[Encoder, Pool, PartChoice]], evaluation: EvaluationSettings
 ) -> dict[str, Any]:
-    evaluator = Evaluator(encoder)
-    result = _episode_results(evaluator, pools, evaluation)
+    """One model's results. It may have other unlabelled images for each pool."""
+    evaluators = {name: (Evaluator(encoder), pool, part) for name, (encoder, pool, part) in pools.items()}
+    result, (encoder, *_) = _episode_results(evaluators, evaluation), next(iter(pools.values()))
     if twin := uneven_evaluation(evaluation, encoder.adapt):
-        result["uneven"] = _episode_results(evaluator, pools, twin)
+        result["uneven"] = _episode_results(evaluators, twin)
     return result
 
 
 def _episode_results(
-    evaluator: Evaluator, pools: dict[str, tuple[Pool, PartChoice]], evaluation: EvaluationSettings
+    pools: Mapping[str, tuple[Evaluator, Pool, PartChoice]], evaluation: EvaluationSettings
 ) -> dict[str, Any]:
     results, targets = [], []
-    for name, (pool, part) in pools.items():
+    for name, (evaluator, pool, part) in pools.items():
         log.info("Evaluating on %s (%s)", name, counted(len(pool.rows), "image"))
         cells = {}
         for shot, right in evaluator.outcomes(pool, evaluation, evaluator.encoder.adapt).items():
@@ -112,7 +149,7 @@ def _episode_results(
                 | accuracy_interval([[cells[shot]]])._asdict()
                 | {"ci95": episode_interval(right)}
                 | {"images": len(pool.rows), "classes": len(np.unique(pool.labels))}
-                | {"skipped_images": len(pool.dataset.problems)}
+                | {"skipped_images": len(pool.dataset.problems), "unlabelled": evaluator.encoder.unlabelled_images}
             )
         targets.append(cells)
     outcomes = [cell.right[0] for cells in targets for cell in cells.values()]

@@ -18,6 +18,7 @@ from cdcls.errors import InputError
 from cdcls.fewshot.targets import Pool
 from cdcls.model import Encoder
 from cdcls.model.features import Piece, pieces_of
+from cdcls.model.neighbours import Neighbours
 from cdcls.output_checks import check_shape, checked_logits
 from cdcls.settings import VIEWS, AdaptSettings, EvaluationSettings, FeatureSettings, TrialSettings
 from cdcls.storage import digest
@@ -130,18 +131,34 @@ class Evaluator:
             pixels = evaluation_pixels(pool.dataset, self.encoder.image_size, crop)
             kept.update(zip(missing, self.encoder.pieces(pixels, missing, views, pool.rows), strict=True))
             self.images += len(pool.rows) * VIEWS[views]
+        mixed = [each for each in wanted if each.neighbours]
+        if mixed and pool.unlabelled and pool.unlabelled is not pool:
+            self.embed(pool.unlabelled, mixed)
         return kept
 
     def features(self, pool: Pool, features: FeatureSettings) -> PoolFeatures:
         if self._latest is None or self._latest[:2] != (pool, features):
-            kept = self.embed(pool, [features])
-            pieces = [kept[piece] for piece in self.encoder.module.pieces_of(features)]
+            pieces = self._pieces_in(pool, features)
+            if features.neighbours and pool.unlabelled:
+                groups = torch.from_numpy(pool.units).to(pieces[0].device)
+                pieces = [self.neighbours(pool.unlabelled, features)(torch.cat(pieces, 1), groups)]
+            elif features.neighbours:
+                pieces = [self.encoder.mixed(torch.cat(pieces, 1))]
             self._latest = pool, features, PoolFeatures(pieces)
         return self._latest[2]
+
+    def neighbours(self, unlabelled: Pool, features: FeatureSettings) -> Neighbours:
+        embedded = torch.cat(self._pieces_in(unlabelled, features), 1)
+        return Neighbours.fit(embedded, torch.from_numpy(unlabelled.units), features.neighbours)
+
+    def _pieces_in(self, pool: Pool, features: FeatureSettings) -> list[Tensor]:
+        kept = self.embed(pool, [features])
+        return [kept[piece] for piece in self.encoder.module.pieces_of(features)]
 
     def _token_predictions(
         self, pool: Pool, episodes: Episodes, adapt: AdaptSettings, features: FeatureSettings
     ) -> np.ndarray:
+        refuse_neighbours_with_tokens(features, adapt)
         encoder, (_, way, shot), views = self.encoder.reading(features), episodes.support.shape, VIEWS[features.views]
         pixels = evaluation_pixels(pool.dataset, encoder.image_size, features.crop)
         targets, width = _targets(way, shot, encoder.module.device), encoder.module.architecture.width
@@ -159,6 +176,14 @@ class Evaluator:
             self.images += views * (support.size * adapt.steps + head.support.shape[:2].numel())
             given.append(checked_logits(head, queries, way, adapt.method).argmax(-1))
         return torch.cat(given).cpu().numpy().reshape(episodes.query.shape)
+
+
+def refuse_neighbours_with_tokens(features: FeatureSettings, adapt: AdaptSettings) -> None:
+    if features.neighbours and make_head(adapt).trains_tokens:
+        raise InputError(
+            f"The head {adapt.method} trains a token, which would change the features of the unlabelled images too. "
+            "Use --cls fix or --neighbours 0 (in a study, `adapt.cls` or `features.neighbours`)."
+        )
 
 
 def predictions(features: PoolFeatures, episodes: Episodes, adapt: AdaptSettings) -> np.ndarray:
@@ -231,7 +256,8 @@ def combinations(settings: TrialSettings, grid: Grid, depth: int) -> list[Combin
             pieces = pieces_of(each.features, depth, each.cls.block)
         except InputError:
             continue
-        effect = digest([pieces, each.features.crop, each.features.views, settings_in_effect(each.adapt)])
+        features = each.features.model_dump(exclude={"blocks", "parts"})
+        effect = digest([pieces, features, settings_in_effect(each.adapt)])
         distinct.setdefault(effect, Combination(chosen, each, {}))
     if not distinct:
         raise ValueError(

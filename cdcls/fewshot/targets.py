@@ -9,7 +9,7 @@ from cdcls.adapt import make_head
 from cdcls.data import Dataset
 from cdcls.data.dataset import joined_by
 from cdcls.data.episodes import Episodes, sample_episodes, sample_format3_episodes, unbalanced
-from cdcls.data.gate import halve, is_met, usable_classes
+from cdcls.data.gate import halve, is_met, sampled, usable_classes
 from cdcls.errors import InputError
 from cdcls.settings import AdaptSettings, EvaluationSettings, Part, Role
 
@@ -42,6 +42,7 @@ class Pool:
 
     dataset: Dataset
     rows: np.ndarray
+    unlabelled: "Pool | None" = None  # where its images' neighbours come from; its units have the same ids
     _episodes: dict[tuple[EvaluationSettings, int], Episodes] = field(default_factory=dict)
 
     @property
@@ -62,7 +63,14 @@ class Pool:
         shuffled = np.random.default_rng(seed).permutation(self.rows)
         labels = self.dataset.labels[shuffled]
         rows = np.sort(np.concatenate([shuffled[labels == label][:per_class] for label in np.unique(labels)]))
-        return self if len(rows) == len(self.rows) else Pool(self.dataset, rows)
+        if len(rows) == len(self.rows):
+            return self
+        thinned = Pool(self.dataset, rows)
+        if self.unlabelled and self.unlabelled.dataset is self.dataset:
+            thinned.unlabelled = thinned
+        elif self.unlabelled:
+            thinned.unlabelled = self.unlabelled.thinned(len(rows), seed)
+        return thinned
 
     def for_rungs(self, per_class: int, evaluation: EvaluationSettings) -> "Pool":
         """The thinned pool, unless its groups are too few for the episodes."""
@@ -84,6 +92,18 @@ class Target:
     pools: dict[Part, Pool]
     skipped_classes: list[str]
     moved: int = 0  # images that the seed or the role would have put on a side which their groups may not be on
+    unlabelled: Pool | None = None
+
+    def use_unlabelled(self, images: Dataset | None) -> None:
+        """Give it a pool of unlabelled images: these, or else its selection images, unless those also test."""
+        if images:
+            self.unlabelled = Pool(images, np.arange(len(images)))
+        elif self.role in ("split", "select"):
+            selection = self.pools["select"]
+            rows = sampled(self.dataset, selection.rows)
+            self.unlabelled = selection if len(rows) == len(selection.rows) else Pool(self.dataset, rows)
+        for pool in self.pools.values():
+            pool.unlabelled = self.unlabelled
 
 
 def split_targets(

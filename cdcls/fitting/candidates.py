@@ -1,7 +1,7 @@
 """The classifiers that `cdcls fit` tries, and fitting them on images that are embedded once."""
 
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
 from typing import Any, NamedTuple, TypeAlias
@@ -12,9 +12,13 @@ from torch import Tensor
 
 from cdcls.adapt import make_head
 from cdcls.adapt.linear import MOST_FOR_GRAM, CentredSupport, LargeSupport, LinearHead
+from cdcls.data import Dataset
 from cdcls.errors import InputError
+from cdcls.fewshot.evaluate_model import with_neighbours
 from cdcls.model import ClsViT, Encoder
+from cdcls.model.encoder import USUAL_NEIGHBOURS
 from cdcls.model.features import Piece
+from cdcls.model.neighbours import Neighbours
 from cdcls.progress import progress
 from cdcls.settings import AdaptSettings, FeatureSettings
 
@@ -54,7 +58,7 @@ class Candidate(NamedTuple):
 
 def features_for(model: ClsViT, fixed: Mapping[str, Any]) -> dict[Pieces, FeatureSettings]:
     """The features to try. All have the model's crop and views, and the `fixed` blocks or parts."""
-    choices = [model.features.replace({**choice, **fixed}) for choice in _FEATURES]
+    choices = [model.features.replace({**choice, **fixed, "neighbours": 0}) for choice in _FEATURES]
     return {tuple(model.pieces_of(features)): features for features in choices}
 
 
@@ -110,7 +114,7 @@ _BATCH = 500  # images whose features are put side by side at a time
 
 @dataclass(eq=False)
 class Embedded:
-    pieces: Mapping[Piece, Tensor]  # (N, D) each, on the CPU
+    pieces: dict[Piece, Tensor]  # (N, D) each, on the CPU
     labels: np.ndarray
     units: np.ndarray
 
@@ -120,6 +124,12 @@ class Embedded:
     def features(self, pieces: Sequence[Piece], rows: np.ndarray) -> Tensor:
         """(1, images, P · D), as a head takes them. `rows` are numbers or a mask."""
         return torch.cat([self.pieces[piece][rows] for piece in pieces], dim=1)[None]
+
+    def add_mixed(self, pieces: Pieces, neighbours: Neighbours) -> Pieces:
+        """Add these features, mixed with their neighbours', as one more piece. Returns its name."""
+        name, rows = Piece(len(self.pieces), "mixed"), batches(np.arange(len(self.labels)))
+        self.pieces[name] = torch.cat([neighbours(self.features(pieces, batch)[0]) for batch in rows])
+        return (name,)
 
     def coordinates(self, pieces: Sequence[Piece], mask: np.ndarray) -> Tensor:
         """(1, images, images), with the distances of the standardised features. No label is used."""
@@ -155,6 +165,21 @@ def embed(encoder: Encoder, paths: Sequence[str], features: Iterable[Pieces]) ->
             done += len(batch)
             advance(len(batch))
     return dict(zip(pieces, found, strict=True))
+
+
+def pools_to_try(
+    encoder: Encoder, paths: Sequence[str], features: Collection[Pieces], unlabelled: Dataset | None, count: int | None
+) -> dict[Pieces, Neighbours]:
+    """A pool for each of the features that can have one: of the `unlabelled` images, or else the model's own."""
+    if not unlabelled or count == 0:
+        own = with_neighbours(encoder, paths, None, count).neighbours
+        pieces = tuple(encoder.module.pieces_of(encoder.module.features))
+        return {pieces: own.cpu()} if own and pieces in features else {}
+    found, groups = embed(encoder, unlabelled.paths, features), torch.from_numpy(unlabelled.units)
+    return {
+        pieces: Neighbours.fit(torch.cat([found[piece] for piece in pieces], 1), groups, count or USUAL_NEIGHBOURS)
+        for pieces in features
+    }
 
 
 def batches(rows: np.ndarray) -> list[np.ndarray]:

@@ -15,9 +15,10 @@ from cdcls.data.dataset import joined_by
 from cdcls.data.gate import is_met, key_cautions, marks_of
 from cdcls.errors import InputError, counted, first_few
 from cdcls.fewshot.intervals import class_balance, scored
-from cdcls.fitting.candidates import Embedded, affordable, check_size, embed, features_for
+from cdcls.fitting.candidates import Embedded, affordable, check_size, embed, features_for, pools_to_try
 from cdcls.fitting.validation import Fitted, cross_validate, fit_familiarity, held_out_labels
 from cdcls.model import Encoder, Export
+from cdcls.model.export import StoredPool
 from cdcls.model.features import PATCH_PARTS
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,7 @@ def fit_classifier(
     seed: int,
     join_copies: bool = True,
     score_met: bool = False,
+    unlabelled: Dataset | None = None,
 ) -> tuple[Export, dict[str, Any]]:
     """The classifier, and what `cdcls fit --json` prints. `fixed` are the `features.*` that are not to be chosen.
 
@@ -49,7 +51,9 @@ def fit_classifier(
     _require_new_images(dataset, rows, met)
 
     log.info("Embedding %s at %d px", counted(len(rows), "image"), encoder.image_size)
-    pieces = embed(replace(encoder, scale=dataset.scale), paths, features)
+    encoder = replace(encoder, scale=dataset.scale)
+    pools = pools_to_try(encoder, paths, features, unlabelled, fixed.get("neighbours"))
+    pieces = embed(encoder, paths, features)
     deepest = max(pieces, key=lambda piece: (piece.block, piece.part not in PATCH_PARTS))
     copies = find_near_copies(dataset, rows, pieces[deepest].numpy())
     images = Embedded(pieces, labels, copies.units() if join_copies else dataset.units[rows])
@@ -64,12 +68,16 @@ def fit_classifier(
     if met.any():
         log.info("The estimate leaves out %s whose groups the model has met.", counted(int((~fair).sum()), "image"))
     log.info("Cross-validating")
-    fitted = cross_validate(images, list(features), seed)
-    familiarity = fit_familiarity(images, fitted.candidate.pieces, seed)
+    mixed = {images.add_mixed(plain, pool): plain for plain, pool in pools.items()}
+    fitted = cross_validate(images, [*(() if fixed.get("neighbours") else features), *mixed], seed)
+    plain = mixed.get(fitted.candidate.pieces, fitted.candidate.pieces)
+    pool = pools[plain] if fitted.candidate.pieces in mixed else None
+    familiarity = fit_familiarity(images, plain, seed)
 
     as_run = {"train.precision": encoder.precision, "backbone.image_size": encoder.image_size}
+    chosen_features = features[plain].replace({"neighbours": pool.count if pool else 0})
     settings = export.settings.replace(as_run).model_copy(
-        update={"features": features[fitted.candidate.pieces], "adapt": fitted.candidate.adapt}
+        update={"features": chosen_features, "adapt": fitted.candidate.adapt}
     )
     chosen = {f"features.{name}": value for name, value in settings.features.dotted().items()}
     chosen |= {f"adapt.{name}": getattr(settings.adapt, name) for name in ("method", "penalty", "standardize")}
@@ -79,6 +87,7 @@ def fit_classifier(
     estimate |= {"images": len(rows), "left_out": int((~fair).sum())}
     estimate["confidence"] = confidence_table(fitted.probabilities[fair], labels[fair])
     estimate["near_copies"] = sum(map(len, copies.sets()))
+    marks = marks_of(dataset, rows) | (marks_of(unlabelled, range(len(unlabelled))) if unlabelled else set())
     classifier = replace(
         export,
         image_size=encoder.image_size,
@@ -88,7 +97,8 @@ def fit_classifier(
         extras=export.extras | {"fit.weight": fitted.weight, "fit.bias": fitted.bias} | familiarity.extras(),
         scores=estimate,
         origin=export.origin | {"fit": {"cdcls": __version__, "images": len(rows), "seed": seed}},
-        splits=export.splits.model_copy(update={"fitted_on": marks_of(dataset, rows)}),
+        splits=export.splits.model_copy(update={"fitted_on": marks}),
+        pools={"its kind": StoredPool(pool.tensors())} if pool else {},
     )
     return classifier, estimate | {
         "settings": chosen,

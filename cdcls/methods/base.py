@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,6 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from cdcls.settings import TrialSettings
+    from cdcls.training.batches import UnlabelledImages
     from cdcls.training.preparing import Pretrained
 
 
@@ -26,12 +28,16 @@ class Setup:
     depth: int
     """The number of blocks."""
     classes: int
+    """Of the source. In a study without one there are none, and every batch is empty."""
     styles: int
     """Copies of the source: one, and one more for each of `train.styles`."""
     clusters: list[int] | None
     """Each class's cluster, where the settings ask for clusters."""
     pretrained: Pretrained | None = None
     """A frozen copy of the pretrained model. Call it on images in [0, 1] for their final CLS outputs, (B, D)."""
+    unlabelled: UnlabelledImages | None = None
+    """For a method that has `unlabelled: true`. Its `draw(count, views)` gives augmented views of so many unlabelled
+    images of one target, (views, count, 3, size, size) in [0, 1]."""
 
 
 class Batch(NamedTuple):
@@ -73,6 +79,8 @@ class Step:
     """(B, classes); under `protonet`, (queries, way) for the episode's queries, class after class."""
     images: Tensor | None = None
     """(B, 3, size, size) in [0, 1], as the model saw them."""
+    embed: Callable[[Tensor], Tensor] | None = None
+    """Other images in [0, 1] → their final CLS outputs, from the model that is trained. No hook acts on them."""
 
 
 class Hooks:

@@ -1,5 +1,6 @@
 """A user's methods and loss terms, and the method of `train.parameters`, made from the settings that name them."""
 
+from dataclasses import replace
 from functools import partial
 
 from torch import Tensor, nn
@@ -7,7 +8,7 @@ from torch import Tensor, nn
 from cdcls.errors import InputError
 from cdcls.methods.base import Batch, Hooks, Setup, Step
 from cdcls.plugins import check_call, import_named
-from cdcls.settings import BACKBONE_METHODS, LossSettings, TrainSettings, TrialSettings, UserMethodSettings
+from cdcls.settings import BACKBONE_METHODS, LossSettings, TrialSettings, UserMethodSettings
 
 
 class Method(Hooks, nn.Module):
@@ -48,9 +49,10 @@ class LossTerm(Hooks):
         return self.function(step)
 
 
-def backbone_methods(train: TrainSettings) -> list[Hooks]:
+def backbone_methods(settings: TrialSettings) -> list[Hooks]:
     """The method that `train.parameters` names, if the backbone learns only in part."""
-    if train.parameters == "all" or not train.backbone_lr_scale:
+    train = settings.train
+    if train.parameters == "all" or not settings.learning_rates()["backbone"]:
         return []
     return [import_named(BACKBONE_METHODS[train.parameters], "train.parameters")(train)]
 
@@ -80,5 +82,5 @@ def _class_of(name: str, settings: UserMethodSettings) -> type[Method]:
 def _build(name: str, settings: UserMethodSettings, setup: Setup) -> Method:
     method = _class_of(name, settings)(**settings.options)
     method._key, method.loss_name = f"methods.{name}", f"methods/{name}"
-    method.setup(setup)
+    method.setup(setup if settings.unlabelled else replace(setup, unlabelled=None))
     return method

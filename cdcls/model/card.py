@@ -41,13 +41,16 @@ familiar = classifier.is_familiar(["a.jpg", "b.jpg"])  # False for an image that
 def model_card(described: dict[str, Any], format_name: str) -> str:
     architecture, classes = described["architecture"], described["classes"]
     origin = {key: value for key, value in flatten(described["origin"]).items() if key != "source_classes"}
-    width = len(described["features"]) * architecture["width"]
-    job = f"sorts an image into {len(classes)} classes" if classes else f"turns an image into {width} features"
+    job = (
+        f"sorts an image into {len(classes)} classes"
+        if classes
+        else f"turns an image into {described['width']} features"
+    )
     return f"""# Image {"classifier" if classes else "feature extractor"}
 
 A Vision Transformer that {job}. {_backbone(described)}
 It has {architecture["depth"]} blocks of width {architecture["width"]}, and patches of {architecture["patch_size"]} px.
-Its CLS token joins at block {described["block"]}.
+Its CLS token joins at block {described["block"]}.{_pools(described)}
 The terms of the backbone and of the images that it learned from apply to these weights.
 
 ## Use
@@ -82,6 +85,23 @@ def _backbone(described: dict[str, Any]) -> str:
     name = settings["backbone"]["weights"] or settings["backbone"]["name"]
     trained = "trained further" if settings["train"]["epochs"] else "not trained further"
     return f"Its backbone is {markdown_text(name)}, {trained} in the study {markdown_text(origin['study'])}."
+
+
+def _pools(described: dict[str, Any]) -> str:
+    """What it holds of unlabelled images."""
+    pools = [f"{pool['images']:,} of {markdown_text(pool['target'])}" for pool in described["pools"]]
+    if not pools:
+        return ""
+    sentences = [
+        f"\nIt holds the features of unlabelled images ({', '.join(pools)}), and mixes an image's features with those "
+        "of the nearest. Its accuracy therefore does not compare with figures from the paper's protocol."
+    ]
+    if len(pools) > 1:
+        sentences.append(
+            "Given labelled examples, it takes the pool that is most like them. `embed` and a server use none: for "
+            "those, export it with --target."
+        )
+    return " ".join(sentences)
 
 
 def _settings(described: dict[str, Any]) -> dict[str, Any]:

@@ -1,8 +1,10 @@
 """A model on a device, ready to turn images into features."""
 
 import copy
+import logging
+import math
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import islice
@@ -15,14 +17,22 @@ from torch import Tensor, nn
 from cdcls import hardware
 from cdcls.data import ImageLike, Pixels, Scale, read_image
 from cdcls.data.cache import map_in_threads
+from cdcls.data.gate import FEWEST_UNLABELLED
 from cdcls.data.images import CROPS, several
 from cdcls.errors import InputError
 from cdcls.model.blocks import packed_weights
 from cdcls.model.export import Export, Familiarity
 from cdcls.model.features import Piece
 from cdcls.model.loading import load_model
+from cdcls.model.neighbours import Neighbours
 from cdcls.model.vit import ClsViT
 from cdcls.settings import VIEWS, AdaptSettings, FeatureSettings, Precision
+
+log = logging.getLogger(__name__)
+
+USUAL_NEIGHBOURS = 10
+_ENOUGH_TO_COMPARE = 64  # images, to tell whether they are like a pool
+_GIVE_A_POOL = "Give unlabelled images like them with --unlabelled (in Python, `with_unlabelled`)."
 
 
 @dataclass(eq=False)
@@ -30,12 +40,16 @@ class Encoder:
     """What `cdcls.load` returns. For a folder that `cdcls fit` wrote, it is a `Classifier`."""
 
     module: ClsViT = field(repr=False)
-    """The PyTorch module: normalised images (batch, 3, size, size) → features."""
+    """The PyTorch module: normalised images (batch, 3, size, size) → features, before any neighbours."""
     precision: Precision = "fp32"
     adapt: AdaptSettings = field(default_factory=AdaptSettings)
     """The adaptation that the model was selected with."""
     scale: Scale = field(default_factory=Scale)
     """Of 16-bit and float pixels."""
+    neighbours: Neighbours | None = field(default=None, repr=False, kw_only=True)
+    """Mixes the module's features with those of the nearest unlabelled images, if a pool of them is in use."""
+    pools: dict[str, Neighbours] = field(default_factory=dict, repr=False, kw_only=True)
+    """The export's pools, by target. The only one is in use. Of several, `suited_to` chooses."""
 
     @property
     def image_size(self) -> int:
@@ -44,7 +58,14 @@ class Encoder:
     @property
     def width(self) -> int:
         """The length of an image's features."""
+        if self.neighbours:
+            return self.neighbours.pool.shape[1]
         return len(self.module.pieces_of(self.module.features)) * self.module.architecture.width
+
+    @property
+    def unlabelled_images(self) -> int:
+        """How many the pool that is in use has."""
+        return len(self.neighbours.pool) if self.neighbours else 0
 
     @property
     def batch_size(self) -> int:
@@ -53,8 +74,41 @@ class Encoder:
 
     def embed(self, images: Iterable[ImageLike]) -> np.ndarray:
         """Paths, PIL images or uint8 arrays → float32 features, one row per image."""
-        features = [self.features(batch).cpu().numpy() for batch in self.batches(images)]
+        features = [self.mixed(self.features(batch)).cpu().numpy() for batch in self.batches(images)]
         return np.concatenate([np.zeros((0, self.width), np.float32), *features])
+
+    def with_unlabelled(
+        self, images: Iterable[ImageLike], neighbours: int = USUAL_NEIGHBOURS, groups: np.ndarray | None = None
+    ) -> "Encoder":
+        """The same model, whose features are mixed with those of the nearest of these unlabelled images. Keep test
+        images out of them. `groups` are integers that join the images of one patient, lesion or object.
+        """
+        features = torch.from_numpy(self.using(None).embed(images)).to(self.module.device)
+        if len(features) < FEWEST_UNLABELLED:
+            raise InputError(f"Got {len(features)} unlabelled images. Give {FEWEST_UNLABELLED} or more.")
+        ids = torch.arange(len(features)) if groups is None else torch.as_tensor(groups)
+        return replace(self, pools={}).using(Neighbours.fit(features, ids, neighbours) if neighbours else None)
+
+    def suited_to(self, images: Sequence[ImageLike]) -> "Encoder":
+        """The same model, with the export's pool that is most like these images, or with none if all are unlike."""
+        if not self.pools:
+            return self
+        some = self.using(None).embed(images[:: math.ceil(len(images) / _ENOUGH_TO_COMPARE)])
+        distances = {name: pool.distance(torch.from_numpy(some)) for name, pool in self.pools.items()}
+        nearest = min(distances, key=distances.__getitem__)
+        if distances[nearest] > 1:
+            log.info("These images are unlike the model's unlabelled ones, so it uses no neighbours. %s", _GIVE_A_POOL)
+            return self.using(None)
+        log.info("Using the model's unlabelled images of %s.", nearest)
+        return self.using(self.pools[nearest])
+
+    def using(self, neighbours: Neighbours | None) -> "Encoder":
+        module = copy.copy(self.module)
+        module.features = module.features.replace({"neighbours": neighbours.count if neighbours else 0})
+        return replace(self, module=module, neighbours=neighbours)
+
+    def mixed(self, features: Tensor) -> Tensor:
+        return self.neighbours(features) if self.neighbours else features
 
     def batches(self, images: Iterable[ImageLike]) -> Iterator[Pixels]:
         """The images as the model sees them, a few passes' worth at a time."""
@@ -104,11 +158,25 @@ class Encoder:
         return replace(self, scale=scale.following(self.scale))
 
     def reading(self, features: FeatureSettings) -> "Encoder":
-        """The same weights, from which other features are read."""
-        module = copy.copy(self.module)
+        """The same weights, from which other features are read. A pool serves only the features that it holds."""
+        own, module = self.module.features, copy.copy(self.module)
         module.features = features
         module.pieces_of(features)  # raises if it has no such blocks
-        return replace(self, module=module)
+        changed = replace(self, module=module)
+        if features == own:
+            return changed
+        if features.neighbours and features == own.replace({"neighbours": features.neighbours}):
+            count = features.neighbours
+            return changed._with_pools(
+                {name: Neighbours(pool.state_dict(), count) for name, pool in self.pools.items()}
+            )
+        if features.neighbours and self.pools:
+            log.info("The model's unlabelled images are left out, because they were read with other features.")
+        return changed._with_pools({})
+
+    def _with_pools(self, pools: dict[str, Neighbours]) -> "Encoder":
+        changed = replace(self, pools=pools, neighbours=None)
+        return changed if len(pools) > 1 else changed.using(next(iter(pools.values()), None))
 
     @staticmethod
     def of(export: Export, image_size: int | None, device: str | None, precision: Precision) -> "Encoder":
@@ -116,8 +184,12 @@ class Encoder:
             raise InputError(f"precision is {precision!r}. Choose from: auto, fp32, bf16.")
         module = export.model(image_size).requires_grad_(False).to(hardware.pick_device(device))
         shared = module, hardware.resolve_precision(precision, module.device), export.settings.adapt, export.scale
+        pools = {name: pool.to(module.device) for name, pool in export.neighbours().items()}
+        if pools and module.image_size != export.image_size:
+            log.info("The model's unlabelled images are left out, because they were read at %d px.", export.image_size)
+            pools = {}
         if not export.classes:
-            return Encoder(*shared)
+            return Encoder(*shared)._with_pools(pools)
         familiarity = export.familiarity()
         return Classifier(
             *shared,
@@ -125,7 +197,7 @@ class Encoder:
             last_layer=export.last_layer().to(module.device),
             fitted_on=(export.image_size, export.settings.features),
             familiarity=familiarity.to(module.device) if familiarity else None,
-        )
+        )._with_pools(pools)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -150,7 +222,7 @@ class Classifier(Encoder):
         probabilities, familiar = [np.zeros((0, len(self.classes_)), np.float32)], [np.zeros(0, bool)]
         for batch in self.batches(images):
             embedded = self.features(batch)
-            probabilities.append(self.last_layer(embedded).cpu().numpy())
+            probabilities.append(self.last_layer(self.mixed(embedded)).cpu().numpy())
             if self.familiarity:
                 familiar.append(self.familiarity(embedded).cpu().numpy())
         return np.concatenate(probabilities), np.concatenate(familiar) if self.familiarity else None
@@ -182,4 +254,7 @@ def load(
 ) -> Encoder:
     """Load an export, a classifier, a checkpoint file, or a backbone by name. `features` change its `features.*`."""
     encoder = Encoder.of(load_model(model), image_size, device, precision)
-    return encoder.reading(encoder.module.features.replace(features or {}, "features"))
+    encoder = encoder.reading(encoder.module.features.replace(features or {}, "features"))
+    if features and features.get("neighbours") and not encoder.pools:
+        raise InputError(f"{model} has no unlabelled images for these features. Give some with `with_unlabelled`.")
+    return encoder

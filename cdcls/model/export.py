@@ -22,6 +22,7 @@ from cdcls.errors import InputError
 from cdcls.model.backbone import Architecture, Backbone
 from cdcls.model.card import model_card
 from cdcls.model.features import pieces_of
+from cdcls.model.neighbours import TENSORS, Neighbours
 from cdcls.model.tensors import read_tensors, write_tensors
 from cdcls.model.vit import ClsViT
 from cdcls.settings import EvaluationSettings, TrialSettings
@@ -158,6 +159,14 @@ def _without_paths(value: Any) -> Any:
 
 
 @dataclass(eq=False)
+class StoredPool:
+    """What an export keeps of a pool of unlabelled images."""
+
+    tensors: dict[str, Tensor]  # those of `Neighbours`
+    fingerprint: str = ""  # of the target that it was chosen on
+
+
+@dataclass(eq=False)
 class Export:
     backbone: Backbone  # with the CLS token that evaluation uses
     image_size: int
@@ -170,11 +179,23 @@ class Export:
     splits: Splits = field(default_factory=Splits)
     scale: Scale = field(default_factory=Scale)  # of 16-bit and float pixels
     classes: list[str] = field(default_factory=list, kw_only=True)  # of a classifier, with fit.weight and fit.bias
+    pools: dict[str, StoredPool] = field(default_factory=dict, kw_only=True)  # by target
+
+    @property
+    def width(self) -> int:
+        """The length of an image's features. Of several pools, none is used until one is chosen."""
+        if len(self.pools) == 1:
+            return next(iter(self.pools.values())).tensors["pool"].shape[1]
+        architecture = self.backbone.architecture
+        return len(pieces_of(self.settings.features, architecture.depth, self.block)) * architecture.width
 
     def model(self, image_size: int | None = None) -> ClsViT:
         model = ClsViT(self.backbone, self.image_size if image_size is None else image_size, self.block)
         model.features = self.settings.features
         return model.eval()
+
+    def neighbours(self) -> dict[str, Neighbours]:
+        return {name: Neighbours(pool.tensors, self.settings.features.neighbours) for name, pool in self.pools.items()}
 
     def last_layer(self) -> nn.Module:
         """A classifier's last layer: features → calibrated probabilities."""
@@ -196,6 +217,11 @@ class Export:
             "block": self.block,
             "classes": self.classes,
             "features": [piece._asdict() for piece in pieces_of(features, architecture.depth, self.block)],
+            "width": self.width,
+            "pools": [
+                {"target": name, "images": len(pool.tensors["pool"]), "fingerprint": pool.fingerprint}
+                for name, pool in self.pools.items()
+            ],
             "preprocessing": {
                 "orientation": "turned upright by the EXIF tag",
                 "transparency": "composited onto white",
@@ -215,7 +241,12 @@ class Export:
 
     def save(self, folder: Path) -> None:
         encoder = {f"vit.{key}": tensor for key, tensor in self.backbone.tensors.items()}
-        write_tensors(folder / "model.safetensors", encoder | self.extras, {"cdcls": "export"})
+        pools = {
+            f"pools.{number}.{name}": pool.tensors[name]
+            for number, pool in enumerate(self.pools.values())
+            for name in TENSORS
+        }
+        write_tensors(folder / "model.safetensors", encoder | self.extras | pools, {"cdcls": "export"})
         self.splits.save(folder)
         write_text(folder / "README.md", model_card(self.description(), "cdcls"))
         write_text(folder / "cdcls.json", json.dumps(self.description(), indent=2) + "\n")
@@ -235,6 +266,12 @@ class Export:
                 described["evaluation"]["disjoint_groups"] = "format 3"
             tensors = read_tensors(folder / "model.safetensors")
             encoder = {key[4:]: tensors.pop(key) for key in list(tensors) if key.startswith("vit.")}
+            pools = {
+                pool["target"]: StoredPool(
+                    {name: tensors.pop(f"pools.{number}.{name}") for name in TENSORS}, pool["fingerprint"]
+                )
+                for number, pool in enumerate(described.get("pools", []))
+            }
             return cls(
                 Backbone.checked(Architecture.parse(described["architecture"], origin), encoder, str(folder)),
                 described["preprocessing"]["image_size"],
@@ -247,6 +284,7 @@ class Export:
                 Splits.model_validate(splits) if described["format"] > 2 else Splits.of_format_2(splits),
                 Scale.parse(described["preprocessing"].get("scale", IMAGE_BY_IMAGE), origin),
                 classes=described.get("classes", []),
+                pools=pools,
             )
         except (json.JSONDecodeError, UnicodeError, KeyError, TypeError, AttributeError, ValidationError) as error:
             raise InputError(f"{folder} is not a whole export ({error!r}). Copy or export it again.") from None

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 import yaml
 
-from cdcls.errors import InputError
+from cdcls.errors import InputError, first_few
 from cdcls.model.card import model_card
 from cdcls.model.export import Export
 from cdcls.model.tensors import write_tensors
@@ -91,7 +91,7 @@ def _with_last_cls_only(export: Export) -> Export:
     note += "The formats cdcls and onnx keep everything."
     log.warning("%s", note)
     settings = export.settings.model_copy(update={"features": FeatureSettings(crop=features.crop)})
-    return replace(export, settings=settings, scores={"summary": note})
+    return replace(export, settings=settings, scores={"summary": note}, pools={})
 
 
 def write_onnx(export: Export, folder: Path, *, numeric: bool = False) -> None:
@@ -100,11 +100,17 @@ def write_onnx(export: Export, folder: Path, *, numeric: bool = False) -> None:
         raise InputError("ONNX export needs the `onnx` extra. Run: pip install onnx onnxscript")
     import onnx
 
+    if len(export.pools) > 1:
+        raise InputError(
+            f"This model has unlabelled images of several targets, and an ONNX file can hold those of one. Export it "
+            f"from its study with --target, and one of: {first_few(export.pools)}."
+        )
+    stages = [export.model(), *export.neighbours().values(), *([export.last_layer()] if export.classes else [])]
     folder.mkdir(parents=True, exist_ok=True)
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            torch.nn.Sequential(export.model(), export.last_layer()).eval() if export.classes else export.model(),
+            torch.nn.Sequential(*stages).eval(),
             (torch.zeros(1 if numeric else 2, 3, export.image_size, export.image_size),),
             input_names=["images"],
             output_names=["probabilities" if export.classes else "features"],
@@ -211,8 +217,7 @@ def write_mlflow_files(export: Export, folder: Path) -> None:
 
 def _outputs(export: Export) -> list[dict[str, Any]]:
     if not export.classes:
-        width = len(export.description()["features"]) * export.backbone.architecture.width
-        return [{"type": "tensor", "tensor-spec": {"dtype": "float32", "shape": [-1, width]}}]
+        return [{"type": "tensor", "tensor-spec": {"dtype": "float32", "shape": [-1, export.width]}}]
     columns = [_column("label", "string"), _column("score", "float")]
     columns += [_column(f"probability_{name}", "float") for name in export.classes]
     if export.familiarity():

@@ -27,12 +27,16 @@ class FeatureModel:
         An image is a file's bytes, the same in base64, a path, a PIL image or an array. They come alone, in a list, or
         in a table's column `image` or `path`. Floats of shape (N, 3, size, size) are taken to be preprocessed.
         """
-        images, size = _as_batch(images), self.encoder.image_size
+        return self.encoder.mixed(self._features(images)).cpu().numpy()
+
+    def _features(self, images: Any) -> Tensor:
+        """The features before any neighbours."""
+        images, size, device = _as_batch(images), self.encoder.image_size, self.encoder.module.device
         if isinstance(images, np.ndarray) and images.dtype.kind == "f" and images.shape[1:] == (3, size, size):
-            batch = torch.tensor(images, dtype=torch.float32, device=self.encoder.module.device)
+            batch = torch.tensor(images, dtype=torch.float32, device=device)
             self._require_normalised(batch)
-            return self.encoder.module(batch).cpu().numpy()
-        return self.encoder.embed([_as_image(image) for image in images])
+            return self.encoder.module(batch)
+        return torch.from_numpy(self.encoder.using(None).embed([_as_image(image) for image in images])).to(device)
 
     def _require_normalised(self, batch: Tensor) -> None:
         """Raise for floats that still lie in 0..255 or 0..1. The model would give wrong results without a sign."""
@@ -59,8 +63,8 @@ class ClassifierModel(FeatureModel):
         import pandas as pd  # comes with MLflow
 
         classifier = self.encoder
-        features = torch.from_numpy(super().predict(images)).to(classifier.module.device)
-        found = classifier.last_layer(features).cpu().numpy()
+        features = self._features(images)
+        found = classifier.last_layer(classifier.mixed(features)).cpu().numpy()
         columns = {"label": classifier.classes_[found.argmax(1)], "score": found.max(1)}
         columns |= {f"probability_{name}": column for name, column in zip(classifier.classes_, found.T, strict=True)}
         if classifier.familiarity:

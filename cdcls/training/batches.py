@@ -22,6 +22,7 @@ from cdcls.settings import TrainSettings
 # Random resized crop, colour jitter and flip: drawn once, then applied per image or to a whole batch.
 
 AREA, ASPECT, JITTER = (0.08, 1.0), (3 / 4, 4 / 3), 0.4
+Span = tuple[float, float]
 
 
 class Draws(NamedTuple):
@@ -31,16 +32,16 @@ class Draws(NamedTuple):
     orders: np.ndarray  # (B, 3) the order in which those three apply
 
 
-def draw(sizes: np.ndarray, rng: np.random.Generator) -> Draws:
+def draw(sizes: np.ndarray, rng: np.random.Generator, areas: Span = AREA, aspects: Span = ASPECT) -> Draws:
     """The distribution of torchvision's RandomResizedCrop, ColorJitter and RandomHorizontalFlip."""
     count, width, height = len(sizes), sizes[:, :1], sizes[:, 1:]
     # Ten tries each; the first that fits wins, and the last resort is the largest central crop.
-    area = width * height * rng.uniform(*AREA, (count, 10))
-    aspect = np.exp(rng.uniform(np.log(ASPECT[0]), np.log(ASPECT[1]), (count, 10)))
+    area = width * height * rng.uniform(*areas, (count, 10))
+    aspect = np.exp(rng.uniform(np.log(aspects[0]), np.log(aspects[1]), (count, 10)))
     tries = np.rint(np.stack([np.sqrt(area * aspect), np.sqrt(area / aspect)], axis=-1))
     fits = ((tries > 0) & (tries <= sizes[:, None])).all(-1)
     found = fits.any(1, keepdims=True)
-    largest = np.minimum(sizes, np.rint(np.hstack([height * ASPECT[1], width / ASPECT[0]])))
+    largest = np.minimum(sizes, np.rint(np.hstack([height * aspects[1], width / aspects[0]])))
     extent = np.where(found, tries[np.arange(count), fits.argmax(1)], largest)
     corner = np.where(found, np.floor(rng.random((count, 2)) * (sizes - extent + 1)), (sizes - extent) // 2)
     return Draws(
@@ -97,13 +98,51 @@ def restyle(content: Tensor, style: Tensor) -> Tensor:
 
 @dataclass(eq=False)
 class Source:
-    dataset: Dataset
+    """What a trial trains on."""
+
+    dataset: Dataset | None
     styles: list[tuple[Pixels, np.ndarray]] = field(default_factory=list)
     """Per restyled copy of the source: a target's evaluation pixels, and the rows that may lend a style."""
+    unlabelled: list[Dataset] = field(default_factory=list)
+    """Each target's pool."""
+
+
+class UnlabelledImages:
+    """Augmented views of the targets' pools. They are drawn with NumPy's global generator, which each epoch seeds."""
+
+    def __init__(self, pools: list[Dataset], size: int, device: torch.device) -> None:
+        self._pools = [(pool.sizes, training_pixels(pool, size)) for pool in pools]
+        self._size, self._device = size, device
+        self.smallest_pool = min(map(len, pools))
+
+    def draw(self, count: int, views: int = 2) -> Tensor:
+        """(views, count, 3, size, size) in [0, 1]: square crops of a fifth or more, with a flip and colour jitter."""
+        rng = np.random.default_rng(np.random.randint(2**31))
+        sizes, pixels = self._pools[rng.integers(len(self._pools))]
+        rows = np.tile(rng.choice(len(sizes), count, replace=count > len(sizes)), views)
+        draws = draw(sizes[rows], rng, areas=(0.2, 1), aspects=(1, 1))
+        host = hardware.rows_for(self._device, pixels, rows), *map(torch.from_numpy, coefficients(draws, sizes[rows]))
+        images, geometry, colour = (hardware.send(tensor, self._device) for tensor in host)
+        return augment_batch(images.permute(0, 3, 1, 2) / 255, geometry, colour, self._size).unflatten(0, (views, -1))
+
+
+class EmptyBatches:
+    """The steps of a training without a source."""
+
+    def __init__(self, steps: int, size: int, device: torch.device) -> None:
+        labels = torch.zeros(0, dtype=torch.long, device=device)
+        self._batches = steps * [Batch(torch.zeros(0, 3, size, size, device=device), labels, labels)]
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def epoch(self, number: int) -> Iterator[Batch]:
+        return iter(self._batches)
 
 
 class Batches:
     def __init__(self, source: Source, train: TrainSettings, size: int, device: torch.device) -> None:
+        assert source.dataset
         self.dataset, self.styles = source.dataset, source.styles
         self.train, self.size, self.device = train, size, device
         self.pixels = training_pixels(self.dataset, size) if train.augment == "batched" else None

@@ -81,7 +81,7 @@ class MethodChain(Hooks):
 
     def __init__(self, setup: Setup) -> None:
         built = (group.build(setup) for group in setup.settings.method_groups().values())
-        shipped = [*backbone_methods(setup.settings.train), *(method for method in built if method is not None)]
+        shipped = [*backbone_methods(setup.settings), *(method for method in built if method is not None)]
         self.own = own = user_methods(setup)
         self.methods = shipped + own
         self._checked = [CheckedMethod(method) for method in own]

@@ -15,11 +15,12 @@ from torch.nn import functional as F
 
 from cdcls import hardware
 from cdcls.errors import WrongReturnError
-from cdcls.methods.base import Batch, LeadingTokens, Setup, Step
+from cdcls.methods.base import Batch, Hooks, LeadingTokens, Setup, Step
 from cdcls.model import Backbone, ClsViT, build_model, in_chunks, random_tokens, read_tensors, write_tensors
 from cdcls.model.tensors import host_copies
+from cdcls.model.vit import NO_HOOKS
 from cdcls.settings import TrialSettings
-from cdcls.training.batches import Batches, Source
+from cdcls.training.batches import Batches, EmptyBatches, Source, UnlabelledImages
 from cdcls.training.cuda_graph import CudaGraphStep, can_use_cuda_graphs
 from cdcls.training.hooks import MethodChain
 from cdcls.training.optimizer import build_optimizer, load_optimizer, optimizer_tensors, rate_factor
@@ -40,10 +41,13 @@ class Trainer:
     ) -> None:
         self.backbone, self.settings, self.device, self.epoch = backbone, settings, device, 0
         self.epoch_losses: dict[str, float] = {}
-        train, width = settings.train, backbone.architecture.width
-        classes, styles = len(source.dataset.classes), 1 + len(source.styles)
-        self.batches = Batches(source, train, settings.backbone.image_size, device)
-        self.epoch_images = len(source.dataset) * styles
+        train, width, size = settings.train, backbone.architecture.width, settings.backbone.image_size
+        classes, styles = len(source.dataset.classes) if source.dataset else 0, 1 + len(source.styles)
+        self.batches: Batches | EmptyBatches = (
+            Batches(source, train, size, device) if classes else EmptyBatches(settings.unlabelled.steps, size, device)
+        )
+        self.epoch_images = settings.images_per_epoch(len(source.dataset or ()) * styles)
+        unlabelled = UnlabelledImages(source.unlabelled, size, device) if source.unlabelled else None
 
         self.model: ClsViT = build_model(backbone, settings)
         self.model.halvings = halvings
@@ -51,7 +55,8 @@ class Trainer:
         self.classifier = nn.Parameter(random_tokens(classes, width, head_std, train.seed, "head").to(device))
         self._seed()
         pretrained, depth = Pretrained(backbone, settings, device), backbone.architecture.depth
-        self.methods = MethodChain(Setup(settings, device, width, depth, classes, styles, clusters, pretrained))
+        setup = Setup(settings, device, width, depth, classes, styles, clusters, pretrained, unlabelled)
+        self.methods = MethodChain(setup)
         self.prepared = PreparedModel(self.model, self.methods.methods)
         self.model.to(device)
         self.methods.to(device)
@@ -63,7 +68,7 @@ class Trainer:
 
         # Images whose activations are held at once. It falls when a GPU runs out of memory. A CPU has no such
         # warning, and is faster on chunks that stay in its cache.
-        self.chunk_size = 2**30
+        self.chunk_size, self._largest_pass = 2**30, 1
         if (device.type == "cpu" or halvings) and not self.methods.needs_whole_batch:
             self.chunk_size = self.model.images_per_pass
         self.graph_step = None
@@ -111,9 +116,10 @@ class Trainer:
             for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
                 group["lr"] = factor * rate
             self.methods.check_values(step == 0 and self.graph_step is None)  # a CUDA graph cannot record the check
+            weight = max(1, len(batch.labels))
             for name, value in self.step(batch).items():
-                totals[name] = totals.get(name, 0) + value * len(batch.labels)
-            images += len(batch.labels)
+                totals[name] = totals.get(name, 0) + value * weight
+            images += weight
             yield
         self.epoch_losses = {name: total.item() / images for name, total in totals.items()}  # the epoch's only wait
         if not all(map(math.isfinite, self.epoch_losses.values())):
@@ -123,6 +129,7 @@ class Trainer:
 
     def step(self, batch: Batch) -> dict[str, Tensor]:
         batch = self.methods.batch(batch)
+        self._largest_pass = max(1, len(batch.labels))
         while True:
             self.optimizer.zero_grad()
             try:
@@ -135,7 +142,7 @@ class Trainer:
             if self.graph_step:  # its graph holds memory
                 self.graph_step = None
             else:
-                self.chunk_size = math.ceil(min(self.chunk_size, len(batch.labels)) / 2)
+                self.chunk_size = math.ceil(min(self.chunk_size, self._largest_pass) / 2)
             torch.cuda.empty_cache()
         self.optimizer.step()
         return losses
@@ -143,12 +150,12 @@ class Trainer:
     def _accumulate(self, *tensors: Any) -> dict[str, Tensor]:
         """Leave the gradients of a batch's tensors. A loss that is a mean over images is taken chunk by chunk."""
         size = len(tensors[0])
-        separable = self.settings.train.objective == "classifier" and self.methods.per_image
-        stride = math.ceil(size / math.ceil(size / self.chunk_size)) if separable else size
+        separable = size and self.settings.train.objective == "classifier" and self.methods.per_image
+        stride = math.ceil(size / math.ceil(size / self.chunk_size)) if separable else max(1, size)
         means: dict[str, Tensor] = {}
-        for start in range(0, size, stride):
+        for start in range(0, max(1, size), stride):
             chunk = Batch._make(each if each is None else each[start : start + stride] for each in tensors)
-            losses, share = self.losses(chunk), len(chunk.labels) / size
+            losses, share = self.losses(chunk), len(chunk.labels) / size if size else 1
             if losses["total"].requires_grad:
                 (losses["total"] * share).backward()
             for name, value in losses.items():
@@ -159,24 +166,33 @@ class Trainer:
         train, token = self.settings.train, self.model.token[0, 0]
         stock = LeadingTokens(token.expand(len(batch.labels), -1), None, token, token.new_zeros(0, len(token)))
         lead = self.methods.lead(stock, batch)
-        with hardware.autocast(self.device, train.precision):
-            forward, images = partial(self.model, hooks=self.methods), self.model.normalize(batch.images)
-            features = in_chunks(forward, self.chunk_size, images, lead.tokens, lead.prompts)
-
-        if train.objective == "classifier":
-            logits, answers = features @ self.classifier.T, batch.labels if batch.targets is None else batch.targets
-        elif batch.targets is not None:
-            raise WrongReturnError("A method's `batch` set soft targets. They need `train.objective: classifier`.")
+        if not len(batch.labels):  # there is no source
+            features, logits, losses = lead.tokens, None, {}
         else:
-            logits, answers = episode_logits(features, train.way, train.shot)
-        total = F.cross_entropy(logits, answers, label_smoothing=train.label_smoothing)
-        losses = {"cross_entropy": total}
+            features = self._features(batch.images, lead.tokens, lead.prompts, hooks=self.methods)
+            logits, answers = self._logits(features, batch)
+            losses = {"cross_entropy": F.cross_entropy(logits, answers, label_smoothing=train.label_smoothing)}
+        total = losses.get("cross_entropy", token.new_zeros(()))
         tokens = lead.cls_token, lead.domain_tokens
-        step = Step(features, batch.labels, *tokens, batch.domains, self.epoch, logits, batch.images)
+        step = Step(features, batch.labels, *tokens, batch.domains, self.epoch, logits, batch.images, self._features)
         for name, weight, value in self.methods.losses(step):
             losses[name] = value
             total = total + weight * value
         return losses | {"total": total}
+
+    def _features(self, images: Tensor, *tokens: Tensor | None, hooks: Hooks = NO_HOOKS) -> Tensor:
+        self._largest_pass = max(self._largest_pass, len(images))
+        with hardware.autocast(self.device, self.settings.train.precision):
+            return in_chunks(partial(self.model, hooks=hooks), self.chunk_size, self.model.normalize(images), *tokens)
+
+    def _logits(self, features: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The logits, and the answers that they should give."""
+        train = self.settings.train
+        if train.objective == "classifier":
+            return features @ self.classifier.T, batch.labels if batch.targets is None else batch.targets
+        if batch.targets is not None:
+            raise WrongReturnError("A method's `batch` set soft targets. They need `train.objective: classifier`.")
+        return episode_logits(features, train.way, train.shot)
 
     def _seed(self) -> None:
         """Seed the global generators, so that what a method draws depends on the seed and the epoch alone."""

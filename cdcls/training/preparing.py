@@ -90,7 +90,7 @@ def plain_model(
     """The model in a checkpoint, with every parametrization folded in, and the checkpoint's other tensors."""
     model = build_model(backbone, settings)
     own = {name: tensor for name, tensor in checkpoint.items() if name.startswith("vit.")}
-    for method in backbone_methods(settings.train) if own else ():
+    for method in backbone_methods(settings) if own else ():
         method.prepare(model.vit)
     if parametrized := _parametrized(model):
         model.load_state_dict(own, strict=False)
@@ -163,7 +163,7 @@ def methods_that_lose_parameters(backbone: Backbone, settings: TrialSettings, cl
     try:
         methods = [method for method in user_methods(setup) if isinstance(method, Method)]
         model = build_model(backbone, settings)
-        PreparedModel(model, [*backbone_methods(settings.train), *methods])
+        PreparedModel(model, [*backbone_methods(settings), *methods])
     except WrongReturnError as error:
         raise InputError(str(error)) from None
     except (Exception, SystemExit):  # it may need a GPU, or fail at some settings only: its trials will tell

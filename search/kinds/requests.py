@@ -12,7 +12,7 @@ from cdcls.schema import flatten
 from cdcls.settings import TrialSettings
 from cdcls.storage import digest
 from search.record import Manifest, Trial
-from search.record.entries import TrialKind
+from search.record.entries import UNTUNED_CONTROLS, TrialKind
 from search.study import Study
 
 # Hashes that tell when two trials would train the same weights, or get the same score.
@@ -124,8 +124,9 @@ def controls(
 ) -> dict[str, TrialSettings]:
     """Each control's settings, by name. The baseline comes first, because other trials wait for its clusters."""
     fixed = study.searched_trial if proxy else study.trial
+    plain = {"features.neighbours": 0}
     if study.model:
-        stock = fixed.replace({"adapt.method": "prototypes", "adapt.normalize": "none"})
+        stock = fixed.replace({"adapt.method": "prototypes", "adapt.normalize": "none"} | plain)
         named, untrained = {"prototypes": stock}, fixed
         export = study.trial.replace(as_exported or {}).replace(study.search.proxy if proxy else {})
         if as_exported and export != stock:
@@ -133,7 +134,19 @@ def controls(
     else:
         baseline = baseline_settings(fixed)
         untrained = baseline.replace({"train.epochs": 0})
-        named = {"baseline": baseline, "paper": fixed.with_default_methods(), "untrained": untrained}
-    if tuning_grid(study, untrained):
-        named["tuned"] = untrained
+        named = {"baseline": baseline, "paper": fixed.with_default_methods()} if study.source else {}
+        named["untrained"] = untrained.replace(plain)
+    if control_grid(study, "tuned", untrained):
+        named["tuned"] = untrained.replace(plain)
+    if untrained.features.neighbours or any(
+        control_grid(study, "neighbours", untrained).get("features.neighbours", ())
+    ):
+        named["neighbours"] = untrained
     return named
+
+
+def control_grid(study: Study, name: str, settings: TrialSettings) -> dict[str, list[Any]]:
+    """What is tuned for a control. `tuned` has no neighbours, so that the gain from unlabelled images shows apart."""
+    if name in UNTUNED_CONTROLS:
+        return {}
+    return tuning_grid(study, settings, ["features.neighbours"] if name == "tuned" else [])

@@ -10,7 +10,7 @@ from cdcls.adapt import episode_count
 from cdcls.errors import InputError
 from cdcls.settings import TrialSettings
 from search.kinds.base import Candidates, Pair, StudyKind
-from search.kinds.requests import FRESH_SEEDS, TrialRequest, controls, identity, reseeded, tuning_grid
+from search.kinds.requests import FRESH_SEEDS, TrialRequest, control_grid, controls, identity, reseeded, tuning_grid
 from search.record import Record, Trial, ranking
 from search.record.entries import UNTUNED_CONTROLS
 from search.study import Study
@@ -61,8 +61,7 @@ class Search(StudyKind):
     def _controls(self) -> list[TrialRequest]:
         requests = []
         for name, settings in controls(self.study, self.manifest.as_exported, proxy=True).items():
-            tune = {} if name in UNTUNED_CONTROLS else tuning_grid(self.study, settings)
-            requests.append(TrialRequest(name, "control", settings, tune=tune))
+            requests.append(TrialRequest(name, "control", settings, tune=control_grid(self.study, name, settings)))
         return requests
 
     def _first_points(self) -> list[TrialRequest]:
@@ -162,6 +161,8 @@ class Search(StudyKind):
         stock = next(control for control in names if control in UNTUNED_CONTROLS)
         if "tuned" in names and winner not in ("tuned", stock):
             pairs.append(("tuned", stock))  # the share of the gain that needs no training
+        if "neighbours" in names and winner != "neighbours":
+            pairs.append(("neighbours", "tuned" if "tuned" in names else stock))  # and that of the unlabelled images
         searched = ranking.best_searched(self.record, groups)
         if searched and searched != winner:
             pairs += [(searched, control) for control in names if control in (winner, "baseline")]
@@ -174,7 +175,8 @@ class Search(StudyKind):
 
     def rivals(self) -> list[str]:
         names = [control.name for control in ranking.trials_of_kind(self.record, "control")]
-        return [*[name for name in UNTUNED_CONTROLS if name in names][:1], "baseline"]
+        unaided = ["tuned"] if self.study.uses_unlabelled else []
+        return [*[name for name in UNTUNED_CONTROLS if name in names][:1], *unaided, "baseline"]
 
     def best_trial(self) -> Trial | None:
         """Until a trial has run at full size, the best one under the proxy."""

@@ -11,6 +11,7 @@ from cdcls.adapt import make_head
 from cdcls.data import Dataset
 from cdcls.errors import InputError, suggest
 from cdcls.fewshot import Target
+from cdcls.fewshot.evaluation import refuse_neighbours_with_tokens
 from cdcls.keys import inert_settings
 from cdcls.methods.user import check_user_methods
 from cdcls.model import Backbone
@@ -24,6 +25,10 @@ from search.study.space import every_value, extremes
 log = logging.getLogger(__name__)
 
 _SAMPLED_CORNERS = 500
+_OF_THE_SOURCE = (
+    *("domains.", "attention.", "registers.", "cls.redraw"),
+    *(f"train.{name}" for name in ("objective", "batch_size", "label_smoothing", "augment", "styles")),
+)
 
 
 def check_targets(study: Study, kind: type[StudyKind], targets: dict[str, Target]) -> None:
@@ -119,7 +124,11 @@ def check_settings(
         )
     make_head(settings.adapt)
     pieces_of(settings.features, depth, settings.cls.block)
+    refuse_neighbours_with_tokens(settings.features, settings.adapt)
+    check_user_methods(settings)
+    _check_unlabelled(settings, targets)
     if source is None:
+        _check_without_source(settings)
         return
     train, count, classes = settings.train, settings.domains.count, len(source.classes)
     if count != "classes" and count > classes:
@@ -137,4 +146,23 @@ def check_settings(
         raise InputError(
             f"train.styles: {name!r} is not a target with selection images. {suggest(name, style_targets)}"
         )
-    check_user_methods(settings)
+
+
+def _check_unlabelled(settings: TrialSettings, targets: dict[str, Target]) -> None:
+    lacking = [name for name, target in targets.items() if not target.unlabelled]
+    if lacking and (settings.features.neighbours or (settings.trains_on_unlabelled and len(lacking) == len(targets))):
+        raise InputError(
+            f"{lacking[0]} has no unlabelled images, because all of its own are test images. Set "
+            f"targets.{lacking[0]}.unlabelled to a folder of others, or give it the role split."
+        )
+
+
+def _check_without_source(settings: TrialSettings) -> None:
+    if settings.train.epochs and not settings.trains_on_unlabelled:
+        raise InputError(
+            "without a source, there is nothing to train on. Set unlabelled.weight above 0, or train.epochs to 0."
+        )
+    defaults = TrialSettings().replace({"domains.count": 0}).dotted()
+    for name, value in settings.dotted().items():
+        if settings.train.epochs and name.startswith(_OF_THE_SOURCE) and value != defaults[name]:
+            raise InputError(f"{name} is {value!r}, but it acts on the source's images. Add a `source`, or remove it.")

@@ -125,7 +125,7 @@ def _time_steps(
     together: threading.Barrier,
 ) -> Speed:
     """Time a few training steps on blank images, which need no cache."""
-    settings = settings.replace({"train.augment": "exact", "train.objective": "classifier"})
+    settings = settings.replace({"train.augment": "exact", "train.objective": "classifier", "unlabelled.weight": 0})
     size = settings.backbone.image_size
     encoder = Encoder(build_model(backbone, settings).to(device), settings.train.precision)
     count = min(encoder.batch_size, settings.train.batch_size)

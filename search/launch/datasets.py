@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,9 +12,10 @@ import numpy as np
 
 from cdcls.data import BUILTIN_PREFIX, Dataset, DataSpec, open_dataset
 from cdcls.data.dataset import joined_by
-from cdcls.data.gate import is_met, key_cautions, linked, marks_of, shared_groups
+from cdcls.data.gate import is_met, key_cautions, linked, marks_of, shared_groups, unlabelled_pool
 from cdcls.data.public_sets import DATASETS as DOWNLOADS
 from cdcls.data.public_sets import benchmark_set, seen_in_pretraining
+from cdcls.data.spec import UnlabelledSpec
 from cdcls.errors import InputError, counted, first_few
 from cdcls.fewshot import Target, split_targets
 from cdcls.model.export import Splits
@@ -99,6 +101,7 @@ class StudyData:
 
     def used(self) -> UsedImages:
         pools = [target.pools["select"] for target in self.targets.values() if "select" in target.pools]
+        pools += [target.unlabelled for target in self.targets.values() if target.unlabelled]
         source = marks_of(self.source, range(len(self.source))) if self.source else set()
         selection = {mark for pool in pools for mark in marks_of(pool.dataset, pool.rows)}
         return UsedImages(source, selection, self.inherited.images)
@@ -129,7 +132,8 @@ def refuse_missing_data(specs: list[DataSpec]) -> None:
 
 def open_data(study: Study, previous: Record | None) -> StudyData:
     """The images that the study began with, if it asks for the same and they are there. Otherwise, those read now."""
-    refuse_missing_data([spec for spec in (study.source, *study.targets.values()) if spec])
+    pools = [target.unlabelled_spec for target in study.targets.values()]
+    refuse_missing_data([spec for spec in (study.source, *study.targets.values(), *pools) if spec])
     inherited, data = inheritance_of(study, previous), None
     if previous and previous.trials and _reading(study) == _reading(previous.manifest.study):
         with suppress(InputError):  # what has changed is then told by the comparison of the two manifests
@@ -148,7 +152,10 @@ def _specs(study: Study) -> dict[str | None, DataSpec]:
 
 def _reading(study: Study) -> dict[str | None, dict[str, object]]:
     """How each dataset is read, wherever it lies."""
-    return {name: spec.model_dump(exclude={"path", "images"}) for name, spec in _specs(study).items()}
+    return {
+        name: spec.model_dump(exclude={"path", "images"}) | {"unlabelled": bool(getattr(spec, "unlabelled", None))}
+        for name, spec in _specs(study).items()
+    }
 
 
 def _resumed(study: Study, previous: Record, inherited: Inheritance) -> StudyData | None:
@@ -180,6 +187,8 @@ def _divided(study: Study, inherited: Inheritance) -> StudyData:
     roles = {name: (dataset, study.targets[name].role) for name, dataset in datasets.items()}
     targets = split_targets(roles, groups, study.evaluation, inherited.images)
     infos = {name: _target_info(target, study, inherited) for name, target in targets.items()}
+    for name, spec in study.targets.items():
+        infos[name].unlabelled = _add_unlabelled(targets[name], spec.unlabelled_spec, targets.values(), study)
     if source is None:
         return StudyData(None, targets, None, infos, inherited)
 
@@ -196,6 +205,19 @@ def _divided(study: Study, inherited: Inheritance) -> StudyData:
         info.as_read = source.fingerprint
         info.notes.append(f"{lost}, and are left out.")
     return StudyData(kept, targets, info, infos, inherited)
+
+
+def _add_unlabelled(
+    target: Target, spec: UnlabelledSpec | None, targets: Iterable[Target], study: Study
+) -> DatasetInfo | None:
+    """Give the target its pool, and describe that if it comes from a folder."""
+    if spec is None:
+        target.use_unlabelled(None)
+        return None
+    images = open_dataset(spec)
+    tested = [(each.dataset, each.pools["test"].rows) for each in targets if "test" in each.pools]
+    target.use_unlabelled(pool := unlabelled_pool(images, target.dataset, tested))
+    return _info(pool, study).model_copy(update={"as_read": images.fingerprint})
 
 
 def _info(dataset: Dataset, study: Study) -> DatasetInfo:

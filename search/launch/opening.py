@@ -205,6 +205,7 @@ def _scored_under(manifest: Manifest) -> dict[str, Any]:
     info: dict[str, Any] = {"kind": manifest.kind, "source": _described(manifest.source)}
     for name, target in manifest.targets.items():
         info |= {f"targets.{name}": _described(target), f"targets.{name}.role": study.targets[name].role}
+        info[f"targets.{name}.unlabelled"] = _described(target.unlabelled)
         split = "which images select and which test (this depends on their groups, `chosen_by` and the starting model)"
         info[f"targets.{name}: {split}"] = target.split or "by the seed"
     info |= {f"evaluation.{name}": value for name, value in study.evaluation.dotted().items()}

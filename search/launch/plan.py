@@ -53,7 +53,7 @@ def make_plan(study: Study, kind: type[StudyKind], folder: Path, previous: Recor
     as_exported: dict[str, Any] = {}
     if data.source:
         study = with_possible_cluster_counts(study, len(data.source.classes))
-    else:
+    elif study.model:
         study, backbone, as_exported = adopt_model(study, previous)
         backbones[backbone_key(study.trial.backbone)] = backbone
     if previous and previous.trials:
@@ -73,8 +73,8 @@ def make_plan(study: Study, kind: type[StudyKind], folder: Path, previous: Recor
                     stored=stored_architecture(previous, settings.backbone),
                 )
             check_settings(settings, backbones[key], data.source, data.targets)
-            if data.source:
-                losing.update(methods_that_lose_parameters(backbones[key], settings, len(data.source.classes)))
+            classes = len(data.source.classes) if data.source else 0
+            losing.update(methods_that_lose_parameters(backbones[key], settings, classes))
         except InputError as error:
             raise InputError(f"{where}: {error}") from None
         user_code |= settings.own_code()

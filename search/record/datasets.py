@@ -26,6 +26,8 @@ def write_data(folder: Path, manifest: Manifest, source: Dataset | None, targets
     for name, target in targets.items():
         rows = {part: pool.rows for part, pool in target.pools.items()}
         write_arrays(target_path(folder, manifest, name), _arrays(target.dataset) | rows)
+        if target.unlabelled and manifest.targets[name].unlabelled:
+            write_arrays(_unlabelled_path(folder, manifest, name), _arrays(target.unlabelled.dataset))
 
 
 def stored_data(folder: Path, manifest: Manifest, moved: bool = False) -> tuple[Dataset | None, dict[str, Target]]:
@@ -40,7 +42,16 @@ def stored_data(folder: Path, manifest: Manifest, moved: bool = False) -> tuple[
         dataset.units = arrays["units"]
         pools = {part: Pool(dataset, arrays[part]) for part in info.parts}
         targets[name] = Target(dataset, spec.role, pools, info.skipped_classes)
+        images = None
+        if spec.unlabelled_spec and info.unlabelled:
+            arrays = read_arrays(_unlabelled_path(folder, manifest, name))
+            images = _dataset(spec.unlabelled_spec, info.unlabelled, arrays, moved, as_source=False)
+        targets[name].use_unlabelled(images)
     return source, targets
+
+
+def _unlabelled_path(folder: Path, manifest: Manifest, name: str) -> Path:
+    return target_path(folder, manifest, name).with_suffix(".unlabelled.npz")
 
 
 def same_dataset(spec: DataSpec, info: DatasetInfo, *, as_source: bool = False) -> Dataset:

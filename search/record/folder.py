@@ -222,3 +222,8 @@ def read_arrays(path: Path) -> dict[str, np.ndarray]:
 
 def outcome_key(targets: Any, target: str, shot: int) -> str:
     return f"target{sorted(targets).index(target)}_shot{shot}"
+
+
+def pool_key(targets: Any, target: str, tensor: str, *, own: bool) -> str:
+    """Where the selection's outcomes have a tensor of a target's pool: with the trial's features, or its `own`."""
+    return f"target{sorted(targets).index(target)}_pool_{tensor}{'_own' if own else ''}"

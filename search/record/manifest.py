@@ -28,6 +28,7 @@ class DatasetInfo(BaseModel):
     parts: dict[Part, int] = {}  # images in each
     split: str | None = None  # digest of the rows and units, unless the seed and the named groups alone give them
     scale: Scale = IMAGE_BY_IMAGE
+    unlabelled: "DatasetInfo | None" = None  # a target's pool, if a folder gave it
 
 
 class Launch(BaseModel):

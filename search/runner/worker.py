@@ -29,7 +29,7 @@ from cdcls.training import Source, Trainer, restore_model
 from search.record import EpochResult, EvalResult, read_manifest
 from search.record.datasets import stored_data
 from search.record.entries import TargetChoice
-from search.record.folder import backbone_path, outcome_key, write_arrays
+from search.record.folder import backbone_path, outcome_key, pool_key, write_arrays
 from search.schedule.jobs import AnyReport, EpochScored, Evaluated, Failed, Job, Trained
 from search.schedule.verdict import target_choice_key
 
@@ -126,11 +126,12 @@ class Worker:
         return self._backbone[1]
 
     def _source(self, settings: TrialSettings) -> Source:
-        assert self.source
         pools, styles = self.pools("select"), settings.train.styles
         style_targets = [pools[name] for name in (sorted(pools) if styles == "targets" else styles)]
         size = settings.backbone.image_size
-        return Source(self.source, [(evaluation_pixels(pool.dataset, size), pool.rows) for pool in style_targets])
+        lenders = [(evaluation_pixels(pool.dataset, size), pool.rows) for pool in style_targets]
+        unlabelled = [target.unlabelled for _, target in sorted(self.targets.items()) if settings.trains_on_unlabelled]
+        return Source(self.source, lenders, [pool.dataset.subset(pool.rows) for pool in unlabelled if pool])
 
     def _train(self, trainer: Trainer, job: Job) -> Generator[AnyReport, None, Path]:
         """Train the remaining epochs, with a report for each, and return the file of the last weights."""
@@ -172,6 +173,9 @@ class Worker:
                 own = max(ranked, key=lambda each: each.score_on(name))
             keys = {shot: outcome_key(self.manifest.targets, name, shot) for shot in evaluation.shots}
             arrays |= {key: best.outcomes[name][shot] for shot, key in keys.items()}
+            if job.part == "select":
+                arrays |= self._pool_arrays(evaluator, name, best.settings, own=False)
+                arrays |= self._pool_arrays(evaluator, name, own.settings, own=True) if own is not best else {}
             if own is not best:
                 result.by_target[name] = TargetChoice(chosen=own.chosen, accuracies=own.accuracies[name])
                 arrays |= {target_choice_key(key): own.outcomes[name][shot] for shot, key in keys.items()}
@@ -180,6 +184,16 @@ class Worker:
         if twin := uneven_evaluation(evaluation, best.settings.adapt):
             result.uneven = scored_combinations(evaluator, pools, twin, best.settings, {})[0].accuracies
         return Evaluated(result=result, images=evaluator.images - before)
+
+    def _pool_arrays(
+        self, evaluator: Evaluator, target: str, settings: TrialSettings, *, own: bool
+    ) -> dict[str, np.ndarray]:
+        """What an export needs of a target's unlabelled images. It can then be written without them."""
+        unlabelled = self.targets[target].unlabelled
+        if not settings.features.neighbours or not unlabelled:
+            return {}
+        tensors = evaluator.neighbours(unlabelled, settings.features).tensors()
+        return {pool_key(self.manifest.targets, target, name, own=own): each.numpy() for name, each in tensors.items()}
 
 
 def _evaluator(model: ClsViT, settings: TrialSettings) -> Evaluator:

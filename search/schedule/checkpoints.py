@@ -123,4 +123,4 @@ def _computes_alike(other_study: Manifest, manifest: Manifest, settings: TrialSe
     same_images = (
         other_study.targets == manifest.targets and other_study.study.evaluation.seed == manifest.study.evaluation.seed
     )
-    return same_images or not settings.train.styles
+    return same_images or not (settings.train.styles or settings.trains_on_unlabelled)

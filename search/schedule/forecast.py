@@ -19,7 +19,7 @@ from cdcls.settings import AFTER_TRAINING, VIEWS, Part
 from search.kinds import StudyKind, kind_of
 from search.kinds.requests import TrialRequest, missing, training_key, tuning_grid
 from search.labels import CONTROLS
-from search.record import Manifest, Record, Trial, ranking
+from search.record import DatasetInfo, Manifest, Record, Trial, ranking
 from search.record.entries import CLUSTERING_BASELINE, Activity
 from search.study.space import extremes, size
 
@@ -247,16 +247,29 @@ def image_passes(manifest: Manifest, job: Job) -> tuple[float, float]:
     views *= len(tune.get("features.crop", [settings.features.crop]))
     pools, styles = pool_sizes(manifest, job.part), settings.train.styles
     copies = 1 + len(pool_sizes(manifest, "select") if styles == "targets" else styles)
-    trained = job.epochs * copies * manifest.source.images if manifest.source else 0
+    trained = job.epochs * settings.images_per_epoch(copies * manifest.source.images if manifest.source else 0)
+    if any(tune.get("features.neighbours", [settings.features.neighbours])):
+        unlabelled = sum(_unlabelled_to_embed(info, job.part) for info in manifest.targets.values())
+    else:
+        unlabelled = 0
     if not _trains_tokens(job.trial):
         at_a_rung = sum(pool_sizes(manifest, "select", study.search.rung_images))
-        return trained, views * (job.rungs * at_a_rung + job.embeddings * sum(pools))
+        return trained, views * (job.rungs * at_a_rung + job.embeddings * (sum(pools) + unlabelled))
     evaluation = study.evaluation
     classes = (
         views * (job.rungs + job.scorings) * len(pools) * episode_count(evaluation, settings.adapt) * evaluation.way
     )
     support, queries = classes * sum(evaluation.shots), classes * evaluation.queries * len(evaluation.shots)
     return trained + support * settings.adapt.steps, support + queries
+
+
+def _unlabelled_to_embed(target: DatasetInfo, part: Part) -> int:
+    """The images of a target's pool that are not among those of this part."""
+    if part not in target.parts:
+        return 0
+    if target.unlabelled:
+        return target.unlabelled.images
+    return 0 if part == "select" else target.parts.get("select", 0)
 
 
 class ObservedPrices:

@@ -139,7 +139,7 @@ def anchor_paths(layer: Layer, home: Path) -> Layer:
 
     def dataset(spec: Any) -> Any:
         if isinstance(spec, dict):
-            return spec | {key: path(spec[key]) for key in ("path", "images") if key in spec}
+            return spec | {key: path(spec[key]) for key in ("path", "images", "unlabelled") if key in spec}
         return path(spec)
 
     def backbones(value: Any, key: str) -> Any:
@@ -271,6 +271,12 @@ def _build(tree: Layer, overrides: Iterable[str], origin: str) -> Study:
             if name.startswith("backbone.") and isinstance(axis, list) and axis
         }
         tree["trial"] = nest(first | flatten(trial))
+    if not tree.get("source") and not tree.get("model") and isinstance(tree.get("trial", {}), dict):
+        # CD-CLS needs a source, so the backbone keeps its own token. Without the contrastive loss nothing would train.
+        start = {"cls.init": "pretrained", "domains.count": 0}
+        if "unlabelled.weight" in _mapping(tree, "space"):
+            start["unlabelled.weight"] = 1
+        tree["trial"] = nest(start | flatten(tree.get("trial", {})))
     return Study.parse(tree, origin)
 
 

@@ -3,6 +3,7 @@
 import math
 import os
 import re
+from collections.abc import Iterator
 from itertools import chain, product
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -10,6 +11,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
 from cdcls.data import DataSpec
+from cdcls.data.spec import UnlabelledSpec
 from cdcls.errors import first_few, suggest
 from cdcls.schema import Settings, flatten
 from cdcls.settings import AFTER_TRAINING, AdaptSettings, EvaluationSettings, Role, Seed, TrialSettings
@@ -32,6 +34,13 @@ class TargetSpec(DataSpec):
     role: Role = "split"
     """`split`: half of each class selects and the other half tests. `select` or `test`: all images do that.
     `both`: all do both, which is the authors' protocol and flatters the winner."""
+    unlabelled: str | None = Field(None, min_length=1)
+    """Any folder of images, for `features.neighbours` and `unlabelled.*`. The default is the selection images, without
+    their labels. Test images and their groups are left out of it."""
+
+    @property
+    def unlabelled_spec(self) -> UnlabelledSpec | None:
+        return UnlabelledSpec.like(self, self.unlabelled) if self.unlabelled else None
 
 
 class SearchSettings(Settings):
@@ -131,7 +140,7 @@ class Study(Settings):
     kind: str | None = None
     """Such as `train`. By default a study with `arms` is an `ablation`, and any other a `search`."""
     source: DataSpec | None = None
-    """The dataset to train on."""
+    """The dataset to train on. A study that trains on unlabelled images needs none."""
     model: str | None = None
     """In place of a source: an export or a backbone, of which only `features.*` and `adapt.*` vary."""
     targets: dict[str, TargetSpec] = Field(min_length=1)
@@ -216,8 +225,11 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.source is None) == (self.model is None):
-            raise ValueError("give either `source` (a dataset to train on) or `model` (a trained one).")
+        if (self.source and self.model) or not (self.source or self.model or self.trains_on_unlabelled):
+            raise ValueError(
+                "give either `source` (a dataset to train on) or `model` (a trained one). To train on unlabelled "
+                "images alone, give neither, and set trial.unlabelled.weight: 1."
+            )
         if self.arms and self.space:
             raise ValueError("a study has `space` (a search) or `arms` (an ablation). Remove one of them.")
         for name, arm in self.arms.items():
@@ -263,6 +275,22 @@ class Study(Settings):
     @property
     def most_seeds(self) -> int:
         return max(self.seeds, self.max_seeds or 0)
+
+    @property
+    def trains_on_unlabelled(self) -> bool:
+        return any(settings.trains_on_unlabelled for settings in self._variants("unlabelled.weight", "methods."))
+
+    @property
+    def uses_unlabelled(self) -> bool:
+        """Whether any trial may use unlabelled images, which is another protocol than the paper's."""
+        return self.trains_on_unlabelled or any(each.uses_unlabelled for each in self._variants("features.neighbours"))
+
+    def _variants(self, *names: str) -> Iterator[TrialSettings]:
+        """The fixed settings, each arm's, and the fixed ones at each end of the axes that start with these names."""
+        yield self.trial
+        yield from map(self.arm_settings, self.arms)
+        for name, axis in (self.space | self.tune).items():
+            yield from (self.trial.replace({name: value}) for value in extremes(axis) if name.startswith(names))
 
     @property
     def searched_trial(self) -> TrialSettings:

@@ -15,10 +15,14 @@ def near(toys):
 
 @pytest.fixture
 def trainer(toys, near):
-    def make(changes=None, clusters=None, device="cpu"):
+    def make(changes=None, clusters=None, device="cpu", labelled=True):
         settings = TRAINING.replace(changes or {})
         styles = [(evaluation_pixels(near, 16), np.arange(len(near)))] * bool(settings.train.styles)
-        source = Source(open_dataset(DataSpec(path=str(toys.source))), styles)
+        source = Source(
+            open_dataset(DataSpec(path=str(toys.source))) if labelled else None,
+            styles,
+            [near] * settings.trains_on_unlabelled,
+        )
         return Trainer(load_model(toys.backbone).backbone, settings, source, torch.device(device), clusters)
 
     return make

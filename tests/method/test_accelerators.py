@@ -30,6 +30,7 @@ TRAININGS = [
     {"train.augment": "exact"},
     {"cls.block": 2, "cls.train": True, "domains.combine": "prompt"},
     {"train.parameters": "lora"},
+    {"unlabelled.weight": 1, "unlabelled.batch_size": 8},
     GAIN,
     EXAMPLES,
 ]

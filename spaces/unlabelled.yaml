@@ -1,0 +1,25 @@
+# cdcls search unlabelled --out runs/unlabelled --set targets.mine=PATH
+#
+# For few-shot episodes of your own images, when you have more images than labels. It needs no source.
+# The unlabelled images are the selection half of PATH, or those of --set targets.mine.unlabelled=FOLDER.
+# It needs 20 images a class; with fewer than five classes, add --set evaluation.way=N.
+# On a laptop, add --set trial.backbone.image_size=64.
+description: The best model for your own images, with the help of unlabelled ones.
+
+targets:
+  mine: ${CDCLS_DATA:-data}/mine
+
+trial:
+  unlabelled: {weight: 1}
+  train: {epochs: 6, schedule: cosine, warmup_epochs: 1}
+evaluation: {queries: 5, episodes: 1000}
+
+space:
+  unlabelled.lr: {low: 2e-5, high: 3e-4, log: true}
+tune:
+  features.blocks: [last, spread]
+  features.parts: [[cls], [cls, mean, std]]
+  features.neighbours: [0, 10]
+  adapt.method: [prototypes, ridge]
+search: {trials: 4}
+confirm: {finalists: 0}
