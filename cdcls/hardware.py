@@ -1,6 +1,7 @@
 """The device: choosing it and its precision, copying batches to it, and telling when its memory has run out."""
 
 import ctypes
+import gc
 import os
 import platform
 from functools import cache
@@ -69,6 +70,19 @@ def send(tensor: Tensor, device: torch.device) -> Tensor:
     if device.type == "cuda":
         return tensor.pin_memory().to(device, non_blocking=True)
     return tensor.to(device)
+
+
+def take_share_of_gpu(share: float) -> None:
+    """Hand back what earlier work has left on the GPU, and keep this process within a share of its memory."""
+    gc.collect()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.9 * share if 0 < share < 1 else 1.0)  # the rest is for CUDA's context
+
+
+def spare_gpu_memory() -> float:
+    """The bytes that this process can still take: what the card has free, within its share."""
+    free, total = torch.cuda.mem_get_info()
+    return min(free, torch.cuda.get_per_process_memory_fraction() * total - torch.cuda.memory_reserved())
 
 
 def is_out_of_memory(error: BaseException) -> bool:

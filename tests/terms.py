@@ -187,6 +187,25 @@ class Clock(cdcls.Method):
         return step.features.sum() * 0 + step.epoch
 
 
+class Brightness(cdcls.Method):
+    """An `images` hook that learns."""
+
+    replayable = per_image = training_only = True
+
+    def setup(self, setup):
+        self.gain = torch.nn.Parameter(torch.ones(1))
+
+    def images(self, images):
+        return self.gain * images
+
+
+class ReplayableNan(cdcls.Method):
+    replayable = True
+
+    def tokens(self, x):
+        return x * torch.nan
+
+
 class Consistency(cdcls.Method):
     """Two views of an unlabelled image should have the same features."""
 

@@ -113,7 +113,8 @@ def first_token_only(block: Any, x: Tensor) -> Tensor:
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor) -> Tensor:
     """Attention. Queries, keys and values are each (B, heads, length, D / heads)."""
-    if not _fused_is_slow(keys):
+    # Before PyTorch 2.14.1, cuDNN's fused attention can be wrong on Blackwell GPUs for a single query.
+    if not _fused_is_slow(keys) and not (keys.is_cuda and queries.shape[2] == 1):
         return F.scaled_dot_product_attention(queries, keys, values)
     # Centring the keys leaves the softmax as it is, and keeps the logits small enough for bf16.
     logits = (queries * keys.shape[-1] ** -0.5) @ (keys - keys.mean(-2, keepdim=True)).mT

@@ -74,10 +74,14 @@ class ClsViT(nn.Module):
     @contextmanager
     def compiled_blocks(self, enabled: bool) -> Iterator[None]:
         """All blocks share one compiled function, so a new trial or block position seldom compiles again."""
-        if enabled:
-            self.run_block = torch.compile(every_token, dynamic=False, options={"compile_threads": 1})
-        try:
+        if not enabled:
             yield
+            return
+        self.run_block = torch.compile(every_token, dynamic=False, options={"compile_threads": 1})
+        try:
+            # By default PyTorch stops compiling a function after eight shapes, and a worker's trials have more.
+            with torch._dynamo.config.patch(recompile_limit=10_000, accumulated_recompile_limit=10_000):
+                yield
         finally:
             self.run_block = every_token
 

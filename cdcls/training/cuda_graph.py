@@ -30,8 +30,11 @@ def can_use_cuda_graphs(device: torch.device) -> bool:
 class CudaGraphStep:
     """Records the work on its first batch, and replays that for each batch of the same size.
 
-    The work must draw no random numbers, and must launch the same kernels whatever its inputs hold.
+    The work must draw no random numbers, and must launch the same kernels whatever its inputs hold. Without room for
+    a graph, it still runs with compiled blocks.
     """
+
+    has_broken_a_recording = False  # in this process, which is then not safe to use for another trial
 
     def __init__(self, model: ClsViT, parameters: Iterable[Tensor], steps: int, user_methods: Sequence[Hooks]) -> None:
         self.model, self.parameters = model, list(parameters)
@@ -50,16 +53,27 @@ class CudaGraphStep:
         self.losses: dict[str, Tensor] = {}
         self.gradients: list[Tensor | None] = []
 
+    def give_up_graph(self) -> None:
+        """Go on without one, to free its memory."""
+        log.warning(
+            "The GPU has no room for a CUDA graph, so this trial trains without one, which is slower. Lower "
+            "train.batch_size, or give a trial more of the GPU with resources.gpus."
+        )
+        self.recordable, self.graph, self.losses, self.gradients = False, None, {}, []
+
     def __call__(self, work: Work, *inputs: Tensor | None) -> dict[str, Tensor]:
         with torch.cuda.device(self.model.device):  # a graph records only the kernels of the current device
             return self._step(work, inputs)
 
     def _step(self, work: Work, inputs: Sequence[Tensor | None]) -> dict[str, Tensor]:
-        if self.recordable and not self.inputs:
+        if not self.inputs:
             self.inputs = [each if each is None else each.clone() for each in inputs]
             self._record(work)
-        if self.graph is None or _shapes(inputs) != _shapes(self.inputs):
+        if _shapes(inputs) != _shapes(self.inputs):
             return work(*inputs)
+        if self.graph is None:
+            with self.model.compiled_blocks(self.compiles):
+                return work(*inputs)
         for recorded, given in zip(self.inputs, inputs, strict=True):
             if recorded is not None and given is not None:
                 recorded.copy_(given)
@@ -82,6 +96,8 @@ class CudaGraphStep:
             )
             self.compiles = False
             self._warm_up(work)
+        if not self.recordable:
+            return
         if self.user_code and self._waits_for_the_gpu(work):
             self.recordable = False
             log.warning(
@@ -92,7 +108,8 @@ class CudaGraphStep:
             )
             return
         # A graph keeps its memory to itself. Evaluation and an epoch's last batch may need as much again.
-        if torch.cuda.mem_get_info()[0] < torch.cuda.memory_reserved():
+        if hardware.spare_gpu_memory() < torch.cuda.memory_reserved():
+            self.give_up_graph()
             return
         graph = torch.cuda.CUDAGraph()
         # "thread_local" lets another thread pin the next batch meanwhile.
@@ -101,6 +118,7 @@ class CudaGraphStep:
             with self.model.compiled_blocks(self.compiles), recording:
                 self.losses = work(*self.inputs)
         except RuntimeError as error:  # the text is kept, so that running out of memory is still recognised
+            CudaGraphStep.has_broken_a_recording |= not hardware.is_out_of_memory(error)
             if self.user_code and not hardware.is_out_of_memory(error):
                 first_line = str(error).partition("\n")[0]
                 raise WrongReturnError(

@@ -105,6 +105,10 @@ class MethodChain(Hooks):
         for method in self._checked:
             method.checks_values = on
 
+    @property
+    def checks_values(self) -> bool:
+        return any(method.checks_values for method in self._checked)
+
     def overrides(self, hook: str) -> bool:
         return any(method.overrides(hook) for method in self.methods)
 

@@ -1,8 +1,9 @@
 """Source training, one epoch at a time. It knows no method by name."""
 
+import logging
 import math
 import random
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import chain
 from pathlib import Path
@@ -25,6 +26,8 @@ from cdcls.training.cuda_graph import CudaGraphStep, can_use_cuda_graphs
 from cdcls.training.hooks import MethodChain
 from cdcls.training.optimizer import build_optimizer, load_optimizer, optimizer_tensors, rate_factor
 from cdcls.training.preparing import PreparedModel, Pretrained, plain_model
+
+log = logging.getLogger(__name__)
 
 _LEARNS = "/requires_grad"
 
@@ -115,7 +118,7 @@ class Trainer:
             factor = rate_factor(self.settings.train, step, len(self.batches))
             for group, rate in zip(self.optimizer.param_groups, self.base_rates, strict=True):
                 group["lr"] = factor * rate
-            self.methods.check_values(step == 0 and self.graph_step is None)  # a CUDA graph cannot record the check
+            self.methods.check_values(step == 0)
             weight = max(1, len(batch.labels))
             for name, value in self.step(batch).items():
                 totals[name] = totals.get(name, 0) + value * weight
@@ -130,19 +133,25 @@ class Trainer:
     def step(self, batch: Batch) -> dict[str, Tensor]:
         batch = self.methods.batch(batch)
         self._largest_pass = max(1, len(batch.labels))
+        # A CUDA graph can record neither the check of a hook's values, nor a way back into the hook that made a batch.
+        graph_step = None if self.methods.checks_values or _has_gradients(batch) else self.graph_step
         while True:
             self.optimizer.zero_grad()
             try:
-                losses = self.graph_step(self._accumulate, *batch) if self.graph_step else self._accumulate(*batch)
+                losses = graph_step(self._accumulate, *batch) if graph_step else self._accumulate(*batch)
                 break
             except RuntimeError as error:
+                has_graph = graph_step is not None and graph_step.recordable
                 divisible = self.chunk_size > 1 and not self.methods.needs_whole_batch
-                if not hardware.is_out_of_memory(error) or not (self.graph_step or divisible):
+                if not hardware.is_out_of_memory(error) or not (has_graph or divisible):
                     raise
-            if self.graph_step:  # its graph holds memory
-                self.graph_step = None
+            if graph_step and graph_step.recordable:
+                graph_step.give_up_graph()
             else:
                 self.chunk_size = math.ceil(min(self.chunk_size, self._largest_pass) / 2)
+                log.warning(
+                    "Memory is short, so this trial passes %d images at a time, which is slower.", self.chunk_size
+                )
             torch.cuda.empty_cache()
         self.optimizer.step()
         return losses
@@ -151,6 +160,7 @@ class Trainer:
         """Leave the gradients of a batch's tensors. A loss that is a mean over images is taken chunk by chunk."""
         size = len(tensors[0])
         separable = size and self.settings.train.objective == "classifier" and self.methods.per_image
+        separable = separable and not _has_gradients(tensors)
         stride = math.ceil(size / math.ceil(size / self.chunk_size)) if separable else max(1, size)
         means: dict[str, Tensor] = {}
         for start in range(0, max(1, size), stride):
@@ -247,6 +257,11 @@ class Trainer:
             if name + _LEARNS in optimizer_state:
                 tensor.requires_grad_(bool(optimizer_state.pop(name + _LEARNS)))
         load_optimizer(self.optimizer, tensors | self.methods.state(), optimizer_state)
+
+
+def _has_gradients(batch: Iterable[Tensor | None]) -> bool:
+    """Whether a hook with parameters made the batch."""
+    return any(tensor is not None and tensor.requires_grad for tensor in batch)
 
 
 def restore_model(

@@ -25,8 +25,9 @@ DryRun = Annotated[bool, Option("--dry-run", help="Check everything, and print t
 Reuse = Annotated[list[Path] | None, Option(metavar="DIR", help="Take finished trainings from this study too.")]
 Budget = Annotated[str | None, Option(metavar="TIME", help="End with a verdict within so long: 8h, 90m or HH:MM:SS.")]
 Gpus = Annotated[int | None, Option(min=1, help="With --dry-run: the cost on so many GPUs that are not here.")]
+Card = Annotated[str | None, Option("--gpu", metavar="CARD", help="With --gpus: which, as A10G. Default: H200.")]
 GpuSpeed = Annotated[
-    float | None, Option(min=0.001, metavar="IMAGES_PER_S", help="With --gpus: how fast one trains. Default: an H200.")
+    float | None, Option(min=0.001, metavar="IMAGES_PER_S", help="With --gpus: how fast one trains, if you know.")
 ]
 AcceptCode = Annotated[bool, Option("--accept-code", help="Resume although your own method, loss or head changed.")]
 
@@ -42,6 +43,7 @@ def search(
     as_json: Json = False,
     budget: Budget = None,
     gpus: Gpus = None,
+    card: Card = None,
     gpu_speed: GpuSpeed = None,
 ) -> None:
     """Run, resume or extend a search."""
@@ -49,8 +51,8 @@ def search(
 
     loaded = requested_study(study, out, _with_budget(overrides, budget))
     _require_command(loaded, study, "search")
-    if gpus or gpu_speed:
-        return _price(loaded, gpus, gpu_speed, dry_run=dry_run, as_json=as_json)
+    if gpus or card or gpu_speed:
+        return _price(loaded, gpus, card, gpu_speed, dry_run=dry_run, as_json=as_json)
     _run(loaded, out, address, reuse or [], dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
@@ -74,6 +76,7 @@ def ablate(
     ] = False,
     budget: Budget = None,
     gpus: Gpus = None,
+    card: Card = None,
     gpu_speed: GpuSpeed = None,
 ) -> None:
     """Run every arm of an ablation with every seed, and compare them on the test images."""
@@ -98,8 +101,8 @@ def ablate(
     else:
         raise InputError("Name an ablation (`cdcls spaces` lists them), or a search to explain with --from.")
     _require_command(loaded, study or str(from_folder), "ablate")
-    if gpus or gpu_speed:
-        return _price(loaded, gpus, gpu_speed, dry_run=dry_run, as_json=as_json)
+    if gpus or card or gpu_speed:
+        return _price(loaded, gpus, card, gpu_speed, dry_run=dry_run, as_json=as_json)
     reusable = [*(reuse or []), *([from_folder] if from_folder else [])]
     _run(loaded, out, address, reusable, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
@@ -183,16 +186,18 @@ def _with_budget(overrides: list[str] | None, budget: str | None) -> list[str]:
     return [*(overrides or []), *([f"search.budget={budget}"] if budget else [])]
 
 
-def _price(study: "Study", gpus: int | None, speed: float | None, *, dry_run: bool, as_json: bool) -> None:
+def _price(
+    study: "Study", gpus: int | None, card: str | None, speed: float | None, *, dry_run: bool, as_json: bool
+) -> None:
     if not dry_run or not gpus:
         raise InputError(
-            "--gpus and --gpu-speed only estimate a study's time. Give --dry-run --gpus N, or leave them out. The "
-            "GPUs that a trial uses are set by resources.gpus."
+            "--gpus, --gpu and --gpu-speed only estimate a study's time. Give --dry-run --gpus N, or leave them out. "
+            "The GPUs that a trial uses are set by resources.gpus."
         )
     from search.kinds import kind_in_file
     from search.launch.cost import price
 
-    plan = price(study, kind_in_file(study), gpus, speed)
+    plan = price(study, kind_in_file(study), gpus, speed, card)
     return print_json(plan) if as_json else print(plan_text(plan))
 
 
@@ -275,11 +280,13 @@ def plan_text(plan: dict[str, Any]) -> str:
     lines.append("The totals include about a minute for starting and ending.")
     if budget := study["search"]["budget"]:
         lines.append(f"The budget ends the study within {duration_text(budget)}, with fewer trials if need be.")
-    if disk:
-        lines.append(
-            f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, "
-            f"and {disk['cache'] / 1e9:.2f} GB of pixel cache on each node."
-        )
+    if hours := plan.get("gpu_hours"):
+        most = f", and at most {hours['most']:,.1f}" if hours["most"] > hours["least"] else ""
+        lines.append(f"GPU-hours to rent, the idle ones included: {hours['least']:,.1f}{most}.")
+    lines.append(
+        f"Disk: up to {disk['study'] / 1e9:.2f} GB in the study's folder, "
+        f"and {disk['cache'] / 1e9:.2f} GB of pixel cache on each node."
+    )
     if plan["ended"]:
         lines.append(
             f"These are the whole study's costs. The {plan['ended']} trials that have ended will not run again."

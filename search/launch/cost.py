@@ -1,6 +1,7 @@
 """What a study will cost: on this machine, on a cluster, or on GPUs that are not here."""
 
 import math
+import re
 import tempfile
 import threading
 import time
@@ -15,6 +16,7 @@ from typing import Any, NamedTuple
 import joblib
 import numpy as np
 import torch
+from joblib.externals import loky
 
 from cdcls import hardware
 from cdcls.adapt.base import HEADS
@@ -189,11 +191,13 @@ def describe_plan(
     plan: Plan, previous: Record | None, cluster: Cluster | None, share: ResourceBundle, at_a_time: int
 ) -> dict[str, Any]:
     node, device, speed = _speed(plan, cluster, share, at_a_time)
+    weights = max(sum(tensor.nbytes for tensor in backbone.tensors.values()) for backbone in plan.backbones.values())
+    side = training_side(plan.data.source, plan.manifest.study.trial.backbone.image_size) if plan.data.source else 0
     return describe_costs(plan.manifest, speed, share, at_a_time) | {
         "ended": sum(not trial.unfinished for trial in previous.trials) if previous else 0,
         "nodes": _nodes(cluster) if cluster else [],
         "speed": {"node": node, "device": device, **speed._asdict()},
-        "disk": _disk(plan, at_a_time),
+        "disk": _disk(plan.manifest, weights, side, at_a_time),
     }
 
 
@@ -264,7 +268,10 @@ def _speed(plan: Plan, cluster: Cluster | None, share: ResourceBundle, at_a_time
     trial = manifest, plan.backbones[manifest.backbone(manifest.study.trial)], plan.data.source, share
     if cluster and (node := next(iter(cluster.usable_nodes()), None)):
         return str(node), *cluster.run(node, measure_speed, *trial, min(at_a_time, slots(node.size, share)))
-    return None, *measure_speed(*trial, at_a_time)
+    if not share.gpus:
+        return None, *measure_speed(*trial, at_a_time)
+    with loky.ProcessPoolExecutor(1) as process:  # which takes its memory on the GPU with it when it ends
+        return None, *process.submit(measure_speed, *trial, at_a_time).result()
 
 
 def _design_lines(kind: StudyKind) -> list[str]:
@@ -305,34 +312,78 @@ def _nodes(cluster: Cluster) -> list[dict[str, Any]]:
     return described
 
 
-def _disk(plan: Plan, at_a_time: int) -> dict[str, int]:
-    study, size = plan.manifest.study, plan.manifest.study.trial.backbone.image_size
-    weights = max(sum(tensor.nbytes for tensor in backbone.tensors.values()) for backbone in plan.backbones.values())
-    trainings = {name: _trainings(jobs) for name, jobs in stages(plan.manifest, most_seeds=True).items()}
-    leaders = max(study.confirm.finalists, LEADERS) + len(plan.manifest.targets) - 1
+def _disk(manifest: Manifest, weights: int, source_side: int, at_a_time: int) -> dict[str, int]:
+    """Bytes, given those of a backbone's `weights`, and the side at which the source's images are cached."""
+    study, size = manifest.study, manifest.study.trial.backbone.image_size
+    trainings = {name: _trainings(jobs) for name, jobs in stages(manifest, most_seeds=True).items()}
+    leaders = max(study.confirm.finalists, LEADERS) + len(manifest.targets) - 1
     kept = sum(min(count, leaders) if name == "search" else count for name, count in trainings.items())
-    kept += 2 if kept and KINDS[plan.manifest.kind].keeps_optimizer else 0  # the best model's two moments of Adam
+    kept += 2 if kept and KINDS[manifest.kind].keeps_optimizer else 0  # the best model's two moments of Adam
     running = 6 * at_a_time if kept else 0  # weights and Adam's two moments, of the last epoch and of the next
-    pixels = sum(len(target.dataset) * size**2 for target in plan.data.targets.values())
-    pixels += len(plan.data.source) * training_side(plan.data.source, size) ** 2 if plan.data.source else 0
-    return {"study": round(weights * (len(plan.backbones) + kept + running + 1)), "cache": 3 * pixels}
+    pixels = manifest.source.images * source_side**2 if manifest.source else 0
+    for target in manifest.targets.values():
+        pixels += (target.images + (target.unlabelled.images if target.unlabelled else 0)) * size**2
+        if study.trains_on_unlabelled:
+            pool = target.unlabelled.images if target.unlabelled else target.parts.get("select", 0)
+            pixels += pool * int(1.5 * size) ** 2
+    backbones = len(set(manifest.backbones.values()))
+    return {"study": round(weights * (backbones + kept + running + 1)), "cache": 3 * pixels}
 
 
 # `--dry-run --gpus N`: what a study would cost on GPUs that are not here, and on data that may not be either.
 
 H200 = Speed(trained=7_263, embedded=15_110, checkpoint=0)  # measured for ViT-S/16 at 224 px, in bf16
+_VIT_S_BYTES, _VIT_S_TRAINING_FLOP = 87_000_000, 27.6e9
+
+# From NVIDIA's data sheets: dense TFLOPS in bf16 (in fp32 for a card without it), and the memory's GB/s.
+CARDS = {
+    "B200": (2250, 8000),
+    "H200": (989, 4800),
+    "H100": (989, 3350),
+    "A100": (312, 2039),
+    "L40S": (362, 864),
+    "RTX4090": (165, 1008),
+    "RTX3090": (71, 936),
+    "A10G": (70, 600),
+    "L4": (121, 300),
+    "T4": (8.1, 320),
+}
 
 
-def price(study: Study, kind: type[StudyKind], gpus: int, training_speed: float | None) -> dict[str, Any]:
+def training_speed_of(card: str) -> float:
+    """Images a second at 224 px. The H200 used a fifth of its arithmetic, so its rate is scaled by the memory's
+    bandwidth, up to half of the card's arithmetic.
+    """
+    name = re.sub(r"NVIDIA|[\s_-]", "", card.upper())
+    if name not in CARDS:
+        raise InputError(f"--gpu {card} is not known. Choose from {', '.join(CARDS)}, or give its --gpu-speed.")
+    teraflops, bandwidth = CARDS[name]
+    return min(H200.trained * bandwidth / CARDS["H200"][1], teraflops * 1e12 / 2 / _VIT_S_TRAINING_FLOP)
+
+
+def price(
+    study: Study, kind: type[StudyKind], gpus: int, training_speed: float | None, card: str | None = None
+) -> dict[str, Any]:
     """What `describe_plan` gives, from sizes and rates alone. `training_speed` is in images a second, for one GPU."""
-    study = kind.prepare(study, None)
-    factor = training_speed / H200.trained if training_speed else (224 / study.trial.backbone.image_size) ** 2
-    speed = Speed(factor * H200.trained, factor * H200.embedded, 0)
-    device = "the GPU of --gpu-speed" if training_speed else "an H200 with ViT-S/16"
+    study, device = kind.prepare(study, None), "the GPU of --gpu-speed"
+    size = study.trial.backbone.image_size
+    if not training_speed:
+        training_speed = training_speed_of(card or "H200") * (224 / size) ** 2
+        device = "an H200 with ViT-S/16"
+        if card:
+            device = f"ViT-S/16 on one {card}, scaled from an H200's measured rate by published specifications"
+    speed = Speed(training_speed, training_speed * H200.embedded / H200.trained, 0)
     at_a_time = min(gpus, study.resources.max_concurrent or gpus) if kind.needs_ray else 1
-    costs = describe_costs(sketched_manifest(study, kind), speed, ResourceBundle(1, 1), at_a_time)
-    assumed = {"node": None, "device": device, "assumed": True, **speed._asdict()}
-    return costs | {"share": "1 GPU", "ended": 0, "nodes": [], "speed": assumed, "disk": None}
+    manifest = sketched_manifest(study, kind)
+    costs = describe_costs(manifest, speed, ResourceBundle(1, 1), at_a_time)
+    return costs | {
+        "share": "1 GPU",
+        "ended": 0,
+        "nodes": [],
+        "speed": {"node": None, "device": device, "assumed": True, **speed._asdict()},
+        "disk": _disk(manifest, _VIT_S_BYTES, int(1.5 * size), at_a_time),
+        "gpu_hours": {bound: gpus * costs[bound]["seconds"] / 3600 for bound in ("least", "most")},
+    }
 
 
 def sketched_manifest(study: Study, kind: type[StudyKind]) -> Manifest:

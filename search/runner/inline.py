@@ -19,7 +19,7 @@ class _Unwanted(BaseException):
 def run_inline(coordinator: Coordinator, share: ResourceBundle, should_stop: Callable[[], bool]) -> None:
     worker = Worker(coordinator.record.folder, coordinator.manifest.launches[-1].id)
     while not should_stop() and (job := coordinator.next_job()):
-        job.gpu, job.threads = share.gpus > 0, math.ceil(share.cpus)
+        job.gpu, job.threads = share.gpus, math.ceil(share.cpus)
         with suppress(_Unwanted):
             _run_job(coordinator, worker, job, should_stop)
 

@@ -69,7 +69,7 @@ class _Searcher(tune.search.Searcher):
         if job is None:
             return self.FINISHED if coordinator.done else None
         self.dispatch.numbers[trial_id] = job.trial
-        job.gpu, job.threads = share.gpus > 0, math.ceil(share.cpus)
+        job.gpu, job.threads = share.gpus, math.ceil(share.cpus)
         driver_env = self.dispatch.driver_env
         return {"job": job.model_dump_json(), "driver_env": driver_env and driver_env.model_dump_json()}
 

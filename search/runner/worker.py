@@ -26,6 +26,7 @@ from cdcls.plugins import changed_modules, code_digests, import_named, use_impor
 from cdcls.settings import Part, TrialSettings
 from cdcls.storage import digest
 from cdcls.training import Source, Trainer, restore_model
+from cdcls.training.cuda_graph import CudaGraphStep
 from search.record import EpochResult, EvalResult, read_manifest
 from search.record.datasets import stored_data
 from search.record.entries import TargetChoice
@@ -78,7 +79,7 @@ class Worker:
             self._evaluator = None
             gc.collect()  # the traceback of the last try holds its tensors
         if device.type == "cuda":
-            _ready_gpu(device)
+            _ready_gpu(device, job.gpu)
         elif device.type == "cpu":
             hardware.keep_freed_memory()
         reports = self._reports(job, device)
@@ -93,7 +94,7 @@ class Worker:
             report.seconds, report.node = time.monotonic() - started, socket.gethostname()
             report.hardware = hardware.describe(device)
             report.peak_memory = (
-                torch.cuda.max_memory_allocated(device) if device.type == "cuda" else psutil.Process().memory_info().rss
+                torch.cuda.max_memory_reserved(device) if device.type == "cuda" else psutil.Process().memory_info().rss
             )
             yield report
 
@@ -108,6 +109,8 @@ class Worker:
                 trainer.resume(training.epoch, weights, self.folder / training.optimizer)
             weights = yield from self._train(trainer, job)
             del trainer  # and the optimiser's memory with it
+            if device.type == "cuda":
+                hardware.take_share_of_gpu(job.gpu)
 
         self._in_training = False
         pools = self.pools(job.part)
@@ -200,12 +203,15 @@ def _evaluator(model: ClsViT, settings: TrialSettings) -> Evaluator:
     return Evaluator(Encoder(for_evaluation(model, settings), settings.train.precision))
 
 
-def _ready_gpu(device: torch.device) -> None:
+def _ready_gpu(device: torch.device, share: float) -> None:
     """Raise if the GPU has failed in an earlier job. It stays broken for this process."""
+    if CudaGraphStep.has_broken_a_recording:
+        raise OSError("An earlier trial failed to record a CUDA graph in this worker, which therefore has to end")
     try:
         torch.cuda.synchronize(device)
     except RuntimeError as error:
         raise gpu_fault(error) from None
+    hardware.take_share_of_gpu(share)
     torch.cuda.reset_peak_memory_stats(device)
 
 

@@ -26,7 +26,7 @@ class Job(BaseModel):
     scored: bool  # whether the epoch that it starts from has its score
     part: Part
     extensible: bool  # save the optimiser after the last epoch too, so that more epochs can follow
-    gpu: bool = False
+    gpu: float = 0  # its share of one
     threads: int | None = None
     halvings: int = 0  # of the images in a pass, after memory ran out
 

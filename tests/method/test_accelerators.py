@@ -2,7 +2,7 @@
 
 import csv
 import gc
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 
 import numpy as np
 import pytest
@@ -11,12 +11,24 @@ import torch
 import cdcls
 from cdcls import hardware
 from cdcls.data import DataSpec, open_dataset
+from cdcls.errors import WrongReturnError
 from cdcls.fewshot import Evaluator, Pool
 from cdcls.model import load_model
 from cdcls.settings import AdaptSettings, EvaluationSettings
 from cdcls.training import Source, Trainer, cuda_graph
 from tests.simulated_gpu import simulated_gpus
-from tests.toys import PROBE, PROTONET, TRAINING, TUNE, cli, needs_cuda, run_here, write_backbone, write_study
+from tests.toys import (
+    PROBE,
+    PROTONET,
+    TRAINING,
+    TUNE,
+    cli,
+    launch_here,
+    needs_cuda,
+    run_here,
+    write_backbone,
+    write_study,
+)
 
 RANDOM = {"domains.assign": "random", "cls.redraw": True}
 GATES = {"attention.drop": 0.5, "attention.redraw": "step"}
@@ -172,11 +184,54 @@ def test_a_whole_study_with_rungs_and_tuning_runs_on_it(toys, tmp_path, monkeypa
 
 
 @pytest.mark.slow
-def test_a_gpu_with_little_to_spare_records_no_graph(trainer, monkeypatch):
-    expected = gradients_of_two_epochs(trainer(device="cuda"))
-    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (2**20, 2**30))
-    torch.testing.assert_close(gradients_of_two_epochs(ours := trainer(device="cuda")), expected, rtol=1e-3, atol=1e-3)
-    assert ours.graph_step.graph is None
+@pytest.mark.parametrize("short", ["mem_get_info", "get_per_process_memory_fraction"], ids=["card", "share"])
+def test_a_gpu_with_little_to_spare_says_that_it_records_no_graph_and_still_compiles(
+    trainer, monkeypatch, caplog, short
+):
+    long, compiled = {"train.epochs": 1000}, []
+    expected = gradients_of_two_epochs(trainer(long, device="cuda"))
+    monkeypatch.setattr(torch.cuda, short, lambda: (2**20, 2**40) if short == "mem_get_info" else 1e-4)
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compiled.append(1) or function)
+    monkeypatch.setattr(cuda_graph.log, "handlers", [caplog.handler])
+    ours = trainer(long, device="cuda")
+    torch.testing.assert_close(gradients_of_two_epochs(ours), expected, rtol=1e-3, atol=1e-3)
+    assert ours.graph_step.graph is None and "no room for a CUDA graph" in caplog.text
+    assert len(compiled) > 2 * len(ours.batches)
+
+
+def test_an_images_hook_learns_whatever_it_declares(trainer):
+    change = {"methods.gain.class": "tests.terms:Brightness"}
+    whole, chunked, graphed = trainer(change), trainer(change), trainer(change, device="cuda")
+    chunked.chunk_size = 5
+    for each in (whole, chunked, graphed):
+        each.run_epoch()
+    gains = [each.state()["methods.gain.gain"].item() for each in (whole, chunked, graphed)]
+    assert gains[0] != 1 and gains == pytest.approx(3 * gains[:1], abs=1e-4)
+
+
+def test_a_replayable_hook_that_returns_nan_is_named(trainer):
+    with pytest.raises((FloatingPointError, WrongReturnError), match=r"methods\.nan: tokens"):
+        trainer({"methods.nan.class": "tests.terms:ReplayableNan"}, device="cuda").run_epoch()
+
+
+def test_a_worker_keeps_to_its_share_and_ends_after_a_broken_recording(toys, tmp_path, monkeypatch):
+    def broken(*arguments, **options):
+        raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+
+    monkeypatch.setattr(cuda_graph.CudaGraphStep, "has_broken_a_recording", False)
+    coordinator, worker = launch_here(write_study(tmp_path / "study.yaml", toys), tmp_path / "out")
+    job = coordinator.next_job().model_copy(update={"gpu": 0.5})
+    try:
+        assert next(worker.run(job)).peak_memory == torch.cuda.max_memory_reserved()
+        assert torch.cuda.get_per_process_memory_fraction() == pytest.approx(0.45)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    job.gpu = 1
+    monkeypatch.setattr(torch.cuda, "graph", contextmanager(lambda *arguments, **options: iter(broken, None)))
+    with suppress(OSError):
+        next(worker.run(job))
+    with pytest.raises(OSError, match="has to end"):
+        next(worker.run(job))
 
 
 @needs_cuda

@@ -30,6 +30,7 @@ class State:
     device: int = 0
     recording: Graph | None = None
     sync_debug_mode: str = "default"
+    memory_fraction: float = 1.0
 
 
 state = State()
@@ -79,6 +80,9 @@ CUDA_FUNCTIONS = {
     "mem_get_info": lambda: (2**40, 2**40),
     "memory_reserved": lambda: 2**30,
     "max_memory_allocated": lambda device=None: 0,
+    "max_memory_reserved": lambda device=None: 2**30,
+    "get_per_process_memory_fraction": lambda: state.memory_fraction,
+    "set_per_process_memory_fraction": lambda fraction: setattr(state, "memory_fraction", fraction),
     "CUDAGraph": Graph,
     "graph": recording,
     "is_current_stream_capturing": lambda: False,

@@ -226,6 +226,13 @@ def test_a_study_is_priced_without_its_gpus_and_its_data(tmp_path, monkeypatch):
     assert confirmation["seconds"] == pytest.approx(10 * 100 * 38.4, rel=0.02)
     assert one["least"]["seconds"] / 8 < eight["least"]["seconds"] < one["least"]["seconds"] / 4
     assert "Times assume an H200" in cli(*paper, "--gpus", 8).out
+    rented = cli(*paper, "--gpus", 8, "--gpu", "nvidia a10g", "--json").json()
+    assert (
+        rented["speed"]["trained"] == pytest.approx(7263 * 600 / 4800) and "specifications" in rented["speed"]["device"]
+    )
+    assert rented["gpu_hours"]["least"] == pytest.approx(8 * rented["least"]["seconds"] / 3600)
+    assert rented["disk"]["cache"] == 3 * (38_400 * 336**2 + 106_319 * 224**2)
+    assert "Choose from B200" in cli(*paper, "--gpus", 8, "--gpu", "Z9", status=2).err
 
     refusal = cli(*paper, status=2).err
     assert refusal.count("does not exist. Get it from") == 5 and "Data_Entry_2017.csv" in refusal
