@@ -1,8 +1,12 @@
-"""Near copies: one picture that was resized or saved again, or one object in another light."""
+"""Near copies: one picture that was resized or saved again, or one object in another light.
+
+Two images are near copies if their textures or thumbnails match far better than their other neighbours' do. Parts
+that all look alike in one fixture match well too, but none stands out, so they stay apart.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,16 +18,22 @@ from scipy.ndimage import gaussian_filter1d
 from cdcls.data.cache import cached, map_in_threads
 from cdcls.data.dataset import Dataset, connected, joined_by
 from cdcls.data.decoding import DECODER, decode, read_bytes
-from cdcls.data.scan import grey, sketch_bits
-from cdcls.errors import first_few
+from cdcls.data.scan import grey
 from cdcls.progress import progress
 from cdcls.storage import digest
 
-# Two ways to compare images whatever their light: by their textures, and by the tangent distance of thumbnails.
+MOST_SHOTS = 20  # of one object. More pass for a kind of image, whose members all look alike
+FEW_SHOTS = 5  # the same, where a match stands out less
+MOST_COMPARED = 5000  # among more images, only those whose sketches are alike are compared closely
+_CANDIDATES = 24
+_SMALLEST_TEXTURE = 16  # px
+_RULES = 3  # part of the cache's key: raise it when the same images would give other sets
+_LEAST_CONTRAST = 0.1  # grey levels: what is fainter comes from rounding
+_CELL = 512  # vectors, on average
 
 
-class Grain(NamedTuple):
-    """The size of the details that a texture keeps. Lengths are in pixels of a square of `side`."""
+class TextureBand(NamedTuple):
+    """The range of sizes of the details that a texture keeps. Lengths are in pixels of a square of `side`."""
 
     side: int
     finest: float
@@ -34,35 +44,29 @@ class Grain(NamedTuple):
     margin: float  # of correlation, by which a copy stands out from the other neighbours
 
 
-GRAINS = (
-    # Parts of one kind share their outline and differ in their surface, so the fine grain plays edges down.
-    Grain(side=64, finest=0.8, coarsest=1.5, strongest=0.7, shift=4, turns=False, margin=0.35),
+BANDS = (
+    # Parts of one kind share their outline and differ in their surface, so the fine band plays edges down.
+    TextureBand(side=64, finest=0.8, coarsest=1.5, strongest=0.7, shift=4, turns=False, margin=0.35),
     # Blurred or tiny images have no surface to compare, and a copy that is zoomed or tilted matches only coarsely.
-    Grain(side=32, finest=0.5, coarsest=1.4, strongest=1.4, shift=3, turns=True, margin=0.4),
+    TextureBand(side=32, finest=0.5, coarsest=1.4, strongest=1.4, shift=3, turns=True, margin=0.4),
 )
-_LEAST_CONTRAST = 0.1  # grey levels: what is fainter comes from rounding
 
 
-def texture(image: Image.Image, grain: Grain) -> np.ndarray:
+def texture(image: Image.Image, band: TextureBand) -> np.ndarray:
     """(side, side) int8: a float image's details, each divided by the contrast around it."""
-    grey = np.asarray(image.resize((grain.side, grain.side), Image.Resampling.BILINEAR))
-    details = _blur(grey, grain.finest) - _blur(grey, grain.coarsest)
-    contrast = np.sqrt(_blur(np.square(details), grain.coarsest))
+    grey = np.asarray(image.resize((band.side, band.side), Image.Resampling.BILINEAR))
+    details = _blur(grey, band.finest) - _blur(grey, band.coarsest)
+    contrast = np.sqrt(_blur(np.square(details), band.coarsest))
     usual = np.median(contrast) + _LEAST_CONTRAST
-    weighted = details / (contrast + usual / 2 + np.square(contrast / grain.strongest) / usual)
+    weighted = details / (contrast + usual / 2 + np.square(contrast / band.strongest) / usual)
     return np.rint(64 * weighted).clip(-127, 127).astype(np.int8)
 
 
-def blurred(fine: np.ndarray) -> np.ndarray:
-    """A fine texture as a short vector that a small shift hardly changes, to look up candidates by."""
-    return _blur(fine.astype(np.float32), 2)[1::3, 1::3].ravel()
-
-
-def matches(one: np.ndarray, others: np.ndarray, grain: Grain) -> np.ndarray:
-    """(K,) the correlations of a texture with K others, each at its best shift and turn."""
-    inner = slice(grain.shift, -grain.shift)
+def mismatches(one: np.ndarray, others: np.ndarray, band: TextureBand) -> np.ndarray:
+    """(K,) one minus the correlations of a texture with K others, each at its best shift and turn."""
+    inner = slice(band.shift, -band.shift)
     middles = others[None, :, inner, inner]
-    if grain.turns:
+    if band.turns:
         middles = np.concatenate([middles, middles[..., ::-1]])
         middles = np.concatenate([np.rot90(middles, turns, (2, 3)) for turns in range(4)])
     size = middles[0, 0].size
@@ -70,7 +74,7 @@ def matches(one: np.ndarray, others: np.ndarray, grain: Grain) -> np.ndarray:
     flat = middles.reshape(-1, size).astype(np.float32)
     best = (shifted @ flat.T).max(0).reshape(-1, len(others)).max(0)
     lengths = np.linalg.norm(shifted[len(shifted) // 2]) * np.linalg.norm(flat[: len(others)], axis=1)
-    return best / np.maximum(lengths, 1)
+    return 1 - best / np.maximum(lengths, 1)
 
 
 def thumbnail(image: Image.Image) -> np.ndarray:
@@ -109,16 +113,11 @@ def _kernel(side: int, sigma: float) -> np.ndarray:
     return gaussian_filter1d(np.eye(side, dtype=np.float32), sigma, axis=0)
 
 
-# Each vector's nearest neighbours, in time that grows about linearly with their number.
-
-_CELL = 512  # vectors, on average
-_BATCH = 512
-
-
 def nearest_neighbours(vectors: np.ndarray, count: int, probes: int = 8) -> np.ndarray:
     """(N, count) the other rows of the greatest cosine about the mean, in no order, or -1 where too few were seen.
 
     Random rows serve as the centres of cells, and each row is compared with those of the `probes` cells nearest to it.
+    So the time grows about linearly. That of an exact search grows with the square of N.
     """
     x = vectors - vectors.mean(0)
     x /= np.maximum(np.linalg.norm(x, axis=1, keepdims=True), 1e-12)
@@ -142,19 +141,7 @@ def nearest_neighbours(vectors: np.ndarray, count: int, probes: int = 8) -> np.n
 
 
 def _batches(rows: np.ndarray) -> list[np.ndarray]:
-    return np.split(rows, range(_BATCH, len(rows), _BATCH))
-
-
-# Finding near copies.
-# Two images are near copies if they match far better than their other neighbours do. Parts that all look alike in one
-# fixture match well too, but none stands out, so they stay apart.
-
-MOST_SHOTS = 20  # of one object. More pass for a kind of image, whose members all look alike
-FEW_SHOTS = 5  # the same, where a match stands out less
-MOST_COMPARED = 5000  # among more images, only those whose sketches are alike are compared closely
-_CANDIDATES = 24
-_SMALLEST_TEXTURE = 16  # px
-_RULES = 3  # part of the cache's key: raise it when the same images would give other sets
+    return np.split(rows, range(512, len(rows), 512))
 
 
 @dataclass(eq=False)
@@ -183,7 +170,7 @@ class NearCopies:
 
     def described(self, sets: Sequence[np.ndarray]) -> str:
         """How many images these sets hold, with an example, as the start of a sentence."""
-        example = first_few((self.dataset.paths[row] for row in sets[0][:2]), separator=" and ")
+        example = " and ".join(self.dataset.paths[row] for row in sets[0][:2])
         return f"{sum(map(len, sets)):,} of {len(self.rows):,} images have a near copy, such as {example}"
 
 
@@ -218,7 +205,7 @@ def survey_near_copies(dataset: Dataset) -> NearCopies:
 
 def sketch_neighbours(sketches: Sequence[str], count: int = MOST_SHOTS) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Pairs (P, 2) of an image and a neighbour, their sketches' distance in bits, and the `count`th neighbour's."""
-    bits = sketch_bits(sketches)
+    bits = np.frombuffer(bytes.fromhex("".join(sketches)), np.uint8).reshape(-1, 32)
     others = nearest_neighbours(np.unpackbits(bits, axis=1).astype(np.float32), count, probes=4)
     distances = np.where(others < 0, -1, np.bitwise_count(bits[:, None] ^ bits[others]).sum(2, int))
     rows, columns = np.nonzero(others >= 0)
@@ -229,7 +216,9 @@ def sketch_neighbours(sketches: Sequence[str], count: int = MOST_SHOTS) -> tuple
 def _pairs(dataset: Dataset, rows: np.ndarray, features: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
     """The pairs (P, 2) of positions in `rows` that are near copies, and those that may be."""
     thumbnails, *textures = _views(dataset, rows)
-    found = [nearest_neighbours(np.array([blurred(fine) for fine in textures[0]]), _CANDIDATES)]
+    # Candidates are looked up by blurred textures, which a small shift hardly changes.
+    blurred = np.array([_blur(fine.astype(np.float32), 2)[1::3, 1::3].ravel() for fine in textures[0]])
+    found = [nearest_neighbours(blurred, _CANDIDATES)]
     if features is not None:
         found.append(nearest_neighbours(features, _CANDIDATES // 2))
     by_texture = [np.unique(row[row >= 0]) for row in np.hstack(found)]
@@ -241,10 +230,10 @@ def _pairs(dataset: Dataset, rows: np.ndarray, features: np.ndarray | None) -> t
     ranks = np.clip(np.bincount(dataset.labels)[dataset.labels[rows]] // 2 + 1, 2, MOST_SHOTS)
     has_texture = dataset.sizes[rows].min(1) >= _SMALLEST_TEXTURE
     sure, doubtful = [], []
-    for grain, views in zip(GRAINS, textures, strict=True):
-        distances = _compared(views, by_texture, lambda one, others, grain=grain: 1 - matches(one, others, grain))
+    for band, views in zip(BANDS, textures, strict=True):
+        distances = _compared(views, by_texture, partial(mismatches, band=band))
         for row, others, own, usual in _beside_usual(distances, by_texture, ranks):
-            sure += [(row, other) for other in others[usual - own > grain.margin] if has_texture[[row, other]].all()]
+            sure += [(row, other) for other in others[usual - own > band.margin] if has_texture[[row, other]].all()]
     distances = _compared(thumbnails, by_either, misfits)
     for row, others, own, usual in _beside_usual(distances, by_either, ranks):
         sure += [(row, other) for other in others[own < 0.02 * usual]]
@@ -255,16 +244,16 @@ def _pairs(dataset: Dataset, rows: np.ndarray, features: np.ndarray | None) -> t
 
 
 def _views(dataset: Dataset, rows: np.ndarray) -> list[np.ndarray]:
-    """The images' thumbnails, and their textures at each grain."""
+    """The images' thumbnails, and their textures in each band."""
 
     def read(row: int) -> list[np.ndarray]:
         # A JPEG's draft is quick to decode, but would be too small where the image itself is not large.
-        large = dataset.sizes[row].min() >= 8 * GRAINS[0].side
-        image = grey(decode(read_bytes(dataset.paths[row]), thumbnail=large).picture)
-        return [thumbnail(image), *(texture(image, grain) for grain in GRAINS)]
+        large = dataset.sizes[row].min() >= 8 * BANDS[0].side
+        image = grey(decode(read_bytes(dataset.paths[row]), thumbnail=large))
+        return [thumbnail(image), *(texture(image, band) for band in BANDS)]
 
     views = [np.empty((len(rows), 32, 32), np.float32)]
-    views += [np.empty((len(rows), grain.side, grain.side), np.int8) for grain in GRAINS]
+    views += [np.empty((len(rows), band.side, band.side), np.int8) for band in BANDS]
     with progress("Looking for near copies", len(rows)) as advance:
         for number, found in enumerate(map_in_threads(read, rows)):
             for array, view in zip(views, found, strict=True):

@@ -1,44 +1,34 @@
 """An image file's bytes → upright pixels: 8-bit RGB, or an array where the file holds more than eight bits."""
 
 import io
+import logging
 import os
 import re
 import stat
 import warnings
-from typing import Any, NamedTuple, TypeAlias
+from itertools import islice
+from typing import Any, TypeAlias
 
 import numpy as np
 import PIL
 from PIL import ExifTags, Image
 
-from cdcls.data.scale import DicomPixels, Window
-
-# The error for an image that cannot be read, and the limit on an image's size.
-
-MAX_PIXELS = 175_000_000
-TOO_LARGE = f"the image has more than {MAX_PIXELS:,} pixels; scale it down"
-
-
-class UnreadableImage(Exception):
-    """The message says what is wrong with the file and what to do, without naming it."""
-
-
-def check_pixels(count: int) -> None:
-    if count > MAX_PIXELS:
-        raise UnreadableImage(TOO_LARGE)
-
+from cdcls.data.scale import DicomPixels, Window, opacity
 
 Picture: TypeAlias = Image.Image | np.ndarray  # an array is grey (H, W), RGB (H, W, 3) or RGBA (H, W, 4)
 
 # Part of the caches' keys. Raise the number when the same file would give other pixels or another scan.
 DECODER = (5, PIL.__version__)
 MAX_FILE_BYTES = 2**30
+MAX_PIXELS = 175_000_000
+HEADER_BYTES = 132  # enough to tell a DICOM file
 
 _FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "WEBP", "GIF", "PPM", "AVIF")
 _READABLE = ".jpg .jpeg .jpe .jfif .png .tif .tiff .bmp .webp .gif .pgm .ppm .avif .heic .heif .dcm .dicom"
 _UNREADABLE = ".jp2 .dng .cr2 .nef"  # listed too, so that they are reported and not passed over in silence
 IMAGE_SUFFIXES = {*_READABLE.split(), *_UNREADABLE.split()}
 
+_TOO_LARGE = f"the image has more than {MAX_PIXELS:,} pixels; scale it down"
 _TIFF_STARTS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _DEEP_COLOUR_PNG = (b"\x10\x02", b"\x10\x04", b"\x10\x06")  # the header's bit depth and colour type
 # EXIF orientation → what makes the image upright
@@ -54,12 +44,11 @@ _TURNS = {
 
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)  # MAX_PIXELS is the limit
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")  # about damaged EXIF tags
+logging.getLogger("tifffile").addHandler(logging.NullHandler())  # its remarks on odd tags name no file
 
 
-class Decoded(NamedTuple):
-    picture: Picture
-    size: tuple[int, int]  # upright, and in full also for a thumbnail
-    format: str
+class UnreadableImage(Exception):
+    """The message says what is wrong with the file and what to do, without naming it."""
 
 
 def read_bytes(path: str | os.PathLike[str]) -> bytes:
@@ -77,26 +66,34 @@ def read_bytes(path: str | os.PathLike[str]) -> bytes:
         raise UnreadableImage(f"the file cannot be read ({error.strerror}); check its disk and permissions") from None
 
 
-def decode(raw: bytes, *, thumbnail: bool = False) -> Decoded:
-    """Decode an image file. With `thumbnail`, a JPEG is read whole but at an eighth of its size, to check it."""
+def decode(raw: bytes, *, thumbnail: bool = False) -> Picture:
+    """Decode an image file. With `thumbnail`, a JPEG comes at down to an eighth of its size, which is faster."""
     if not raw:
         raise UnreadableImage("the file is empty; copy it again")
     if raw.startswith(b"version https://git-lfs"):
         raise UnreadableImage("this is a Git LFS pointer; run `git lfs pull` to get the image")
-    if is_dicom(raw):  # first, because its preamble may be a TIFF header
-        return _without_pillow(raw)
     try:
-        return _tiff(raw) if raw.startswith(_TIFF_STARTS) else _with_pillow(raw, thumbnail=thumbnail)
+        if is_dicom(raw):  # first, because its preamble may be a TIFF header
+            return from_array(_dicom_pixels(raw))
+        if raw.startswith(_TIFF_STARTS):
+            return _tiff(raw)
+        if raw.startswith(b"\x93NUMPY"):  # as the cache keeps the images of an .npz file
+            return from_array(np.load(io.BytesIO(raw), allow_pickle=False))
+        if re.match(rb"ftyp(he[iv][cxms]|m[is]f1)", raw[4:12]) and b"avi" not in raw[:64]:  # AVIF may start so too
+            return _heic(raw)
+        return _with_pillow(raw, thumbnail=thumbnail)
     except (UnreadableImage, MemoryError):
         raise
     except Image.UnidentifiedImageError:
-        return _without_pillow(raw)
+        problem = "this is not a whole JPEG, PNG, TIFF, BMP, WebP or AVIF image; convert it to PNG"
     except Image.DecompressionBombError:
-        raise UnreadableImage(TOO_LARGE) from None
+        problem = _TOO_LARGE
     except ModuleNotFoundError as error:
-        raise UnreadableImage(f"the package that reads it is missing; run `pip install {error.name}`") from None
+        problem = f"the package that reads it is missing; run `pip install {str(error.name).replace('_', '-')}`"
     except Exception as error:  # the decoders raise many types on damaged input
-        raise UnreadableImage(f"the file is truncated or damaged ({error}); copy or save it again") from None
+        reason = " ".join(str(error).split())[:200]
+        problem = f"the file is truncated, damaged or unusual ({reason}); copy it again, or convert it to PNG"
+    raise UnreadableImage(problem)
 
 
 def from_pillow(image: Image.Image) -> Picture:
@@ -123,8 +120,9 @@ def from_array(array: np.ndarray) -> Picture:
     raise UnreadableImage(f"the array has shape {array.shape} and type {array.dtype}; give uint8 (height, width, 3)")
 
 
-def _size(picture: Picture) -> tuple[int, int]:
-    return picture.size if isinstance(picture, Image.Image) else (picture.shape[1], picture.shape[0])
+def _check_pixels(count: int) -> None:
+    if count > MAX_PIXELS:
+        raise UnreadableImage(_TOO_LARGE)
 
 
 def _orientation(image: Image.Image) -> Any:
@@ -134,34 +132,52 @@ def _orientation(image: Image.Image) -> Any:
         return None
 
 
-def _with_pillow(raw: bytes, *, thumbnail: bool = False, page: int = 0) -> Decoded:
+def _with_pillow(raw: bytes, *, thumbnail: bool = False, page: int = 0) -> Picture:
     image = Image.open(io.BytesIO(raw), formats=_FORMATS)
     if page:
         image.seek(page)
-    width, height = image.size
-    check_pixels(width * height)
+    _check_pixels(image.width * image.height)
     if thumbnail:
         image.draft(None, (32, 32))
     image.load()
     if image.format == "PNG" and raw[24:26] in _DEEP_COLOUR_PNG:  # of which Pillow keeps only the high bytes
         import imagecodecs
 
-        picture = _from_bands(imagecodecs.png_decode(raw), _orientation(image))
-    else:
-        picture = from_pillow(image)
-    size = (width, height) if _size(picture) == image.size else (height, width)
-    return Decoded(picture, size, str(image.format))
+        return _from_bands(imagecodecs.png_decode(raw), _orientation(image))
+    return from_pillow(image)
 
 
-def _tiff(raw: bytes) -> Decoded:
-    """A TIFF file. Pillow misreads many of those that have more than eight bits, so tifffile reads them."""
-    from cdcls.data import tiff
+def _tiff(raw: bytes) -> Picture:
+    """The one page that is not marked as an overview or a mask. Pillow misreads many of more than eight bits."""
+    from tifffile import EXTRASAMPLE, PHOTOMETRIC, TiffFile
 
-    page = tiff.main_page(raw)
-    if not tiff.is_deep(page):
+    pages: Any = TiffFile(io.BytesIO(raw)).pages
+    full = list(islice((page for page in pages if not page.aspage().is_reduced and not page.aspage().is_mask), 2))
+    page = full[0].aspage() if full else pages.first
+    if len(full) > 1 or page.imagedepth > 1:
+        raise UnreadableImage("this TIFF has several pages; save one RGB or grey image per file")
+    if not full and page.subifds:
+        raise UnreadableImage("this is a camera's raw file, or another TIFF that opens on a preview; convert it to PNG")
+    if page.samplesperpixel > 4 or EXTRASAMPLE.UNSPECIFIED in page.extrasamples:
+        raise UnreadableImage(f"this is a multi-band TIFF ({page.samplesperpixel} bands); use an RGB copy of it")
+    _check_pixels(page.imagewidth * page.imagelength)
+    if np.max(page.bitspersample) <= 8:
         return _with_pillow(raw, page=page.index)
-    picture = _from_bands(tiff.deep_pixels(page), page.tags.valueof("Orientation"))
-    return Decoded(picture, _size(picture), "TIFF")
+
+    if not all(page.databytecounts) and not page.is_tiled:  # tifffile would fill the strips with zeros
+        raise ValueError("a part of the image is missing")
+    values = np.concatenate(page.asarray(squeeze=False, maxworkers=1)[:, 0], axis=-1)  # its planes, side by side
+    bands = {PHOTOMETRIC.MINISWHITE: 1, PHOTOMETRIC.MINISBLACK: 1, PHOTOMETRIC.RGB: 3}.get(page.photometric)
+    if not bands or values.shape[2] not in (bands, bands + 1) or values.dtype.kind not in "iuf":
+        raise UnreadableImage("this TIFF has more than 8 bits, but is neither grey nor RGB; convert it to RGB")
+    if EXTRASAMPLE.ASSOCALPHA in page.extrasamples and opacity(values[..., -1]).min() < 1:
+        raise UnreadableImage("this TIFF has more than 8 bits and premultiplied transparency; convert it to PNG")
+    if values.dtype.kind == "f":
+        values = values.astype(np.float32)
+    if page.tags.valueof("PhotometricInterpretation") == PHOTOMETRIC.MINISWHITE:  # also the default of a missing tag
+        black = {"u": 2**page.bitspersample - 1, "i": -1, "f": 1}[values.dtype.kind]
+        values[..., 0] = black - values[..., 0]
+    return _from_bands(values, page.tags.valueof("Orientation"))
 
 
 def _from_bands(values: np.ndarray, orientation: Any) -> Picture:
@@ -177,47 +193,12 @@ def _from_bands(values: np.ndarray, orientation: Any) -> Picture:
     return values if values.shape[2] == 4 else from_array(values)
 
 
-def _without_pillow(raw: bytes) -> Decoded:
-    if is_dicom(raw):
-        name, read = "DICOM", _dicom
-    elif raw.startswith(b"\x93NUMPY"):  # as the cache keeps the images of an .npz file
-        name, read = "NumPy", _numpy
-    elif re.match(rb"ftyp(he[iv][cxms]|m[is]f1)", raw[4:12]):
-        name, read = "HEIC", _heic
-    else:
-        raise UnreadableImage("this is not a whole JPEG, PNG, TIFF, BMP, WebP or AVIF image; convert it to PNG")
-    try:
-        picture = read(raw)
-        return Decoded(picture, _size(picture), name)
-    except ModuleNotFoundError as error:
-        remedy = f"convert it to PNG, or run `pip install {str(error.name).replace('_', '-')}`"
-        raise UnreadableImage(f"{name} is not read without the `formats` extra; {remedy}") from None
-    except (UnreadableImage, MemoryError):
-        raise
-    except Exception as error:  # as with Pillow
-        reason = " ".join(str(error).split())[:200]
-        raise UnreadableImage(f"this {name} file is not read ({reason}); convert it to PNG") from None
-
-
-def _dicom(raw: bytes) -> Picture:
-    return from_array(dicom_pixels(raw))
-
-
-def _numpy(raw: bytes) -> Picture:
-    return from_array(np.load(io.BytesIO(raw), allow_pickle=False))
-
-
 def _heic(raw: bytes) -> Picture:
     import pillow_heif
 
     file = pillow_heif.open_heif(io.BytesIO(raw))
-    check_pixels(file.size[0] * file.size[1])
+    _check_pixels(file.size[0] * file.size[1])
     return from_pillow(file.to_pillow())
-
-
-# Single-frame DICOM files. They need pydicom, of the `formats` extra.
-
-HEADER_BYTES = 132
 
 
 def is_dicom(start: bytes) -> bool:
@@ -234,7 +215,7 @@ def patient_of(raw: bytes) -> str | None:
     return str(pydicom.dcmread(io.BytesIO(raw), specific_tags=["PatientID"]).get("PatientID") or "").strip() or None
 
 
-def dicom_pixels(raw: bytes) -> np.ndarray:
+def _dicom_pixels(raw: bytes) -> np.ndarray:
     """The pixels in the modality's own units, such as Hounsfield's, with dense tissue bright. No window is applied."""
     import pydicom.pixels
 
@@ -243,7 +224,7 @@ def dicom_pixels(raw: bytes) -> np.ndarray:
         raise UnreadableImage("this DICOM file holds no image, or is cut short; leave it out, or copy it again")
     if (frames := int(file.get("NumberOfFrames") or 1)) > 1:
         raise UnreadableImage(f"this DICOM file has {frames} frames; convert each to a PNG")
-    check_pixels(file.Rows * file.Columns)
+    _check_pixels(file.Rows * file.Columns)
     _decompress_jpeg(file)
     values = file.pixel_array
     if file.PhotometricInterpretation == "PALETTE COLOR":

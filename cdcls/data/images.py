@@ -101,7 +101,7 @@ def _picture(source: ImageLike, *, thumbnail: bool = False) -> Picture:
             return from_pillow(source)
         if not isinstance(source, str | os.PathLike | bytes):
             raise UnreadableImage(f"got a {type(source).__name__}; give a path, bytes, a PIL image or a NumPy array")
-        return decode(source if isinstance(source, bytes) else read_bytes(source), thumbnail=thumbnail).picture
+        return decode(source if isinstance(source, bytes) else read_bytes(source), thumbnail=thumbnail)
     except UnreadableImage as problem:
         name = source if isinstance(source, str | os.PathLike) else "An image"
         raise InputError(f"{name}: {problem}") from None

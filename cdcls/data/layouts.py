@@ -7,28 +7,18 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from cdcls.data.builtin import builtin_folder
-from cdcls.data.labels.cells import suffix_of
-from cdcls.data.labels.discovery import LabelFiles, find_label_files, read_files, read_label_files
-from cdcls.data.named_splits import (
-    DATASET_WORDS,
-    EXAMPLE_WORDS,
-    MASK_WORDS,
-    PHOTO_WORDS,
-    choose_split,
-    is_of_masks,
-    only,
-    split_folders,
-    split_in,
-    words,
-)
+from cdcls.data.cells import suffix_of
+from cdcls.data.label_files import find_label_files, read_files, read_label_files
+from cdcls.data.public_sets import builtin_folder
 from cdcls.data.spec import BUILTIN_PREFIX, DataSpec, Entry, Listing
-from cdcls.data.tree import Tree, stem_of
+from cdcls.data.tree import PHOTO_WORDS, Tree, choose_split, is_of_masks, only, photo_name, split_folders, split_in
 from cdcls.errors import InputError, counted, first_few
 from cdcls.storage import digest
 
 _AS_CLASSES = "To take the subfolders for the classes, use --layout folders (in a study, `layout: folders`)."
 _BY_PATTERN = "--label-pattern (in a study, `label_pattern:`), such as '^([a-z]+)' for cat.1.jpg"
+_CHANGE_THE_PATTERN = "Change it: a pattern sees the file's name or, if it has a slash, the file's path."
+_EXAMPLES = re.compile("(example|sample|preview|thumbnail|thumb|demo|doc|figure|screenshot)s?", re.IGNORECASE)
 
 
 def list_images(spec: DataSpec, *, as_source: bool) -> Listing:
@@ -39,10 +29,10 @@ def list_images(spec: DataSpec, *, as_source: bool) -> Listing:
         path = Path(os.path.abspath(os.path.expanduser(spec.path)))
     root = path.parent if path.is_file() else path
     tree = Tree(root, spec.include, spec.exclude)
-    if path.is_dir():
-        listing = (
-            read_paths(path, spec, tree) if spec.layout == "folders" else _read_folder(path, spec, tree, as_source)
-        )
+    if path.is_dir() and spec.layout == "folders":
+        listing = _read_paths(path, spec, tree)
+    elif path.is_dir():
+        listing = _read_folder(path, spec, tree, as_source)
     elif not path.is_file():
         raise InputError(f"{spec.path} does not exist. Give a folder of images or a label file.")
     elif spec.labels_in_paths:
@@ -62,7 +52,12 @@ def list_images(spec: DataSpec, *, as_source: bool) -> Listing:
     return listing
 
 
+def walk_images(folder: str | Path) -> Iterator[str]:
+    return Tree(folder).images(folder)
+
+
 def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> Listing:
+    """A label file goes first, then the subfolders, and last a table in which nothing is called a label."""
     with_images = [inner for inner in tree.folders(folder) if tree.has_images(inner)]
     places = [] if spec.labels_in_paths else [folder, *sorted(set(tree.folders(folder)) - set(with_images))]
     like_classes = sum(map(tree.has_own_images, with_images)) > 1 and not split_folders(with_images, tree)
@@ -86,7 +81,7 @@ def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> L
             return read_label_files(folder, found.guessed, spec, tree, as_source)
         raise InputError("\n".join([*found.complaints[:3], str(error)])) from None
     if not spec.labels_in_paths and listing.labels_from == "class folders":
-        _refuse_contradiction(listing, _rival_tables(found, with_images, spec, tree), spec, tree)
+        _refuse_contradiction(listing, found.guessed, with_images, spec, tree)
         listing.notes += [
             f"The classes are the folders' names, since no table was understood. {complaint}"
             for complaint in found.complaints[:1]
@@ -115,60 +110,11 @@ def _read_subfolders(folder: Path, with_images: list[Path], spec: DataSpec, tree
     wraps = len(below) == 1 and not folder.resolve().is_relative_to(below[0].resolve())  # as EuroSAT/2750
     if wraps and not (spec.label_pattern and tree.has_own_images(folder)):
         return _read_folder(below[0], spec, tree, as_source)
-    if not spec.labels_in_paths and (wrapper := _wrapper_among(with_images, tree)):
-        return _read_wrapper_or_classes(folder, wrapper, with_images, spec, tree, as_source)
     _check_classes(folder, with_images, spec, tree)
-    listing = read_paths(folder, spec, tree)
-    examples = [path.name for path in with_images if path.name.lower() in EXAMPLE_WORDS]
+    listing = _read_paths(folder, spec, tree)
+    examples = [path.name for path in with_images if _EXAMPLES.fullmatch(path.name)]
     if examples and not spec.labels_in_paths:
-        listing.notes.append(
-            f"The folder {examples[0]} counts as a class. If it is not one, use --exclude {examples[0]} "
-            "(in a study, `exclude:`)."
-        )
-    return listing
-
-
-def _wrapper_among(folders: list[Path], tree: Tree) -> Path | None:
-    """The only one of the folders that looks like a dataset itself, while others hold images as classes do."""
-    wrappers = [folder for folder in folders if _holds_classes(folder, tree)]
-    beside = [folder for folder in folders if folder not in wrappers]
-    return wrappers[0] if len(wrappers) == 1 and any(map(tree.has_own_images, beside)) else None
-
-
-def _holds_classes(folder: Path, tree: Tree) -> bool:
-    """Whether a folder's images, but for a stray one, lie in several folders below it."""
-    if len(tree.contents(folder).images) > 1:
-        return False
-    places = {os.path.dirname(path) for path in tree.images(folder)} - {str(folder)}
-    return sum(not is_of_masks(os.path.relpath(place, folder)) for place in places) > 1
-
-
-def _read_wrapper_or_classes(
-    folder: Path, wrapper: Path, with_images: list[Path], spec: DataSpec, tree: Tree, as_source: bool
-) -> Listing:
-    """Read `Images/{a,b}` beside `Previews` as the classes a and b, but `bad/{a,b}` beside `good` as bad and good.
-
-    Only the names tell the two apart. If just one side's name suggests a wrapper, the user is asked.
-    """
-    beside = [path.name for path in with_images if path != wrapper]
-    signs = [
-        not DATASET_WORDS.isdisjoint(words(wrapper.name)),
-        all(not EXAMPLE_WORDS.isdisjoint(words(name)) for name in beside),
-    ]
-    as_classes = (
-        f"If {first_few([wrapper.name, *beside])} are the classes, use --class-depth 1 (in a study, `class_depth: 1`)."
-    )
-    as_dataset = f"If {wrapper.name} is the dataset, give its path, {wrapper}."
-    if all(signs):
-        listing = _read_folder(wrapper, spec, tree, as_source)
-        listing.notes.append(f"Reading {wrapper.name}, and not the examples in {first_few(beside)}. {as_classes}")
-        return listing
-    inner = f"{wrapper.name} holds further folders ({first_few(path.name for path in tree.folders(wrapper))})"
-    if any(signs):
-        raise InputError(f"{folder}: {inner}, and lies beside {first_few(beside)}. {as_dataset} {as_classes}")
-    _check_classes(folder, with_images, spec, tree)
-    listing = read_paths(folder, spec, tree)
-    listing.notes.append(f"{inner}, which together count as one class. {as_dataset}")
+        listing.notes.append(f"The folder {examples[0]} counts as a class. If it is none, use --exclude {examples[0]}.")
     return listing
 
 
@@ -188,26 +134,34 @@ def _check_classes(folder: Path, classes: list[Path], spec: DataSpec, tree: Tree
         )
     if spec.split:
         raise InputError(f"{folder} has no {spec.split!r} split, only the folders {names}. Leave the split out.")
-    branching = any(sum(not is_of_masks(inner.name) for inner in tree.folders(path)) > 1 for path in classes)
-    if branching and not any(map(tree.has_own_images, classes)) and not spec.labels_in_paths:
+    nested = [path.name for path in classes if _could_be_a_dataset(path, tree)]
+    only_masks = len(nested) == 1 and is_of_masks(nested[0])  # as ground_truth/cat beside cat
+    if nested and not only_masks and not spec.labels_in_paths:
         raise InputError(
-            f"{folder}: {names} hold only further folders, so they may be datasets or classes. If they are datasets, "
-            "give the path of one. If they are the classes, use --class-depth 1. If the folders in them are, use "
-            "--class-depth 2 (in a study, `class_depth:`)."
+            f"{folder}: the images of {first_few(nested)} lie in further folders, so {names} may be datasets or "
+            "classes. If one is the dataset, give its path. If they are the classes, use --class-depth 1. If the "
+            "folders in them are, use --class-depth 2 (in a study, `class_depth:`)."
         )
 
 
-def _rival_tables(found: LabelFiles, folders: list[Path], spec: DataSpec, tree: Tree) -> list[Path]:
-    """Tables that might label the images otherwise than their folders: beside those, or inside the first few."""
-    inside = [file for folder in folders[:10] for file in tree.other_files(folder)]
-    return found.guessed + [file for file in inside if suffix_of(file) in (".csv", ".tsv", ".xlsx", ".jsonl")][:10]
+def _could_be_a_dataset(folder: Path, tree: Tree) -> bool:
+    """Whether a folder has at most a stray image itself, and branches into several folders that are not of masks."""
+    if len(tree.contents(folder).images) > 1:
+        return False
+    levels = (map(os.path.basename, contents.folders) for contents in tree.walk(folder))
+    return any(sum(not is_of_masks(name) for name in names) > 1 for names in levels)
 
 
-def _refuse_contradiction(listing: Listing, tables: list[Path], spec: DataSpec, tree: Tree) -> None:
+def _refuse_contradiction(
+    listing: Listing, beside: list[Path], classes: list[Path], spec: DataSpec, tree: Tree
+) -> None:
+    """Refuse class folders whose images get several labels from a table beside them, or inside the first few."""
+    inside = [file for folder in classes[:10] for file in tree.other_files(folder)]
+    tables = beside + [file for file in inside if suffix_of(file) in (".csv", ".tsv", ".xlsx", ".jsonl")][:10]
     folder_of = {entry.path: entry.label for entry in listing.entries}
     for table in tables:
         labels = defaultdict(set)
-        with suppress(InputError):  # then it is no rival
+        with suppress(InputError):  # then it holds no labels
             for entry in read_files([table], spec.model_copy(update={"split": None}), tree).entries:
                 if entry.path in folder_of:
                     labels[folder_of[entry.path]].add(entry.label)
@@ -220,13 +174,10 @@ def _refuse_contradiction(listing: Listing, tables: list[Path], spec: DataSpec, 
 
 
 def _group_by_pattern(listing: Listing, pattern: str, tree: Tree) -> None:
-    groups = [captured(pattern, entry.order or entry.path, tree) for entry in listing.entries]
+    groups = [_captured(pattern, entry.order or entry.path, tree) for entry in listing.entries]
     if not any(groups):
         names = first_few((tree.relative(entry.path) for entry in listing.entries), 3)
-        raise InputError(
-            f"The group pattern {pattern} matches none of {names}. Change it: a pattern without a slash is "
-            "matched against the file's name, and one with a slash against its path."
-        )
+        raise InputError(f"The group pattern {pattern} matches none of {names}. {_CHANGE_THE_PATTERN}")
     if alone := groups.count(None):
         listing.notes.append(
             f"The group pattern does not match {alone:,} of the images, which have no group. "
@@ -239,8 +190,7 @@ def _sample(entries: list[Entry], most: int, tree: Tree) -> list[Entry]:
     """Up to `most` images a class, in the order of their names' hashes. A mask follows its photo, which betrays it."""
 
     def rank(entry: Entry) -> tuple[str, bool, str]:
-        name = [word for word in words(stem_of(entry.order or entry.path)) if word not in MASK_WORDS | PHOTO_WORDS]
-        return digest(name), is_of_masks(tree.relative(entry.path)), entry.path
+        return digest(photo_name(entry.order or entry.path)), is_of_masks(tree.relative(entry.path)), entry.path
 
     by_class = defaultdict(list)
     for entry in sorted(entries, key=rank):
@@ -248,20 +198,13 @@ def _sample(entries: list[Entry], most: int, tree: Tree) -> list[Entry]:
     return [entry for members in by_class.values() for entry in members[:most]]
 
 
-# Labels from where the images lie: class folders, or a pattern over their paths.
-
-
-def walk_images(folder: str | Path) -> Iterator[str]:
-    return Tree(folder).images(folder)
-
-
-def read_paths(root: Path, spec: DataSpec, tree: Tree) -> Listing:
+def _read_paths(root: Path, spec: DataSpec, tree: Tree) -> Listing:
     if spec.label_pattern:
         return _read_by_pattern(root, spec.label_pattern, tree)
     return _read_class_folders(root, spec.class_depth or 1, tree)
 
 
-def captured(pattern: str, path: str, tree: Tree) -> str | None:
+def _captured(pattern: str, path: str, tree: Tree) -> str | None:
     """The pattern's first group, in the file's name or, if the pattern has a slash, in its path."""
     found = re.search(pattern, tree.relative(path) if "/" in pattern else os.path.basename(path))
     return found[1] or None if found else None
@@ -270,16 +213,13 @@ def captured(pattern: str, path: str, tree: Tree) -> str | None:
 def _read_by_pattern(root: Path, pattern: str, tree: Tree) -> Listing:
     listing, paths = Listing(f"labels in the paths below {root}", []), list(tree.images(root))
     for path in paths:
-        if label := captured(pattern, path, tree):
+        if label := _captured(pattern, path, tree):
             listing.entries.append(Entry(path, label))
         else:
             listing.problems.append(f"{path}: the label pattern does not match it; rename it, or change the pattern")
     if not listing.entries:
-        raise InputError(
-            f"The label pattern {pattern} matches none of the {counted(len(paths), 'image')} in {root}: "
-            f"{first_few(map(tree.relative, paths), 3)}. Change it: a pattern without a slash is matched against "
-            "the file's name, and one with a slash against its path."
-        )
+        names = first_few(map(tree.relative, paths), 3)
+        raise InputError(f"The label pattern {pattern} matches none of {names} in {root}. {_CHANGE_THE_PATTERN}")
     return listing
 
 

@@ -15,9 +15,9 @@ import numpy as np
 from PIL import Image
 
 from cdcls.data.cache import cached
-from cdcls.data.labels.cells import find_columns, key_of
-from cdcls.data.named_splits import choose_rows, choose_split, split_in, words
 from cdcls.data.spec import DataSpec, Entry, Listing
+from cdcls.data.tables import find_columns, key_of
+from cdcls.data.tree import choose_rows, choose_split, split_in, words
 from cdcls.errors import InputError, first_few
 from cdcls.storage import digest
 
@@ -40,10 +40,7 @@ def read_pickle(file: Path, spec: DataSpec) -> Listing:
 
 
 def read_npz(file: Path, spec: DataSpec) -> Listing:
-    """List an .npz file's images.
-
-    The images are the array of three or four dimensions, and the labels the one of the same split and length.
-    """
+    """The images are the array of three or four dimensions, and the labels the one of the same split and length."""
     try:
         shapes = _shapes(file)
         described = first_few((f"{name} {shape}" for name, shape in shapes.items()), 8)

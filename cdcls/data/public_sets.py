@@ -1,7 +1,8 @@
-"""The public datasets that cdcls knows: their sizes, where to get them, and whether a copy is whole."""
+"""The datasets that cdcls knows: the benchmark's five, those that it downloads, and those that it makes itself."""
 
 import os
 import re
+import string
 import sys
 import tempfile
 from collections.abc import Collection
@@ -9,11 +10,14 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from typing import NamedTuple
 
-from cdcls.data.labels.tables import CHEST_FINDINGS
+import numpy as np
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
+
+from cdcls.data.cache import cached
 from cdcls.errors import InputError, suggest
 from cdcls.storage import atomic_write, require_empty_folder
 
-# The benchmark's five datasets: their published sizes, where their makers publish them, and the form that is read.
+CHEST_FINDINGS = ("Atelectasis", "Cardiomegaly", "Effusion", "Infiltration", "Mass", "Nodule", "Pneumothorax")
 
 
 class BenchmarkSet(NamedTuple):
@@ -57,8 +61,6 @@ def benchmark_set(path: str) -> BenchmarkSet | None:
     return by_name.get(Path(path).name.lower())
 
 
-# Comparing a dataset with the published counts of the benchmark's five.
-
 _ISIC = {"mel": 1113, "nv": 6705, "bcc": 514, "akiec": 327, "bkl": 1099, "df": 115, "vasc": 142}
 _CHEST = dict(zip(map(str.lower, CHEST_FINDINGS), (4215, 1093, 3955, 9547, 2139, 2705, 2194), strict=True))
 _EUROSAT = {
@@ -68,13 +70,8 @@ _EUROSAT = {
 }
 
 
-class BenchmarkMatch(NamedTuple):
-    sentence: str
-    per_class: dict[str, int]  # the published counts, where they are known
-
-
-def compare_with_published(class_counts: dict[str, int]) -> BenchmarkMatch | None:
-    """How the counts compare, if the class names are those of a benchmark dataset."""
+def compare_with_published(class_counts: dict[str, int]) -> tuple[str | None, dict[str, int]]:
+    """If the class names are a benchmark dataset's: a sentence on how the counts compare, and the published ones."""
     counts = {name.lower(): count for name, count in class_counts.items()}
     classes, images = len(counts), sum(counts.values())
     remark, per_class = "", {}
@@ -98,16 +95,14 @@ def compare_with_published(class_counts: dict[str, int]) -> BenchmarkMatch | Non
         equal = classes in (64, 16, 20) and set(counts.values()) == {600}
         remark = " A split with all 100 classes is not the benchmark's." if classes == 100 else ""
     else:
-        return None
+        return None, {}
     differs = (
         f"Differs from the benchmark's {name}, which has {published}. This dataset has {images:,} images in {classes} "
         f"classes, so do not compare its scores with published ones.{remark}"
     )
     spelled = {name.lower(): name for name in (*CHEST_FINDINGS, *class_counts)}
-    return BenchmarkMatch(
-        f"Matches the benchmark's {name}: {published}." if equal else differs,
-        {spelled.get(name, name): count for name, count in per_class.items()},
-    )
+    sentence = f"Matches the benchmark's {name}: {published}." if equal else differs
+    return sentence, {spelled.get(name, name): count for name, count in per_class.items()}
 
 
 def seen_in_pretraining(classes: Collection[str]) -> list[str]:
@@ -123,17 +118,11 @@ def _are_imagenets(classes: Collection[str]) -> bool:
     return all(re.match(r"n\d{8}(?!\d)", name) for name in classes)
 
 
-# Downloading public datasets through torchvision, which knows their addresses and checksums.
-
-# name → torchvision's class, where it leaves the class folders, and our folder's name
+# Name → the class of torchvision that downloads it, where it leaves the class folders, and our folder's name
 DATASETS = {
     "eurosat": ("EuroSAT", "eurosat/2750", "EuroSAT"),
     "caltech101": ("Caltech101", "caltech101/101_ObjectCategories", "Caltech101"),
 }
-
-
-class DownloadFailed(OSError):
-    pass
 
 
 def fetch(name: str, root: Path | None = None) -> Path:
@@ -154,7 +143,7 @@ def fetch(name: str, root: Path | None = None) -> Path:
             with redirect_stdout(sys.stderr):
                 getattr(torchvision.datasets, downloader)(scratch, download=True)
         except Exception as error:  # urllib, gdown and the archive readers have no common base
-            raise DownloadFailed(
+            raise OSError(
                 f"{name} could not be downloaded ({error}). Try again, or put its class folders in {folder}."
             ) from None
         clutter = Path(scratch, inner, "BACKGROUND_Google")  # Caltech-101's negatives are not a class
@@ -162,3 +151,55 @@ def fetch(name: str, root: Path | None = None) -> Path:
             clutter.rename(Path(scratch, clutter.name))
         Path(scratch, inner).rename(draft)
     return folder
+
+
+_FONTS = [
+    *("DejaVuSans", "DejaVuSans-Bold", "DejaVuSans-Oblique", "DejaVuSansMono", "DejaVuSerif"),
+    *("DejaVuSerif-Bold", "DejaVuSerif-Italic", "STIXGeneral", "STIXGeneralBol", "STIXGeneralItalic"),
+]
+
+
+def builtin_folder(name: str) -> Path:
+    """A small dataset for the demo, made from installed packages."""
+    writers = {"letters": _write_letters, "coarse-letters": _write_coarse_letters, "digits": _write_digits}
+    if name not in writers:
+        raise InputError(f"There is no built-in dataset {name!r}. {suggest(name, writers)}")
+    return cached(f"builtin/{name}-1", writers[name])
+
+
+def _write_letters(folder: Path) -> None:
+    """The 26 capitals in ten of matplotlib's fonts."""
+    import matplotlib
+
+    fonts = Path(matplotlib.get_data_path()) / "fonts" / "ttf"
+    for letter in string.ascii_uppercase:
+        (folder / letter).mkdir(parents=True)
+        for font in _FONTS:
+            image = Image.new("L", (64, 64))
+            face = ImageFont.truetype(fonts / f"{font}.ttf", 56)
+            ImageDraw.Draw(image).text((32, 32), letter, fill=255, font=face, anchor="mm")
+            image.save(folder / letter / f"{font}.png")
+
+
+def _write_coarse_letters(folder: Path) -> None:
+    """The same letters, each tilted a little and reduced to 8 × 8 pixels, as the digits are."""
+    generator = np.random.default_rng(0)
+    _write_letters(folder)
+    for path in sorted(folder.glob("*/*.png")):
+        with Image.open(path) as image:
+            tilted = image.filter(ImageFilter.MaxFilter(3)).rotate(generator.uniform(-15, 15))
+        coarse = Image.new("L", (8, 8))
+        coarse.paste(tilted.crop(tilted.getbbox()).resize((6, 8), Image.Resampling.BOX), (1, 0))
+        coarse.save(path)
+
+
+def _write_digits(folder: Path) -> None:
+    """Fifty of each of scikit-learn's 8 × 8 handwritten digits (Alpaydin and Kaynak, UCI)."""
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    for digit in range(10):
+        (folder / str(digit)).mkdir(parents=True)
+        for number, pixels in enumerate(digits.images[digits.target == digit][:50]):
+            image = Image.fromarray(np.rint(pixels * 255 / 16).astype(np.uint8))
+            image.save(folder / str(digit) / f"{number:02}.png")

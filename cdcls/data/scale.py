@@ -14,7 +14,6 @@ Window: TypeAlias = tuple[float, float]  # the values that a DICOM file asks a v
 # The values that become black and white, and perhaps a window between them, which gets most of the greys.
 Span: TypeAlias = tuple[float, float] | tuple[float, float, float, float]
 
-SIXTEEN_BIT_RULE = "scaled from the fewest of 8, 10, 12 or 16 bits that hold the image's brightest pixel"
 _WINDOW_GREYS = (32, 223)  # so what lies outside a window is still seen
 
 
@@ -91,14 +90,13 @@ class Scale(Settings):
         for kind, (low, high, *window) in self.spans.items():
             stretched = " with {:g} to {:g} as the greys {} to {}".format(*window, *_WINDOW_GREYS) if window else ""
             spans.append(f"{kind}s are read from {low:g} (black) to {high:g} (white){stretched}")
-        return ", and ".join(spans) or f"each is {SIXTEEN_BIT_RULE}"
+        return (
+            ", and ".join(spans)
+            or "each is scaled from the fewest of 8, 10, 12 or 16 bits that hold its brightest pixel"
+        )
 
 
 IMAGE_BY_IMAGE = Scale(fixed=True)  # each image is scaled by its own range
-
-
-def is_unsigned_16(values: np.ndarray) -> bool:
-    return _kind(values) == "integer" and values.min() >= 0 and values.max() < 2**16
 
 
 def has_alpha(values: np.ndarray) -> bool:
@@ -147,7 +145,7 @@ def _span(low: float, high: float) -> tuple[float, float]:
 
 
 def _own_span(values: np.ndarray) -> Span:
-    if is_unsigned_16(values):
+    if _kind(values) == "integer" and values.min() >= 0 and values.max() < 2**16:
         return 0, next(2**bits - 1 for bits in (8, 10, 12, 16) if int(values.max()) < 2**bits)
     levels = Levels.of(values)
     return _span(levels.low, levels.high)

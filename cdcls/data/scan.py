@@ -17,6 +17,9 @@ from cdcls.storage import digest, write_text
 
 log = logging.getLogger(__name__)
 
+_JPEG_START = b"\xff\xd8\xff"
+_SKETCH_SIDE = 32
+
 
 class Scan(NamedTuple):
     stamp: str
@@ -60,26 +63,26 @@ def _scan(path: str) -> Scan:
     stamp = _stamp(path)
     try:
         raw = read_bytes(path)
-        picture, size, image_format = decode(raw)
+        picture = decode(raw)
     except UnreadableImage as problem:
         return Scan(stamp, problem=str(problem))
-    levels = Levels.of(picture) if isinstance(picture, np.ndarray) else None
-    small = _as_drafted(picture) if isinstance(picture, Image.Image) else picture
-    flat = _is_flat(small if image_format in ("JPEG", "MPO") else picture)
-    patient, identity = patient_of(raw), _identity(picture, size)
-    return Scan(stamp, _hashed(raw), *size, levels, flat, patient, identity, sketch(small))
+    small: Picture
+    if isinstance(picture, np.ndarray):
+        size, levels, small = (picture.shape[1], picture.shape[0]), Levels.of(picture), picture
+        pixels = picture.astype("<f4").tobytes()
+    else:
+        size, levels, small = picture.size, None, _reduced(picture)
+        pixels = picture.tobytes()
+    flat = _is_flat(small if raw.startswith(_JPEG_START) else picture)
+    identity = _hashed(b"%d %d " % size + pixels)
+    return Scan(stamp, _hashed(raw), *size, levels, flat, patient_of(raw), identity, _sketch(small))
 
 
 def _hashed(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()[:16]
 
 
-def _identity(picture: Picture, size: tuple[int, int]) -> str:
-    pixels = picture.astype("<f4") if isinstance(picture, np.ndarray) else picture
-    return _hashed(b"%d %d " % size + pixels.tobytes())
-
-
-def _as_drafted(image: Image.Image) -> Image.Image:
+def _reduced(image: Image.Image) -> Image.Image:
     """The image at down to an eighth of its size, where a JPEG's noise has averaged out."""
     return image.reduce(max(factor for factor in (1, 2, 4, 8) if factor == 1 or 32 * factor <= min(image.size)))
 
@@ -93,12 +96,6 @@ def _is_flat(picture: Picture) -> bool:
     return sum(sorted(counts)[-6:]) >= 0.8 * sum(counts)
 
 
-# A sketch is 256 bits that say where an image is brighter than its surroundings: a perceptual hash.
-# It hardly changes when the image is resized, saved again, or lit otherwise.
-
-_SIDE = 32
-
-
 def grey(picture: Picture) -> Image.Image:
     """The picture in one band of floats from 0 to 255. One of more than eight bits is stretched to that range."""
     if isinstance(picture, Image.Image):
@@ -107,20 +104,16 @@ def grey(picture: Picture) -> Image.Image:
     return Image.fromarray(np.float32(255) * (values - values.min()) / (np.ptp(values) or 1))
 
 
-def sketch(picture: Picture) -> str:
-    pixels = np.asarray(grey(picture).resize((_SIDE, _SIDE), Image.Resampling.BILINEAR))
+def _sketch(picture: Picture) -> str:
+    """256 bits that say where an image is brighter than around. Resizing, saving and light hardly change them."""
+    pixels = np.asarray(grey(picture).resize((_SKETCH_SIDE, _SKETCH_SIDE), Image.Resampling.BILINEAR))
     details = _NARROW @ pixels @ _NARROW.T - _WIDE @ pixels @ _WIDE.T
     # Not zero, or the bits of an even background would follow a JPEG's noise.
     return np.packbits(details > 0.1 * np.abs(details).mean() + 0.01).tobytes().hex()
 
 
-def sketch_bits(sketches: Sequence[str]) -> np.ndarray:
-    """(N, 32) uint8."""
-    return np.frombuffer(bytes.fromhex("".join(sketches)), np.uint8).reshape(-1, 32)
-
-
 def _blur_and_halve(sigma: float) -> np.ndarray:
-    distances = np.arange(0.5, _SIDE, 2)[:, None] - np.arange(_SIDE)
+    distances = np.arange(0.5, _SKETCH_SIDE, 2)[:, None] - np.arange(_SKETCH_SIDE)
     weights = np.exp(-0.5 * np.square(distances / sigma))
     return (weights / weights.sum(1, keepdims=True)).astype(np.float32)
 

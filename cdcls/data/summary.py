@@ -15,11 +15,13 @@ from cdcls.data.public_sets import compare_with_published
 from cdcls.errors import InputError, counted, first_few
 from cdcls.settings import BackboneSettings, EvaluationSettings
 
+_TILE, _COLUMNS, _CAPTION, _MAX_CLASSES = 96, 10, 22, 200
+
 
 def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any]:
     counts, problems, notes = dataset.class_counts(), list(dataset.problems), list(dataset.notes)
     notes += dataset.enlargement(BackboneSettings().image_size)
-    published = compare_with_published(counts)
+    benchmark, published = compare_with_published(counts)
     copies: dict[str, list[int]] = defaultdict(list)
     for row, digest in enumerate(dataset.identities):
         copies[digest].append(row)
@@ -63,8 +65,8 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
         "duplicates": [[dataset.paths[row] for row in rows] for rows in duplicates],
         "near_copies": sum(map(len, near.sets())),
         "near_copy_sets": near.paths(),
-        "benchmark": published and published.sentence,
-        "published": published.per_class if published else {},
+        "benchmark": benchmark,
+        "published": published,
         "scale": dict(dataset.spans),
         "episodes": episodes,
         "unusable": len(dataset.problems),
@@ -73,12 +75,8 @@ def summarize(dataset: Dataset, evaluation: EvaluationSettings) -> dict[str, Any
     }
 
 
-# A picture of what the model will see: a row per class.
-
-_TILE, _COLUMNS, _CAPTION, _MAX_CLASSES = 96, 10, 22, 200
-
-
 def write_contact_sheet(dataset: Dataset, path: Path) -> None:
+    """A picture of what the model will see: a row per class."""
     import matplotlib
 
     if path.suffix.lower() not in (".png", ".jpg", ".jpeg"):

@@ -3,152 +3,59 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
 from itertools import product
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 from cdcls.data.layouts import list_images
-from cdcls.data.named_splits import MASK_WORDS, PHOTO_WORDS, words
 from cdcls.data.scale import Levels, Scale, plain_kind
 from cdcls.data.scan import Scan, scan_files
 from cdcls.data.spec import DataSpec, Entry, Listing
-from cdcls.data.tree import stem_of
+from cdcls.data.tree import MASK_WORDS, photo_name, stem_of, words
 from cdcls.errors import counted
-
-# Finding images that were made from other images of the dataset: masks, and augmented copies.
 
 ScannedImage: TypeAlias = tuple[Entry, Scan]
 
-_ROLES = MASK_WORDS | PHOTO_WORDS
 _CHANGE = (
     r"(?:aug(?:ment(?:ed|ation)?)?|[hv]?flip(?:ped|lr|tb|ud|[hv])?|mirror(?:ed)?|rot(?:ated?|ation)?|\d+deg|copy"
     r"|blur(?:red)?|nois[ey]|bright(?:ness)?|contrast|crop(?:ped)?|zoom(?:ed)?|shear(?:ed)?|shift(?:ed)?)(?![a-z])"
 )
 _MARK_OF_A_COPY = re.compile(rf"\.rf\.[0-9a-f]+$|[\W_]{_CHANGE}.*|^{_CHANGE}(?:[\W_]?\d+(?=[\W_].))?[\W_]+")
+_CALLED_AUGMENTED = re.compile(r"(?<![a-z])aug(mented)?(?![a-z])[^/]*$", re.IGNORECASE)
 
 
-def vocabulary(paths: Iterable[str]) -> set[str]:
-    """All the words in some paths. Most datasets have none that suggests a mask or a copy, and need no closer look."""
-    folders, names = set(), []
-    for path in paths:
-        folder, _, name = path.rpartition(os.sep)
-        folders.add(folder)
-        names.append(name)
-    return set(re.findall("[a-z]+", " ".join([*folders, *names]).casefold()))
-
-
-def may_have_copies(vocabulary: set[str]) -> bool:
-    return bool(vocabulary & {"rf", "deg"}) or any(map(re.compile(_CHANGE).match, vocabulary))
-
-
-def find_masks(rows: list[ScannedImage], vocabulary: set[str]) -> set[str]:
-    """The paths of the masks. Two signs make one: being called so, repeating a photo's name, being flat.
-
-    A word that could be the class, as with faces in masks, does not count alone. Masks that are not called so must be
-    the rule in the dataset.
-    """
-    partly_flat = len(rows) / 4 <= sum(scan.flat for _, scan in rows) < len(rows)
-    if not partly_flat and MASK_WORDS.isdisjoint(vocabulary):
-        return set()
-    shared = os.path.commonpath([entry.path for entry, _ in rows])
-    marks = [MASK_WORDS.intersection(words(entry.path[len(shared) :])) for entry, _ in rows]
-    if not any(marks) and not partly_flat:
-        return set()
-    names = [tuple(word for word in words(stem_of(entry.path)) if word not in _ROLES) for entry, _ in rows]
-    photos: dict[tuple[str | None, tuple[str, ...]], int] = {}  # the likeliest of a name: in a class, and in any
-    for row in sorted(range(len(rows)), key=lambda row: (len(marks[row]), rows[row][1].flat)):
-        photos.setdefault((rows[row][0].label, names[row]), row)
-        photos.setdefault((None, names[row]), row)
-    photographed = {entry.label for (entry, scan), own in zip(rows, marks, strict=True) if not own and not scan.flat}
-
-    called, shaped = set(), set()
-    for (entry, scan), name, own_marks in zip(rows, names, marks, strict=True):
-        if own_marks and scan.flat and entry.label in photographed:
-            called.add(entry.path)
-        beginnings = [name, *filter(None, [name[:-1], name[:-2]])] if own_marks or scan.flat else []
-        for other in (photos[key] for key in product([entry.label, None], beginnings) if key in photos):
-            (photo, seen), mark = rows[other], own_marks - marks[other]
-            flatter, classmate = scan.flat and not seen.flat, entry.label == photo.label
-            if mark and (flatter or (classmate and mark - set(words(entry.label)))):
-                called.add(entry.path)
-            elif flatter and classmate and (scan.width, scan.height) == (seen.width, seen.height):
-                shaped.add(entry.path)
-    return called | shaped if 4 * len(shaped - called) >= len(rows) else called
-
-
-def find_augmented_copies(entries: list[Entry]) -> dict[str, str]:
-    """Path → the photo that it shares with others of its class, by what augmenting tools add to a name."""
-    families: dict[tuple[str, str], list[str]] = defaultdict(list)
-    marked, sure = set(), set()
-    for entry in entries:
-        stem = stem_of(entry.path).casefold()
-        photo = _MARK_OF_A_COPY.sub("", stem).rstrip(" -_.")
-        families[entry.label, photo].append(entry.path)
-        folder = os.path.basename(os.path.dirname(entry.path))
-        if photo != stem or (folder != entry.label and re.match(_CHANGE, folder.casefold())):
-            marked.add((entry.label, photo))
-        if photo == stem or ".rf." in stem:
-            sure.add((entry.label, photo))
-    sizes = Counter(entry.label for entry in entries)
-    photos: dict[str, str] = {}
-    for (label, photo), paths in families.items():
-        # Without the photo itself, leaf_rot_1 and leaf_rot_2 may be just a way of naming a class's images.
-        likely = (label, photo) in sure or (re.search(r"\d", photo) and 2 * len(paths) <= sizes[label])
-        if (label, photo) in marked and len(paths) > 1 and likely:
-            photos |= dict.fromkeys(paths, f"{label}/{photo}")
-    return photos
-
-
-def is_called_augmented(path: str) -> bool:
-    return bool(re.search(r"(?<![a-z])aug(mented)?(?![a-z])[^/]*$", path.lower()))
-
-
-class UsableImages(NamedTuple):
-    listing: Listing
-    rows: list[ScannedImage]
-    scale: Scale
-
-
-def usable_images(spec: DataSpec, *, as_source: bool) -> UsableImages:
+def usable_images(spec: DataSpec, *, as_source: bool) -> tuple[Listing, list[ScannedImage], Scale]:
     listing = list_images(spec, as_source=as_source)
-    rows = _readable_rows(listing, spec)
-    words = vocabulary(entry.path for entry, _ in rows)
-    if not spec.keep_masks:
-        rows = _without_masks(rows, words, listing.notes)
+    scans = scan_files([entry.path for entry in listing.entries], spec.path)
+    scanned = list(zip(listing.entries, scans, strict=True))
+    listing.problems += [f"{entry.path}: {scan.problem}" for entry, scan in scanned if scan.problem]
+    rows = [(entry, scan) for entry, scan in scanned if not scan.problem]
+
+    # Most datasets have no word in their paths that suggests a mask or a copy, and need no closer look.
+    vocabulary = set(re.findall("[a-z]+", " ".join(entry.path for entry, _ in rows).casefold()))
+    if not spec.keep_masks and (masks := _find_masks(rows, vocabulary)):
+        rows = [(entry, scan) for entry, scan in rows if entry.path not in masks]
+        listing.notes.append(
+            f"Left out {counted(len(masks), 'mask')} of other images, such as {min(masks)}. "
+            "If they are not masks, use --keep-masks (in a study, `keep_masks: true`)."
+        )
     if spec.group_column != "none" and not any(entry.group for entry, _ in rows):
-        rows = _with_patients_grouped(rows)
-    if spec.group_column != "none" and may_have_copies(words) and not any(entry.group for entry, _ in rows):
-        rows = _with_copies_grouped(rows, listing.notes)
+        if len({scan.patient for _, scan in rows} - {None}) > 1:  # anonymisers give all DICOM files the same id
+            rows = [(entry._replace(group=scan.patient), scan) for entry, scan in rows]
+        elif vocabulary & {"rf", "deg"} or any(re.match(_CHANGE, word) for word in vocabulary):
+            rows = _with_copies_grouped(rows, listing.notes)
+
     levels = deep_levels(rows)
-    scale = _given_scale(levels, spec)
-    if scale is None:
+    if spec.grey_range:
+        scale = Scale(spans={plain_kind(each.kind): spec.grey_range for each in levels}, fixed=bool(levels))
+    else:
         scale = Scale.of(levels)
         listing.notes += _black_image_notes(rows, scale)
-    return UsableImages(listing, rows, scale)
-
-
-def _readable_rows(listing: Listing, spec: DataSpec) -> list[ScannedImage]:
-    """The images that can be decoded. The others are added to the listing's problems."""
-    rows, scans = [], scan_files([entry.path for entry in listing.entries], spec.path)
-    for entry, scan in zip(listing.entries, scans, strict=True):
-        if scan.problem:
-            listing.problems.append(f"{entry.path}: {scan.problem}")
-        else:
-            rows.append((entry, scan))
-    return rows
+    return listing, rows, scale
 
 
 def deep_levels(rows: list[ScannedImage]) -> list[Levels]:
     """The range of each image that has more than eight bits."""
     return [Levels(*scan.levels) for _, scan in rows if scan.levels]
-
-
-def _given_scale(levels: list[Levels], spec: DataSpec) -> Scale | None:
-    """The scale that `grey_range` sets."""
-    if spec.grey_range is None:
-        return None
-    spans = {plain_kind(each.kind): spec.grey_range for each in levels}
-    return Scale(spans=spans, fixed=bool(spans))
 
 
 def _black_image_notes(rows: list[ScannedImage], scale: Scale) -> list[str]:
@@ -171,36 +78,76 @@ def _black_image_notes(rows: list[ScannedImage], scale: Scale) -> list[str]:
     ]
 
 
-def _without_masks(rows: list[ScannedImage], words: set[str], notes: list[str]) -> list[ScannedImage]:
-    masks = find_masks(rows, words)
-    if not masks:
-        return rows
-    notes.append(
-        f"Left out {counted(len(masks), 'mask')} of other images, such as {min(masks)}. "
-        "If they are not masks, use --keep-masks (in a study, `keep_masks: true`)."
-    )
-    return [(entry, scan) for entry, scan in rows if entry.path not in masks]
+def _find_masks(rows: list[ScannedImage], vocabulary: set[str]) -> set[str]:
+    """The paths of the masks. Two signs make one: being called so, repeating a photo's name, being flat.
 
+    A word that could be the class, as with faces in masks, does not count alone. Masks that are not called so must be
+    the rule in the dataset.
+    """
+    partly_flat = len(rows) / 4 <= sum(scan.flat for _, scan in rows) < len(rows)
+    if not partly_flat and MASK_WORDS.isdisjoint(vocabulary):
+        return set()
+    shared = os.path.commonpath([entry.path for entry, _ in rows])
+    marks = [MASK_WORDS.intersection(words(entry.path[len(shared) :])) for entry, _ in rows]
+    if not any(marks) and not partly_flat:
+        return set()
+    names = [photo_name(entry.path) for entry, _ in rows]
+    photos: dict[tuple[str | None, tuple[str, ...]], int] = {}  # the likeliest of a name: in a class, and in any
+    for row in sorted(range(len(rows)), key=lambda row: (len(marks[row]), rows[row][1].flat)):
+        photos.setdefault((rows[row][0].label, names[row]), row)
+        photos.setdefault((None, names[row]), row)
+    photographed = {entry.label for (entry, scan), own in zip(rows, marks, strict=True) if not own and not scan.flat}
 
-def _with_patients_grouped(rows: list[ScannedImage]) -> list[ScannedImage]:
-    """Group DICOM files by patient, unless all have the same id, as anonymisers give them."""
-    if len({scan.patient for _, scan in rows} - {None}) < 2:
-        return rows
-    return [(entry._replace(group=scan.patient), scan) for entry, scan in rows]
+    called, shaped = set(), set()
+    for (entry, scan), name, own_marks in zip(rows, names, marks, strict=True):
+        if own_marks and scan.flat and entry.label in photographed:
+            called.add(entry.path)
+        beginnings = [name, *filter(None, [name[:-1], name[:-2]])] if own_marks or scan.flat else []
+        for other in (photos[key] for key in product([entry.label, None], beginnings) if key in photos):
+            (photo, seen), mark = rows[other], own_marks - marks[other]
+            flatter, classmate = scan.flat and not seen.flat, entry.label == photo.label
+            if mark and (flatter or (classmate and mark - set(words(entry.label)))):
+                called.add(entry.path)
+            elif flatter and classmate and (scan.width, scan.height) == (seen.width, seen.height):
+                shaped.add(entry.path)
+    return called | shaped if 4 * len(shaped - called) >= len(rows) else called
 
 
 def _with_copies_grouped(rows: list[ScannedImage], notes: list[str]) -> list[ScannedImage]:
-    if photos := find_augmented_copies([entry for entry, _ in rows]):
+    if photos := _find_augmented_copies([entry for entry, _ in rows]):
         notes.append(
             f"By their names, {counted(len(photos), 'image')}, such as {os.path.basename(min(photos))}, are augmented "
             f"copies of {counted(len(set(photos.values())), 'photo')}. Each photo's copies form a group, and stay on "
             "the same side of every split. If they are not copies, use --group-column none (in a study, "
             "`group_column: none`)."
         )
-    if strays := [entry.path for entry, _ in rows if entry.path not in photos and is_called_augmented(entry.path)]:
+    if strays := [entry.path for entry, _ in rows if entry.path not in photos and _CALLED_AUGMENTED.search(entry.path)]:
         notes.append(
             f"The names of {counted(len(strays), 'image')}, such as {os.path.basename(strays[0])}, suggest augmented "
             "copies, but not of which photo. Copies on both sides of a split make a score too high. Leave them out "
             "with --exclude, or take the photo from the name with --group-pattern."
         )
     return [(entry._replace(group=photos.get(entry.path)), scan) for entry, scan in rows]
+
+
+def _find_augmented_copies(entries: list[Entry]) -> dict[str, str]:
+    """Path → the photo that it shares with others of its class, by what augmenting tools add to a name."""
+    families: dict[tuple[str, str], list[str]] = defaultdict(list)
+    marked, sure = set(), set()
+    for entry in entries:
+        stem = stem_of(entry.path).casefold()
+        photo = _MARK_OF_A_COPY.sub("", stem).rstrip(" -_.")
+        families[entry.label, photo].append(entry.path)
+        folder = os.path.basename(os.path.dirname(entry.path))
+        if photo != stem or (folder != entry.label and re.match(_CHANGE, folder.casefold())):
+            marked.add((entry.label, photo))
+        if photo == stem or ".rf." in stem:
+            sure.add((entry.label, photo))
+    sizes = Counter(entry.label for entry in entries)
+    photos: dict[str, str] = {}
+    for (label, photo), paths in families.items():
+        # Without the photo itself, leaf_rot_1 and leaf_rot_2 may be just a way of naming a class's images.
+        likely = (label, photo) in sure or (re.search(r"\d", photo) and 2 * len(paths) <= sizes[label])
+        if (label, photo) in marked and len(paths) > 1 and likely:
+            photos |= dict.fromkeys(paths, f"{label}/{photo}")
+    return photos

@@ -38,6 +38,7 @@ def opened(root, **options):
         ("{c}/{n}.jpg", "{c}/{n}.png", True),
         ("{c}/images/{n}.jpg", "{c}/masks/other{n}.png", True),
         ("{c}/{c}{n}.jpg", "ground_truth/{c}{n}.png", True),
+        ("{c}/{c}{n}.jpg", "ground_truth/{c}/{c}{n}.png", True),
         ("{c}/{n}.jpg", "{c}_segmentation/{n}.png", True),
     ],
 )
@@ -153,22 +154,22 @@ def test_labels_that_differ_in_spacing_are_one_class(tmp_path, other):
     assert f"'hair crack' and {other!r}" in dataset.notes[0]
 
 
-@pytest.mark.parametrize("wrapper", ["Images", "dataset/v2", "Image Data/train"])
-def test_a_wrapper_beside_examples_is_the_dataset(tmp_path, wrapper):
-    dataset = opened(write(tmp_path, wrapper + "/{c}/{n}.png", "Previews/{n}.png", "sample_images/{n}.png"))
-    assert dataset.class_counts() == {"cat": 4, "dog": 4} and "not the examples in Previews" in dataset.notes[-1]
-    assert len(opened(tmp_path, class_depth=1).classes) == 3
+@pytest.mark.parametrize("wrapper", ["Images", "dataset/v2"])
+def test_a_folder_that_may_be_the_dataset_or_a_class_is_asked_about(tmp_path, wrapper):
+    write(tmp_path, wrapper + "/{c}/{n}.png", "good/{n}.png")
+    top = wrapper.partition("/")[0]
+    with pytest.raises(InputError, match=f"{top}.*give its path.*--class-depth 1"):
+        opened(tmp_path)
+    assert opened(tmp_path, class_depth=1).class_counts() == {top: 8, "good": 4}
+    assert opened(tmp_path / top).class_counts() == {"cat": 4, "dog": 4}
 
 
-@pytest.mark.parametrize(("wrapper", "beside"), [("Images", "misc"), ("steel", "examples")])
-def test_a_likely_wrapper_is_named(tmp_path, wrapper, beside):
-    with pytest.raises(InputError, match=f"If {wrapper} is the dataset, give its path.*--class-depth 1"):
-        opened(write(tmp_path, wrapper + "/{c}/{n}.png", beside + "/{n}.png"))
-
-
-def test_a_class_may_have_subfolders(tmp_path):
-    dataset = opened(write(tmp_path, "bad/{c}/{n}.png", "good/{n}.png"))
-    assert dataset.class_counts() == {"bad": 8, "good": 4} and "If bad is the dataset" in dataset.notes[0]
+def test_datasets_with_labels_beside_their_images_are_not_classes(tmp_path):
+    write(tmp_path, "{c}/images/{n}.png")
+    for name in ("cat", "dog"):
+        (tmp_path / name / "labels").mkdir()
+    with pytest.raises(InputError, match="may be datasets or classes"):
+        opened(tmp_path)
 
 
 def test_examples_among_the_classes_get_a_note(tmp_path):

@@ -120,7 +120,7 @@ def enormous_png():
         (encoded(Image.effect_noise((64, 64), 50), "PNG")[:-300], "truncated"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS"),
         (thirteen_bands(), "multi-band TIFF (13 bands)"),
-        (b"\0\0\0\x18ftypheic" + bytes(40), "this HEIC file is not read"),
+        (b"\0\0\0\x18ftypheic" + bytes(40), "damaged"),
         (bytes(128) + b"DICM" + bytes(40), "this DICOM file holds no image"),
         (enormous_png(), "more than 175,000,000 pixels"),
     ],

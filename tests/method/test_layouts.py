@@ -15,8 +15,8 @@ from PIL import Image
 
 from cdcls import InputError
 from cdcls.data import DataSpec, open_dataset
-from cdcls.data.labels.tables import CHEST_FINDINGS
 from cdcls.data.layouts import list_images
+from cdcls.data.public_sets import CHEST_FINDINGS
 from cdcls.fewshot import split_target
 from cdcls.settings import EvaluationSettings
 from tests.toys import cli, sample, write_dataset

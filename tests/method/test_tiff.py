@@ -52,23 +52,16 @@ def test_white_may_be_zero(tmp_path):
     assert_reads_as(stored(tmp_path, 255 - GREY, photometric="miniswhite"), GREY)
 
 
-def test_a_palette_and_inks_become_rgb(tmp_path):
-    palette = np.tile(np.arange(2**16, dtype=np.uint16)[::-1], (3, 1))
-    assert_reads_as(stored(tmp_path, 65535 - deep(GREY), photometric="palette", colormap=palette), GREY)
-    inks = np.dstack([255 - RGB, 0 * GREY]).astype(np.uint16) * 257
-    assert_reads_as(stored(tmp_path, inks, photometric="separated"), RGB)
-
-
 @pytest.mark.parametrize("colour", [RGB, GREY], ids=["rgb", "grey"])
 @pytest.mark.parametrize("opaque", [4095, 65535])
 def test_transparency_is_laid_over_white(tmp_path, colour, opaque):
     shown = np.resize([1, 1, 0.5, 0], (*GREY.shape, 1))
     expected = np.atleast_3d(colour) * shown + 255 * (1 - shown)
     straight = np.dstack([deep(colour), shown * opaque]).astype(np.uint16)
-    multiplied = np.dstack([np.atleast_3d(deep(colour)) * shown, shown * opaque]).astype(np.uint16)
     options = {"photometric": "rgb" if colour is RGB else "minisblack", "planarconfig": "contig"}
     assert_reads_as(stored(tmp_path, straight, extrasamples=["unassalpha"], **options), expected, atol=1)
-    assert_reads_as(stored(tmp_path, multiplied, extrasamples=["assocalpha"], **options), expected, atol=1)
+    with pytest.raises(InputError, match="premultiplied"):
+        read_image(stored(tmp_path, straight, extrasamples=["assocalpha"], **options))
     (path := tmp_path / "image.png").write_bytes(imagecodecs.png_encode(straight))
     assert_reads_as(path, expected, atol=1)
 
@@ -103,7 +96,9 @@ def test_an_overview_is_passed_over(tmp_path, values, overview_first):
         (np.stack([deep(GREY)] * 2), {}, "several pages"),
         (np.stack([GREY] * 2), {}, "several pages"),
         (deep(RGB), {"photometric": "minisblack", "planarconfig": "contig"}, r"multi-band TIFF \(3 bands\)"),
-        (GREY.astype(np.complex64), {}, "neither grey, RGB nor CMYK"),
+        (GREY.astype(np.complex64), {}, "neither grey nor RGB"),
+        (deep(np.dstack([RGB, GREY])), {"photometric": "separated"}, "neither grey nor RGB"),
+        (deep(GREY), {"photometric": "palette", "colormap": np.zeros((3, 2**16), np.uint16)}, "neither grey nor RGB"),
     ],
 )
 def test_what_is_not_one_picture_is_refused(tmp_path, values, options, message):

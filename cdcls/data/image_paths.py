@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
-from cdcls.data.labels.cells import encoding_notes
-from cdcls.data.named_splits import are_splits, choose_rows, is_of_masks, split_in
+from cdcls.data.cells import encoding_notes
 from cdcls.data.spec import DataSpec, Entry, Listing
-from cdcls.data.tree import Tree, is_image, stem_of
+from cdcls.data.tree import Tree, are_splits, choose_rows, is_image, is_of_masks, split_in, stem_of
 from cdcls.errors import InputError, counted, first_few
 
-_UPLOAD_PREFIX = re.compile("^[0-9a-f]{8}-")
+_UPLOAD = re.compile("[0-9a-f]{8}-(.+)")  # Label Studio puts eight hex digits before an uploaded file's name
+_EXACT = 1000
+_BY_NUMBER = -1000  # below any match by name, so that the row 1 does not take 01.png from the row 01
 
 
 class Listed(NamedTuple):
@@ -35,9 +36,7 @@ def locate(rows: list[Listed], file: Path, spec: DataSpec, tree: Tree, layout: s
         raise InputError(f"{file} lists no labelled images. Give it a row with a path and a label for each image.")
     root = _image_root(file, spec, search_parent)
     index = _Index(root)
-    matches = [index.match_any_spelling(row.path) for row in rows]
-    if not any(paths for _, paths in matches):
-        matches = [(0, index.match_upload(row.path)) for row in rows]
+    matches = [index.match(row.path) for row in rows]
     closest: dict[str, int] = {}
     for depth, paths in matches:
         for path in paths:
@@ -56,15 +55,14 @@ def locate(rows: list[Listed], file: Path, spec: DataSpec, tree: Tree, layout: s
         if not any(map(tree.admits, paths or [os.path.join(root, row.path)])):
             continue
         paths = _likeliest([path for path in paths if tree.admits(path)], row, file, root)
+        place = f"{file}, {row.place}"
         if row.problem:
-            listing.problems.append(f"{file}, {row.place}: {row.problem}")
+            listing.problems.append(f"{place}: {row.problem}")
         elif not paths:
-            listing.problems.append(
-                f"{file}, {row.place}: {row.path} is missing from {root}; add it, or correct the row"
-            )
+            listing.problems.append(f"{place}: {row.path} is missing from {root}; add it, or correct the row")
         elif len(paths) > 1:
             raise InputError(
-                f"{file}, {row.place}: {row.path} could be any of {first_few(paths, 3)}. "
+                f"{place}: {row.path} could be any of {first_few(paths, 3)}. "
                 "List it with its folder and extension, or name the folder with --images or `images:`."
             )
         elif (owner := owners.setdefault(paths[0], row)) is row:
@@ -146,95 +144,53 @@ def _image_root(file: Path, spec: DataSpec, search_parent: bool) -> Path:
 
 
 class _Index:
-    """Matches a listed path to files by as many of its last components as possible."""
-
-    _EXACT = 1000
-    _BY_NUMBER = -1000  # below any match by name, so that the row 1 does not take 01.png from the row 01
+    """Finds the files below a folder that a listed path could mean."""
 
     def __init__(self, root: Path) -> None:
-        self.root = str(root)
-
-    def match_any_spelling(self, listed: str) -> tuple[int, list[str]]:
-        """As `match`, but a path that is not found may be a web address, an upload, or a number padded otherwise."""
-        depth, paths = self.match(listed)
-        address = _address_path(listed)
-        if not paths and address != listed:
-            depth, paths = self.match(address)
-        if not paths and _UPLOAD_PREFIX.match(address.rpartition("/")[2]):
-            depth, paths = 0, self.match_upload(listed)
-        if not paths:
-            depth, paths = self._match_number(address)
-        return depth, paths
+        self.root, self._tree = str(root), Tree(root)
+        self._files_by = cache(self._group_files)
 
     def match(self, listed: str) -> tuple[int, list[str]]:
-        """How many components agree, and the files that agree in so many."""
-        listed = listed.replace("\\", "/")
-        for base in (self.root, os.path.dirname(self.root)):
-            if os.path.isfile(path := os.path.normpath(os.path.join(base, listed))):
-                return self._EXACT, [path]
+        """How well the best files match, and those files. Other spellings are tried only if no file is found."""
+        address = _address_path(listed).replace("\\", "/")
+        for spelling in dict.fromkeys([listed.replace("\\", "/"), address]):
+            for base in (self.root, os.path.dirname(self.root)):
+                if os.path.isfile(path := os.path.normpath(os.path.join(base, spelling))):
+                    return _EXACT, [path]
+            depth, paths = self._closest(spelling, stem_of)
+            if paths:
+                return depth, paths
+        upload = _UPLOAD.fullmatch(address.rpartition("/")[2])
+        if upload and (uploaded := self._files_by(_upload_name).get(_upload_name(upload[1]))):
+            return 0, uploaded
+        depth, paths = self._closest(address, _number)  # spreadsheets drop the zeros of 007
+        return _BY_NUMBER + depth, paths
+
+    def _closest(self, listed: str, key: Callable[[str], str]) -> tuple[int, list[str]]:
+        """Of the files whose names have the same key, those that share most of the path's last folders."""
         *folders, name = _parts(listed)
-        namesakes = self._by_stem.get(stem_of(name), [])
-        if is_image(name):
-            namesakes = [path for path in namesakes if _parts(path)[-1] == name]
-        return self._closest(folders, namesakes)
-
-    def _match_number(self, listed: str) -> tuple[int, list[str]]:
-        """The files whose name is the same number, as 007.png for 7. Spreadsheets drop the zeros."""
-        *folders, name = _parts(listed.replace("\\", "/"))
-        number = _number(name)
-        namesakes = self._by_number.get(number, []) if number else []
-        if is_image(name):
-            namesakes = [path for path in namesakes if path.casefold().endswith(os.path.splitext(name)[1])]
-        depth, paths = self._closest(folders, namesakes)
-        return self._BY_NUMBER + depth, paths
-
-    def _closest(self, folders: list[str], namesakes: list[str]) -> tuple[int, list[str]]:
+        extension = os.path.splitext(name)[1] if is_image(name) else ""
         by_depth: dict[int, list[str]] = defaultdict(list)
-        for path in namesakes:
-            own_folders = _parts(path)[:-1]
-            shared = _common_ending(folders, own_folders)
+        for path in self._files_by(key).get(key(name), []):
+            shared = _common_ending(folders, _parts(path)[:-1])
             # cat/1.jpg is not dog/1.jpg if there is a folder called cat: it is missing.
             elsewhere = shared < len(folders) and folders[-shared - 1] in self._folder_names
-            if not elsewhere:
+            if path.casefold().endswith(extension) and not elsewhere:
                 by_depth[shared].append(path)
         depth = max(by_depth, default=0)
         return depth, by_depth[depth]
 
-    def match_upload(self, listed: str) -> list[str]:
-        """The files that an uploaded image could be.
-
-        An annotation tool lists an address, and puts eight hex digits and a dash before the name.
-        """
-        name = re.split(r"/|\?d=", unquote(listed))[-1].partition("?")[0]
-        if listed.endswith(f"/{name}") and not _UPLOAD_PREFIX.match(name):
-            return []
-        return self._by_upload_name.get(_upload_name(_UPLOAD_PREFIX.sub("", name)), [])
-
-    @cached_property
-    def _paths(self) -> list[str]:
-        return list(Tree(self.root).images(self.root))
-
     @cached_property
     def _folder_names(self) -> set[str]:
-        return {name for folder in set(map(os.path.dirname, self._paths)) for name in _parts(folder[len(self.root) :])}
+        folders = set(map(os.path.dirname, self._tree.images(self.root)))
+        return {name for folder in folders for name in _parts(folder[len(self.root) :])}
 
-    @cached_property
-    def _by_stem(self) -> dict[str, list[str]]:
-        return self._by(stem_of)
-
-    @cached_property
-    def _by_number(self) -> dict[str, list[str]]:
-        return self._by(_number)
-
-    @cached_property
-    def _by_upload_name(self) -> dict[str, list[str]]:
-        return self._by(_upload_name)
-
-    def _by(self, key: Callable[[str], str]) -> dict[str, list[str]]:
-        paths = defaultdict(list)
-        for path in self._paths:
-            paths[key(_parts(os.path.basename(path))[0])].append(path)
-        return paths
+    def _group_files(self, key: Callable[[str], str]) -> dict[str, list[str]]:
+        files = defaultdict(list)
+        for path in self._tree.images(self.root):
+            if found := key(_parts(os.path.basename(path))[0]):
+                files[found].append(path)
+        return files
 
 
 def _address_path(listed: str) -> str:

@@ -1,24 +1,23 @@
 """Which of a folder's files hold its labels, and reading them."""
 
-import json
 import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from cdcls.data.labels.cells import (
+from cdcls.data.cells import (
     JSON_SUFFIXES,
     MAX_BYTES,
     TABLE_SUFFIXES,
+    parse_json,
     read_label_bytes,
     read_label_text,
     suffix_of,
 )
-from cdcls.data.labels.image_paths import Listed, locate
-from cdcls.data.labels.tables import LabelTable, NoImages, NotUnderstood, open_table, read_table
-from cdcls.data.named_splits import choose_split, only
+from cdcls.data.image_paths import Listed, locate
 from cdcls.data.packed import PICKLE_SUFFIXES, read_npz, read_parquet, read_pickle
 from cdcls.data.spec import DataSpec, Listing
-from cdcls.data.tree import Tree
+from cdcls.data.tables import LabelTable, NoImages, NotUnderstood, open_table, read_table
+from cdcls.data.tree import Tree, choose_split, only
 from cdcls.errors import InputError
 
 
@@ -33,7 +32,7 @@ class LabelFiles:
 def find_label_files(files: list[Path], spec: DataSpec, tree: Tree, *, packed: bool) -> LabelFiles:
     """The files that may hold labels. With `packed`, also those that hold images themselves."""
     found, tables = LabelFiles(), []
-    lists = [file for file in files if is_file_list(file)]
+    lists = [file for file in files if _is_file_list(file)]
     for file in files:
         suffix = suffix_of(file)
         if "submission" in file.name.lower():
@@ -70,7 +69,7 @@ def _best(tables: list[LabelTable]) -> list[Path]:
 
 def read_label_files(folder: Path, files: list[Path], spec: DataSpec, tree: Tree, as_source: bool) -> Listing:
     """The wanted split of a folder's label files."""
-    default = "test" if is_file_list(files[0]) and not as_source else "train"  # the authors' targets are novel.json
+    default = "test" if _is_file_list(files[0]) and not as_source else "train"  # the authors' targets are novel.json
     chosen, spec, notes = choose_split(folder, files, spec, default)
     listing = read_files(chosen, spec, tree)
     listing.notes += notes
@@ -79,7 +78,23 @@ def read_label_files(folder: Path, files: list[Path], spec: DataSpec, tree: Tree
 
 def read_files(files: list[Path], spec: DataSpec, tree: Tree) -> Listing:
     """One file, or the shards of a parquet file."""
-    listing = _read_files(files, spec, tree)
+    suffix = suffix_of(files[0])
+    file = files[0] if suffix == ".parquet" else only(files[0].parent, files)
+    if _is_file_list(file):
+        listing = _read_file_list(file, spec, tree)
+    elif suffix in TABLE_SUFFIXES:
+        listing = read_table(file, spec, tree)
+    elif suffix == ".npz":
+        listing = read_npz(file, spec)
+    elif suffix == ".parquet":
+        listing = read_parquet(files, spec)
+    elif suffix in PICKLE_SUFFIXES:
+        listing = read_pickle(file, spec)
+    else:
+        raise InputError(
+            f"{file} is not a dataset. Give a folder (unpack an archive first), or a .csv, .tsv, .txt, .xlsx, .json, "
+            ".jsonl, .parquet, .npz or .pkl file."
+        )
     _drop_unlabelled(listing)
     return listing
 
@@ -96,41 +111,15 @@ def _drop_unlabelled(listing: Listing) -> None:
         listing.entries = [entry for entry in listing.entries if not entry.label.startswith("-")]
 
 
-def _read_files(files: list[Path], spec: DataSpec, tree: Tree) -> Listing:
-    suffix = suffix_of(files[0])
-    file = files[0] if suffix == ".parquet" else only(files[0].parent, files)
-    if suffix in TABLE_SUFFIXES and not is_file_list(file):
-        return read_table(file, spec, tree)
-    if suffix == ".npz":
-        return read_npz(file, spec)
-    if suffix == ".json":
-        return read_file_list(file, spec, tree)
-    if suffix == ".parquet":
-        return read_parquet(files, spec)
-    if suffix in PICKLE_SUFFIXES:
-        return read_pickle(file, spec)
-    raise InputError(
-        f"{file} is not a dataset. Give a folder (unpack an archive first), or a .csv, .tsv, .txt, .xlsx, .json, "
-        ".jsonl, .parquet, .npz or .pkl file."
-    )
-
-
-# The benchmark's JSON file lists: `label_names`, `image_names` and `image_labels`.
-
-
-def is_file_list(file: Path) -> bool:
+def _is_file_list(file: Path) -> bool:
     """Whether a file is one of the benchmark's JSON lists. Zero bytes are skipped, so that UTF-16 matches too."""
     if suffix_of(file) != ".json" or file.stat().st_size > MAX_BYTES:
         return False
     return b'"image_names"' in read_label_bytes(file).replace(b"\0", b"")
 
 
-def read_file_list(file: Path, spec: DataSpec, tree: Tree) -> Listing:
-    text = read_label_text(file, spec.encoding)
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{file} is not valid JSON ({error}). Write or copy it again.") from None
+def _read_file_list(file: Path, spec: DataSpec, tree: Tree) -> Listing:
+    content = parse_json(read_label_text(file, spec.encoding), str(file))
     fields = content if isinstance(content, dict) else {}
     paths, labels, names = (fields.get(key) for key in ("image_names", "image_labels", "label_names"))
     if not (isinstance(paths, list) and isinstance(labels, list) and len(paths) == len(labels)):
@@ -153,10 +142,7 @@ def _label(file: Path, label: object) -> int | str:
 
 
 def _label_names(labels: set[int | str], names: list[object]) -> dict[int | str, str]:
-    """Each image's class name.
-
-    Labels index the names, or count on from another split's labels, or are all that there is.
-    """
+    """Each label's class name. Labels index the names, or count on from another split's, or are all that there is."""
     numbers = sorted(label for label in labels if isinstance(label, int))
     if len(numbers) == len(labels) and len(set(map(str, names))) == len(names):
         if all(0 <= number < len(names) for number in numbers):

@@ -1,36 +1,50 @@
 """Label tables: a user's own, a tool's export, ISIC's one-hot file, HAM10000's metadata and ChestX's findings."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 
-from cdcls.data.labels.cells import (
-    SPACES,
-    Rows,
-    candidate_parsers,
-    dividing_columns,
-    encoding_notes,
-    find_columns,
-    image_columns,
-    key_of,
-    names_an_image,
-    split_columns,
-    suffix_of,
-    which_column,
-)
-from cdcls.data.labels.image_paths import Listed, locate, named_images
+from cdcls.data.cells import SPACES, Rows, candidate_parsers, encoding_notes, suffix_of
+from cdcls.data.image_paths import Listed, locate, named_images
+from cdcls.data.public_sets import CHEST_FINDINGS
 from cdcls.data.spec import DataSpec, Listing
-from cdcls.data.tree import Tree
+from cdcls.data.tree import Tree, are_splits, is_image, stem_of
 from cdcls.errors import InputError, counted, first_few, suggest
 
-CHEST_FINDINGS = ("Atelectasis", "Cardiomegaly", "Effusion", "Infiltration", "Mass", "Nodule", "Pneumothorax")
-
 _HEADER_WITHIN = 50  # rows; above it there may be titles
+_MOST_SPLITS = 10
 _ANSWERS = ("choice", "choices")  # what annotation tools call a label
 _JSON_LIST_OR_OBJECT = re.compile(r'\[".*", ?".*"\]|\[?\{".*\}\]?')
+
+
+def _identifiers(nouns: str, endings: str = "id uid no nr num number code") -> str:
+    return " ".join(noun + ending for noun in nouns.split() for ending in endings.split())
+
+
+# Column names in lower case without punctuation. A name of an earlier tier beats any of a later one.
+_TIERS = {
+    "path": [
+        "path filepath imagepath imgpath relativepath relpath fullpath",
+        "file filename fname imagefile imagefilename imagename imgname image img imageindex photo picture",
+        "imageid imgid isicid",
+        "id name",
+    ],
+    "label": [
+        "label class classname labelname category diagnosis dx findinglabels labels species",
+        "target y classid labelid",
+    ],
+    "group": [
+        "group groupid patient patientid subject subjectid",
+        "participant " + _identifiers("patient pat subject participant donor") + " patientname",
+        "lesion lot " + _identifiers("lesion lot group"),
+        _identifiers("case specimen slide video studyinstance"),
+    ],
+    "split": ["split"],
+}
 
 
 class NotUnderstood(InputError):
@@ -54,6 +68,17 @@ class LabelTable:
 
     def rows(self) -> Rows:
         return islice(self.read(), self.start, None)
+
+    def free_columns(self, most: float) -> dict[int, set[str]]:
+        """The values of the columns that have no role yet, and at most so many different values."""
+        values: dict[int, set[str]] = {i: set() for i in range(len(self.header)) if i not in self.columns.values()}
+        for _, row in self.rows():
+            for column in values:
+                values[column].update(filter(None, row[column : column + 1]))
+            values = {column: found for column, found in values.items() if len(found) <= most}
+            if not values:
+                break
+        return values
 
 
 def open_table(file: Path, spec: DataSpec, tree: Tree) -> LabelTable:
@@ -97,6 +122,61 @@ def read_table(file: Path, spec: DataSpec, tree: Tree) -> Listing:
     return listing
 
 
+def key_of(name: str) -> str:
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def find_columns(file: Path, header: list[str], spec: DataSpec) -> dict[str, int]:
+    """The position of each role's column. A header needs a path column; without one the result is empty."""
+    keys = [key_of(name) for name in header]
+    named = {"path": spec.path_column, "label": spec.label_column, "group": spec.group_column}
+    claimed = {key_of(name) for name in named.values() if name}
+    columns: dict[str, int] = {}
+    for role, tiers in _TIERS.items():
+        name = named.get(role)
+        if role == "group" and name == "none":
+            continue
+        wanted = [{key_of(name)}] if name else [set(tier.split()) - claimed for tier in tiers]
+        by_tier = filter(None, ([i for i, key in enumerate(keys) if key in tier] for tier in wanted))
+        found = next(by_tier, [])
+        if len(found) > 1:
+            raise InputError(_which_column(file, role, [header[i] for i in found]))
+        if found:
+            columns[role] = found[0]
+            if role == "group" and (others := next(by_tier, None)):
+                columns["second group"] = others[0]  # such as the lesion, for rows that name no patient
+        elif role == "path":
+            return {}
+        elif role == "group" and name and "label" in columns:
+            raise InputError(f"{file} has no column {name!r}. {suggest(name, header)}")
+    return columns
+
+
+def _which_column(file: Path, role: str, names: list[str]) -> str:
+    return (
+        f"{file}: the columns {first_few(map(repr, names), 8)} could each hold the {role}. "
+        f"Name one with --{role}-column (in a study, `{role}_column:`), or rename the others."
+    )
+
+
+def _names_an_image(cell: str, images: Tree) -> bool:
+    stem = stem_of(cell.partition("?")[0]).casefold()
+    forms = (unicodedata.normalize("NFC", stem), unicodedata.normalize("NFD", stem))
+    return is_image(cell) or is_image(cell.partition("?")[0]) or not images.stems.isdisjoint(forms)
+
+
+def _image_columns(rows: list[list[str]], images: Tree) -> tuple[list[int], int]:
+    """The columns that name another image in most rows, and the first such row.
+
+    File names go before numbers that happen to be an image's name.
+    """
+    columns = list(zip_longest(*(row if len(row) > 1 else [] for row in rows), fillvalue=""))
+    for test in (is_image, lambda cell: _names_an_image(cell, images)):
+        if found := [i for i, cells in enumerate(columns) if sum(map(test, set(cells))) >= max(len(rows) / 2, 2)]:
+            return found, list(map(test, columns[found[0]])).index(True)
+    return [], 0
+
+
 def _top(rows: Rows) -> list[list[str]]:
     return [row for _, row in islice(rows, _HEADER_WITHIN + 1)]
 
@@ -112,7 +192,7 @@ def _no_header(file: Path, start: list[str], spec: DataSpec) -> str:
 
 def _lists_images(table: LabelTable, images: Tree) -> bool:
     column = table.columns["path"]
-    return any(names_an_image(cell, images) for row in _top(table.rows()) for cell in row[column : column + 1])
+    return any(_names_an_image(cell, images) for row in _top(table.rows()) for cell in row[column : column + 1])
 
 
 def _by_header(file: Path, read: Callable[[], Rows], spec: DataSpec) -> LabelTable | None:
@@ -127,7 +207,7 @@ def _by_header(file: Path, read: Callable[[], Rows], spec: DataSpec) -> LabelTab
 def _by_content(file: Path, read: Callable[[], Rows], spec: DataSpec, images: Tree) -> LabelTable | None:
     """A table whose paths are in the column that names images, and its labels in the only one that divides them."""
     top = _top(read())
-    paths, first = image_columns(top, images)
+    paths, first = _image_columns(top, images)
     if not paths:
         return None
     above = [i for i in range(first) if len(top[i]) >= len(top[first])]
@@ -139,28 +219,30 @@ def _by_content(file: Path, read: Callable[[], Rows], spec: DataSpec, images: Tr
         if spec.path_column or max(paths) >= len(header):
             return None
         if len(paths) > 1:
-            raise NotUnderstood(which_column(file, "path", [header[i] for i in paths]))
+            raise NotUnderstood(_which_column(file, "path", [header[i] for i in paths]))
         known = paths[0]
     columns = find_columns(file, header, spec.model_copy(update={"path_column": header[known]}))
     kind = _kind(header, columns, top[start:], spec)
     table = LabelTable(file, kind or "table", header, columns, read, start, by_content=True)
+    if not kind and spec.label_column:
+        raise NotUnderstood(_no_header(file, top[position or 0], spec))
     if not kind:
         _find_split_column(table)
-        free = [i for i in range(len(header)) if i not in columns.values() and not spec.label_column]
-        answers = [i for i in free if key_of(header[i]) in _ANSWERS]
-        labels = answers or dividing_columns((row for _, row in table.rows()), free)
+        answers = [i for i, name in enumerate(header) if key_of(name) in _ANSWERS and i not in columns.values()]
+        free = table.free_columns(most=sum(1 for _ in table.rows()) / 2)  # a class has two rows or more on average
+        labels = answers or [i for i, values in free.items() if len(values) > 1]
         if len(labels) != 1:
-            several = which_column(file, "label", [header[i] for i in labels])
+            several = _which_column(file, "label", [header[i] for i in labels])
             raise NotUnderstood(several if labels else _no_header(file, top[position or 0], spec))
         columns["label"], table.guessed = labels[0], not answers
     return table
 
 
 def _find_split_column(table: LabelTable) -> None:
+    """Find the column whose values are the names of splits, whatever it is called."""
     if "split" in table.columns:
         return
-    free = [i for i in range(len(table.header)) if i not in table.columns.values()]
-    found = split_columns((row for _, row in table.rows()), free)
+    found = [column for column, values in table.free_columns(_MOST_SPLITS).items() if are_splits(values)]
     if len(found) > 1:
         names = first_few(repr(table.header[i]) for i in found)
         raise InputError(f"{table.file}: the columns {names} could each hold the split. Rename one of them to 'split'.")

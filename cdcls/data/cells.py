@@ -1,27 +1,20 @@
-"""A label table's cells, and what its columns hold."""
+"""A CSV, TSV, xlsx or JSON file → rows of text, exactly as typed apart from surrounding spaces."""
 
 import csv
 import gzip
 import io
 import json
 import re
-import unicodedata
 import zipfile
 import zlib
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from cdcls.data.named_splits import are_splits
-from cdcls.data.spec import DataSpec
-from cdcls.data.tree import Tree, is_image, stem_of
-from cdcls.errors import InputError, first_few, suggest
+from cdcls.errors import InputError, first_few
 from cdcls.storage import decode_text, detect_encoding
-
-# A CSV, TSV, xlsx or JSON file → rows of text, exactly as typed apart from surrounding spaces.
 
 JSON_SUFFIXES = {".json", ".jsonl", ".ndjson"}
 TABLE_SUFFIXES = {".csv", ".tsv", ".txt", ".xlsx", *JSON_SUFFIXES}
@@ -115,9 +108,9 @@ def _json_rows(path: Path, text: str) -> list[tuple[int, list[str]]]:
     """A header and a row per record. A record's number stands in for its line where the file is one list."""
     if suffix_of(path) != ".json":
         lines = enumerate(text.split("\n"), start=1)
-        records = {line: _parsed(record, f"{path}, line {line}") for line, record in lines if record.strip()}
+        records = {line: parse_json(record, f"{path}, line {line}") for line, record in lines if record.strip()}
     else:
-        records = dict(enumerate(_records(_parsed(text, str(path))), start=1))
+        records = dict(enumerate(_records(parse_json(text, str(path))), start=1))
     if len(records) > MAX_ROWS:
         raise _too_long(path)
     flat = {line: _fields(record) for line, record in records.items()}
@@ -149,7 +142,7 @@ def _coco_records(images: Any, annotations: Any, categories: Any) -> list[dict[s
     return [image | {"label": labels[str(image.get("id"))] or ""} for image in images]
 
 
-def _parsed(text: str, where: str) -> Any:
+def parse_json(text: str, where: str) -> Any:
     try:
         return json.loads(text, parse_float=str)
     except (ValueError, RecursionError) as error:
@@ -205,111 +198,3 @@ def _shown(cell: Any) -> str:
 
 def _too_long(path: Path) -> InputError:
     return InputError(f"{path} has more than {MAX_ROWS:,} rows. Use a sample of the dataset.")
-
-
-# Which column of a table holds the path, the label, the group and the split: by its name, or by what is in it.
-
-
-def _identifiers(nouns: str, endings: str = "id uid no nr num number code") -> str:
-    return " ".join(noun + ending for noun in nouns.split() for ending in endings.split())
-
-
-# Column names in lower case without punctuation. A name of an earlier tier beats any of a later one.
-_TIERS = {
-    "path": [
-        "path filepath imagepath imgpath relativepath relpath fullpath",
-        "file filename fname imagefile imagefilename imagename imgname image img imageindex photo picture",
-        "imageid imgid isicid",
-        "id name",
-    ],
-    "label": [
-        "label class classname labelname category diagnosis dx findinglabels labels species",
-        "target y classid labelid",
-    ],
-    "group": [
-        "group groupid patient patientid subject subjectid",
-        "participant " + _identifiers("patient pat subject participant donor") + " patientname",
-        "lesion lot " + _identifiers("lesion lot group"),
-        _identifiers("case specimen slide video studyinstance"),
-    ],
-    "split": ["split"],
-}
-_MOST_SPLITS = 10
-
-
-def key_of(name: str) -> str:
-    return re.sub(r"[\W_]+", "", name.casefold())
-
-
-def find_columns(file: Path, header: list[str], spec: DataSpec) -> dict[str, int]:
-    """The position of each role's column. A header needs a path column; without one the result is empty."""
-    keys = [key_of(name) for name in header]
-    named = {"path": spec.path_column, "label": spec.label_column, "group": spec.group_column}
-    claimed = {key_of(name) for name in named.values() if name}
-    columns: dict[str, int] = {}
-    for role, tiers in _TIERS.items():
-        name = named.get(role)
-        if role == "group" and name == "none":
-            continue
-        wanted = [{key_of(name)}] if name else [set(tier.split()) - claimed for tier in tiers]
-        by_tier = filter(None, ([i for i, key in enumerate(keys) if key in tier] for tier in wanted))
-        found = next(by_tier, [])
-        if len(found) > 1:
-            raise InputError(which_column(file, role, [header[i] for i in found]))
-        if found:
-            columns[role] = found[0]
-            if role == "group" and (others := next(by_tier, None)):
-                columns["second group"] = others[0]  # such as the lesion, for rows that name no patient
-        elif role == "path":
-            return {}
-        elif role == "group" and name and "label" in columns:
-            raise InputError(f"{file} has no column {name!r}. {suggest(name, header)}")
-    return columns
-
-
-def which_column(file: Path, role: str, names: list[str]) -> str:
-    return (
-        f"{file}: the columns {first_few(map(repr, names), 8)} could each hold the {role}. "
-        f"Name one with --{role}-column (in a study, `{role}_column:`), or rename the others."
-    )
-
-
-def names_an_image(cell: str, images: Tree) -> bool:
-    stem = stem_of(cell.partition("?")[0]).casefold()
-    forms = (unicodedata.normalize("NFC", stem), unicodedata.normalize("NFD", stem))
-    return is_image(cell) or is_image(cell.partition("?")[0]) or not images.stems.isdisjoint(forms)
-
-
-def image_columns(rows: list[list[str]], images: Tree) -> tuple[list[int], int]:
-    """The columns that name another image in most rows, and the first such row.
-
-    File names go before numbers that happen to be an image's name.
-    """
-    columns = list(zip_longest(*(row if len(row) > 1 else [] for row in rows), fillvalue=""))
-    for test in (is_image, lambda cell: names_an_image(cell, images)):
-        if found := [i for i, cells in enumerate(columns) if sum(map(test, set(cells))) >= max(len(rows) / 2, 2)]:
-            return found, list(map(test, columns[found[0]])).index(True)
-    return [], 0
-
-
-def dividing_columns(rows: Iterable[list[str]], candidates: list[int]) -> list[int]:
-    """The columns that sort the rows into classes: two or more, of two rows or more on average."""
-    values: dict[int, set[str]] = {column: set() for column in candidates}
-    count = 0
-    for row in rows:
-        count += 1
-        for column in candidates:
-            values[column].update(filter(None, row[column : column + 1]))
-    return [column for column in candidates if 2 <= len(values[column]) <= count / 2]
-
-
-def split_columns(rows: Iterable[list[str]], candidates: list[int]) -> list[int]:
-    """The columns whose values are the names of splits, whatever the columns are called."""
-    values: dict[int, set[str]] = {column: set() for column in candidates}
-    for row in rows:
-        for column in values:
-            values[column].update(filter(None, row[column : column + 1]))
-        values = {column: found for column, found in values.items() if len(found) <= _MOST_SPLITS}
-        if not values:
-            break
-    return [column for column, found in values.items() if are_splits(found)]

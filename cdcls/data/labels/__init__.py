@@ -1,1 +1,0 @@
-"""Label files: finding them, reading their cells, and matching their rows to images."""
