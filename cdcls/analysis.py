@@ -1,7 +1,6 @@
-"""The paper's analyses: domain similarity, similarity maps and the frequency sweep."""
+"""The paper's analyses: domain similarity, similarity maps and the frequency sweep, for models side by side."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,7 +18,9 @@ from cdcls.plotting import figure_style
 from cdcls.settings import FeatureSettings
 from cdcls.storage import write_text
 
-# Linear CKA over channels, a low-pass filter, and the cosines between a token and the patches.
+RADII = (1.0, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.05, 0.02)
+TOP_SHARES = (0.5, 0.2, 0.1)
+MAPS_PER_DATASET = 2
 
 
 def channel_cka(first: Tensor, second: Tensor) -> float:
@@ -44,13 +45,6 @@ def similarity_maps(model: ClsViT, images: Tensor, tokens: Tensor) -> Tensor:
     """(B, rows, columns): the cosine of `tokens`, (D,) or (B, D), with each patch's embedding at the input."""
     cosines = F.cosine_similarity(model.vit.patch_embed(images), tokens.to(images.device)[..., None, :], dim=-1)
     return cosines.unflatten(1, (math.isqrt(cosines.shape[1]), -1)).cpu()
-
-
-# Each analysis for several models side by side: a figure, and its numbers.
-
-RADII = (1.0, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0.08, 0.05, 0.02)
-TOP_SHARES = (0.5, 0.2, 0.1)
-MAPS_PER_DATASET = 2
 
 
 @dataclass(eq=False)
@@ -98,9 +92,8 @@ def domain_similarity(subjects: list[Subject], samples: list[Sample], seed: int)
         first, *others = map(torch.from_numpy, embedded)
         values = [channel_cka(first, other) for other in others]
         rows += [[subject.name, source.name, target.name, value] for target, value in zip(targets, values, strict=True)]
-        axes.bar_label(
-            axes.bar(np.arange(len(targets)) + position * width, values, width, label=subject.name), fmt="%.3f"
-        )
+        bars = axes.bar(np.arange(len(targets)) + position * width, values, width, label=subject.name)
+        axes.bar_label(bars, fmt="%.3f")
     axes.margins(y=0.1)
     axes.set_xticks(np.arange(len(targets)) + 0.4 - width / 2, [target.name for target in targets])
     axes.set(ylabel=f"CKA with {source.name}", title=f"Domain similarity ({len(source.paths)} images each)")
@@ -120,10 +113,8 @@ def token_maps(subjects: list[Subject], samples: list[Sample], seed: int) -> Ana
             domain = subject.domain_token(sample.classes[index]) if sample is samples[0] else None
             for kind, token in (subject.tokens(seed) | ({} if domain is None else {"domain": domain})).items():
                 grid = maps.setdefault((subject.name, kind), {})[column] = similarity_maps(model, image, token)[0]
-                rows += [
-                    [subject.name, kind, sample.name, sample.paths[index], *place, float(value)]
-                    for place, value in np.ndenumerate(grid.numpy())
-                ]
+                for place, value in np.ndenumerate(grid.numpy()):
+                    rows.append([subject.name, kind, sample.name, sample.paths[index], *place, float(value)])
 
     figure = Figure((1.3 * len(shown) + 2.2, 1.3 * (1 + len(maps)) + 0.3))
     panels = figure.subplots(
@@ -147,14 +138,11 @@ def frequency_sweep(subjects: list[Subject], samples: list[Sample], seed: int) -
     for column, sample in enumerate(samples):
         for position, subject in enumerate(subjects):
             for kind, curves in _sweep(subject, sample, seed).items():
-                rows += [
-                    [subject.name, kind, sample.name, r, *values]
-                    for r, values in zip(RADII, curves.tolist(), strict=True)
-                ]
+                for radius, values in zip(RADII, curves.tolist(), strict=True):
+                    rows.append([subject.name, kind, sample.name, radius, *values])
+                style = "-" if kind == "CLS" else ":"
                 for line in (0, 1):
-                    panels[line, column].plot(
-                        RADII, curves[:, line], "-" if kind == "CLS" else ":", color=f"C{position}"
-                    )
+                    panels[line, column].plot(RADII, curves[:, line], style, color=f"C{position}")
         panels[0, column].set_title(sample.name)
         panels[1, column].set(xlabel="radius of the frequencies kept", xlim=(1.02, 0))
     panels[0, 0].set_ylabel("mean cosine")
@@ -181,11 +169,7 @@ def _sweep(subject: Subject, sample: Sample, seed: int) -> dict[str, Tensor]:
     return curves
 
 
-ANALYSES: dict[str, Callable[[list[Subject], list[Sample], int], Analysis]] = {
-    "similarity": domain_similarity,
-    "maps": token_maps,
-    "frequency": frequency_sweep,
-}
+ANALYSES = {"similarity": domain_similarity, "maps": token_maps, "frequency": frequency_sweep}
 
 
 def run_analyses(

@@ -20,9 +20,6 @@ from cdcls.errors import InputError, first_few
 from cdcls.model.tensors import read_tensors, write_tensors
 from cdcls.schema import Settings
 
-# The shape of a ViT, whichever library described it, and the timm module that it stands for.
-
-
 _UNSUPPORTED = {
     "dist_token|distillation_token": "a distillation token, as DeiT's distilled models do",
     "rope": "rotary positions, as DINOv3 and EVA-02 do",
@@ -137,15 +134,10 @@ class Architecture(Settings):
         """Shapes do not tell the number of heads, so this knows only the standard widths: 64 to a head."""
         try:
             width, _, patch_size, _ = tensors["patch_embed.proj.weight"].shape
-            mlp_width, mlp_inner = (
-                tensors["blocks.0.mlp.fc1.weight"].shape[0],
-                tensors["blocks.0.mlp.fc2.weight"].shape[1],
-            )
+            mlp_width = tensors["blocks.0.mlp.fc1.weight"].shape[0]
+            mlp_inner = tensors["blocks.0.mlp.fc2.weight"].shape[1]
         except KeyError as key:
-            raise InputError(
-                f"{origin} is not a whole ViT: it has no tensor {key}. Give a checkpoint that holds all of a ViT's "
-                "weights."
-            ) from None
+            raise InputError(f"{origin} has no tensor {key}. Give a checkpoint with all of a ViT's weights.") from None
         if width not in (192, 384, 768, 1024, 1536):
             raise InputError(
                 f"{origin} has the width {width}, which does not tell its number of heads. "
@@ -166,11 +158,10 @@ class Architecture(Settings):
         )
 
 
-# A ViT's architecture together with weights that are known to fill it.
-
-
 @dataclass(eq=False)
 class Backbone:
+    """An architecture, with weights that are known to fill it."""
+
     architecture: Architecture
     tensors: dict[str, Tensor]  # timm's names; `pos_embed` has a slot for the CLS token and each register
 

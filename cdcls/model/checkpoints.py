@@ -1,8 +1,7 @@
-"""Reading a ViT as other libraries store it."""
+"""Finding a ViT's tensors in a checkpoint, and its architecture in a configuration of Transformers or OpenCLIP."""
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterator
 from itertools import takewhile
 from operator import eq
@@ -18,14 +17,12 @@ from cdcls.model.backbone import AmbiguousModelError, Architecture, refuse_unsup
 
 log = logging.getLogger(__name__)
 
-
-# The names that libraries give a ViT's tensors → timm's.
-
-PATCH_EMBEDDING = re.compile(
+_PATCH_EMBEDDING = re.compile(
     r"(?<![^.])(patch_embed\.proj|embeddings\.patch_embedding(s\.projection)?|conv_proj)\.weight$"
     r"|(?<![^.])(?<!embeddings\.)class_embedding$"  # OpenCLIP's own is `conv1`, as in every ResNet
 )
 
+# The names that libraries give a ViT's tensors → timm's.
 _TRANSFORMERS = [
     (r"^embeddings\.position_embeddings", "pos_embed"),
     (r"^embeddings\.patch_embeddings\.projection", "patch_embed.proj"),
@@ -77,7 +74,7 @@ _TORCHVISION = [
 ]
 
 
-def to_timm_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _to_timm_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The tensors under timm's names. Names that are timm's already, or unknown, pass through."""
     renamed = {}
     for key, tensor in tensors.items():
@@ -91,8 +88,6 @@ def to_timm_names(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
             renamed[key.replace(".q.", ".qkv.")] = torch.cat([renamed.pop(part) for part in parts])
     return renamed
 
-
-# Finding a ViT among a checkpoint's tensors, however it is wrapped and named.
 
 _ENCODER = {"cls_token", "reg_token", "pos_embed", "patch_embed", "norm_pre", "blocks", "norm"}
 _PRETRAINING_TOKEN = re.compile("mask|decoder|domain_token|center")
@@ -110,7 +105,7 @@ class FoundEncoder(NamedTuple):
 
 def find_encoder(checkpoint: Any, origin: str) -> FoundEncoder:
     named = dict(_tensors_in(checkpoint, "", set()))
-    places = [key[: found.start()] for key in named if (found := PATCH_EMBEDDING.search(key))]
+    places = [key[: found.start()] for key in named if (found := _PATCH_EMBEDDING.search(key))]
     if not places:
         refuse_unsupported(named, origin)
         raise InputError(
@@ -124,7 +119,7 @@ def find_encoder(checkpoint: Any, origin: str) -> FoundEncoder:
         for key, tensor in named.items()
         if key.startswith(place) and not key.startswith(elsewhere)
     }
-    tensors, remarks = to_timm_names(inside), []
+    tensors, remarks = _to_timm_names(inside), []
     refuse_unsupported(tensors, origin)
     if "fc_norm.weight" in tensors and "norm.weight" not in tensors:
         tensors = {key.removeprefix("fc_") if "fc_norm." in key else key: value for key, value in tensors.items()}
@@ -140,12 +135,9 @@ def find_encoder(checkpoint: Any, origin: str) -> FoundEncoder:
     ]
     tensors = {key: tensor for key, tensor in tensors.items() if key not in dropped}
     dropped += [_beside(place, key) for key in named if not key.startswith((place, *others))]
-    owners = Counter(key.partition(".")[0] for key in dropped)
     summary = f"Loaded {counted(len(tensors), 'tensor')} from " + (f"{place[:-1]} in {origin}" if place else origin)
     if dropped:
-        summary += (
-            f"; left out the tensors of {first_few(f'{owner} ({count})' for owner, count in owners.most_common())}"
-        )
+        summary += f"; left out {first_few(sorted({key.partition('.')[0] for key in dropped}))}"
     if others:
         summary += f"; passed over the ViT in {first_few(other[:-1] or 'its top level' for other in others)}"
     is_like_dino = any(map(_LIKE_DINO.search, [Path(origin).name.lower(), *named]))
@@ -176,8 +168,6 @@ def _beside(place: str, key: str) -> str:
     steps, parts = place.split("."), key.split(".")
     return ".".join(parts[sum(takewhile(bool, map(eq, steps, parts))) :])
 
-
-# Reading the configuration of a ViT in the format of Transformers or OpenCLIP, without either.
 
 _CLIP_DEFAULTS = {"hidden_act": "quick_gelu", "patch_size": 32, "layer_norm_eps": 1e-5}
 _CLIP_PIXELS = {"image_mean": OPENAI_CLIP_MEAN, "image_std": OPENAI_CLIP_STD}

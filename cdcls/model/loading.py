@@ -23,14 +23,7 @@ from cdcls.tokens import random_tokens
 
 log = logging.getLogger(__name__)
 
-_WEIGHT_FILES = (
-    "model.safetensors",
-    "pytorch_model.bin",
-    "model.safetensors.index.json",
-    "pytorch_model.bin.index.json",
-    "open_clip_model.safetensors",
-    "open_clip_pytorch_model.bin",
-)
+_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "open_clip_model.safetensors", "open_clip_pytorch_model.bin")
 _CONFIG_FILES = ("config.json", "open_clip_config.json")
 _HOW_TO_NAME = "with --backbone (in a study, backbone.name beside backbone.weights)"
 _SHARD = re.compile(r"-\d{5}-of-\d{5}")
@@ -94,21 +87,19 @@ def _load(
     except AmbiguousModelError:
         if (architecture := stored) is None:
             raise
-    files = _shards(file) if weights else _download_weights(origin)
-
-    tensors, dropped, summary, remarks, _ = found = find_encoder(_read_all(files), origin)
+    found = find_encoder(read_checkpoint(file if weights else _download_weights(origin)), origin)
     architecture = architecture or stored or _guess(found, origin, by_default=by_default)
     if stored:
         architecture = architecture.replace({"antialias": stored.antialias})
-    if "cls_token" not in tensors and "domain_token" in dropped:
-        remarks.append(
+    if "cls_token" not in found.tensors and "domain_token" in found.dropped:
+        found.remarks.append(
             f"{origin} does not store its CLS token. Drawing a random one from seed {seed}. To draw another, change "
             "--seed where the command has it (in a study, `train.seed`)."
         )
-        tensors["cls_token"] = random_tokens(1, architecture.width, ClsSettings().init_std, seed, "cls")[None]
-    backbone = Backbone.checked(architecture, tensors, origin)
-    log.info("%s", summary)
-    for remark in remarks:
+        found.tensors["cls_token"] = random_tokens(1, architecture.width, ClsSettings().init_std, seed, "cls")[None]
+    backbone = Backbone.checked(architecture, found.tensors, origin)
+    log.info("%s", found.summary)
+    for remark in found.remarks:
         log.warning("%s", remark)
     return backbone
 
@@ -128,33 +119,11 @@ def _guess(found: FoundEncoder, origin: str, *, by_default: bool) -> Architectur
     is_default = by_default and not is_another and guess == Architecture.of_timm(DEFAULT_BACKBONE)
     if is_default or (found.is_like_dino and not guess.pre_norm and not guess.registers):
         return guess
-    size = {192: "tiny", 384: "small", 768: "base", 1024: "large"}.get(guess.width)
-    models = timm.list_models(
-        [f"{family}_{size}_patch{guess.patch_size}_*" for family in ("vit", "deit")], pretrained=True
-    )
-    plain = (
-        r"_clip_(quickgelu_)?224\.(openai|laion2b)$" if guess.pre_norm else r"\d_224\.(dino|mae|fb_in1k|augreg_in21k)$"
-    )
-    examples = ", ".join(name for name in models if re.search(plain, name) and "distilled" not in name)
     raise AmbiguousModelError(
         f"{origin} could be several models, which differ in their heads, activation or normalisation. Say which "
-        f"{_HOW_TO_NAME}: a folder with its config.json, or a timm name"
-        + (f" such as {examples}." if examples else ".")
+        f"{_HOW_TO_NAME}: a folder with its config.json, or a timm name such as {DEFAULT_BACKBONE}. Its width is "
+        f"{guess.width}, and timm.list_pretrained('*it*_patch{guess.patch_size}_*') lists the names for its patch size."
     )
-
-
-def _read_all(files: list[Path]) -> Any:
-    if len(files) == 1:
-        return read_checkpoint(files[0])
-    return {key: tensor for file in files for key, tensor in read_checkpoint(file).items()}
-
-
-def _shards(file: Path) -> list[Path]:
-    """The files that an index lists; or any other file itself."""
-    if not file.name.endswith(".index.json"):
-        return [file]
-    names = dict((_read_json(str(file.parent), file.name) or {}).get("weight_map", {})).values()
-    return [file.with_name(Path(name).name) for name in sorted(set(map(str, names)))]
 
 
 def _is_path(name: str) -> bool:
@@ -162,17 +131,14 @@ def _is_path(name: str) -> bool:
 
 
 def _local_weights(path: Path) -> Path:
-    if path.is_file():
-        index = path.with_name(_SHARD.sub("", path.name) + ".index.json")
-        return index if index.exists() and _SHARD.search(path.name) else path
-    if not path.is_dir():
+    if not path.exists():
         raise InputError(f"{path} does not exist. Give an export, a weights file or folder, or a model's name.")
     if (path / "study.json").exists():
         raise InputError(f"{path} is a study, not a model. Run: cdcls export {path} --out MODEL")
-    files = [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
+    files = [path] if path.is_file() else [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
     files = files or [file for file in path.glob("[!.]*") if file.suffix in _CHECKPOINT_SUFFIXES]
     if any(_SHARD.search(file.name) for file in files):
-        raise InputError(f"{path} has shards of weights, but not their index.json. Copy or download it again.")
+        raise InputError(f"{path} is in shards. Save it as one file, by save_pretrained(max_shard_size='99GB').")
     if len(files) != 1:
         raise InputError(f"{path} has {len(files)} weights files. Give the path of one, such as model.safetensors.")
     return files[0]
@@ -181,13 +147,9 @@ def _local_weights(path: Path) -> Path:
 def _architecture(name: str) -> Architecture:
     if not _is_path(name) and "/" not in name:
         if not timm.is_model(name):
-            known = timm.list_models(["vit_*", "deit3_*"], pretrained=True)
-            hint = suggest(name, known)
-            hint = (
-                hint
-                if hint.startswith("Did")
-                else "Give a timm name, a hub name such as facebook/dinov2-small, or a path."
-            )
+            hint = suggest(name, timm.list_models(["vit_*", "deit3_*"], pretrained=True))
+            if not hint.startswith("Did"):
+                hint = "Give a timm name, a hub name such as facebook/dinov2-small, or a path."
             raise InputError(f"{name!r} is neither a path nor a model that timm knows. {hint}")
         return Architecture.of_timm(name)
     config = _read_json(name, "config.json")
@@ -212,7 +174,7 @@ def _read_json(name: str, filename: str) -> dict[str, Any] | None:
         raise InputError(f"{path} is not a JSON object ({error}). Copy or download it again.") from None
 
 
-def _download_weights(name: str) -> list[Path]:
+def _download_weights(name: str) -> Path:
     repository: str | None = name
     if "/" not in name:
         published = timm.models.get_pretrained_cfg(name)
@@ -222,12 +184,11 @@ def _download_weights(name: str) -> list[Path]:
             f"timm has no pretrained weights for {name}. Give a weights file as the model, with --backbone {name} (in "
             "a study, set backbone.weights)."
         )
-    failure = _out_of_reach(name, "weights")
+    failure = _out_of_reach(name, "weights, as one file,")
     for filename in _WEIGHT_FILES:
         try:
             if path := _from_hub(repository, filename):
-                shards = [_from_hub(repository, shard.name) for shard in _shards(path)]
-                return [shard for shard in shards if shard]
+                return path
         except InputError as error:  # the next file may be in the cache
             if isinstance(error.__cause__, GatedRepoError):
                 failure = error

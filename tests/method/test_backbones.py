@@ -75,7 +75,7 @@ def test_transformers_models_give_transformers_features(tmp_path, family, option
     ).eval()
     for parameter in theirs.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
-    theirs.save_pretrained(tmp_path, max_shard_size="10KB" if family == "ViT" else "1GB")
+    theirs.save_pretrained(tmp_path)
     images = torch.randn(2, 3, size, size)
     torch.testing.assert_close(features(tmp_path, images), theirs(images).last_hidden_state[:, 0], atol=2e-5, rtol=0)
 
@@ -205,9 +205,8 @@ def test_loading_says_what_was_taken_dropped_and_assumed(tmp_path, toys):
     torch.save({"student": state, "teacher": teacher}, path := tmp_path / "dino.pth")
     evaluate = ["evaluate", path, "--data", toys.near, "--queries", 3, "--episodes", 5]
     said = cli(*evaluate).err
-    assert f"Loaded 18 tensors from teacher.backbone in {path}; left out the tensors of head (1); " in said
-    assert "; passed over the ViT in stud" in said
-    assert "Assumed 3 heads" in said
+    assert re.search(r"18 tensors from teacher\.backbone.*left out head.*passed over.*student", said)
+    assert "3 heads" in said
     assert "does not fit its architecture" in cli(*evaluate, "--backbone", DEFAULT_BACKBONE, status=2).err
 
 
@@ -218,7 +217,7 @@ def test_a_file_that_could_be_several_models_needs_its_name(tmp_path):
 
     state = timm_vit(img_size=32, patch_size=16, embed_dim=192, num_heads=3, depth=12)[0].state_dict()
     bare = saved("weights.pth", state)
-    with pytest.raises(InputError, match=r"several models.*--backbone.*deit_tiny_patch16_224\.fb_in1k, vit_tiny"):
+    with pytest.raises(InputError, match=r"several models.*--backbone"):
         load_model(bare)
     augreg = load_model(bare, architecture="vit_tiny_patch16_224.augreg_in21k").backbone
     assert augreg.architecture.mean == (0.5, 0.5, 0.5)
@@ -322,6 +321,14 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, change, message):
     save_file(state, folder / "model.safetensors")
     with pytest.raises(InputError, match=message):
         load_model(folder)
+
+
+def test_weights_in_shards_are_refused(tmp_path):
+    folder = write_backbone(tmp_path / "vit")
+    shard = (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
+    for given in (folder, shard):
+        with pytest.raises(InputError, match="shards"):
+            load_model(given)
 
 
 def test_a_pickle_that_would_run_code_does_not(tmp_path):
