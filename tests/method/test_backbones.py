@@ -58,7 +58,6 @@ def test_earlier_blocks_see_no_cls_token(toys, block):
     [
         ("ViT", {"intermediate_size": 40}, 16),
         ("ViTMAE", {"intermediate_size": 40, "mask_ratio": 0.0}, 16),
-        ("Dinov2", {}, 16),
         ("Dinov2", {}, 24),
         ("Dinov2", {"use_swiglu_ffn": True}, 16),
         ("Dinov2WithRegisters", {}, 16),

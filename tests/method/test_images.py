@@ -1,6 +1,7 @@
 import errno
 import io
 import os
+import re
 import shutil
 import struct
 import subprocess
@@ -12,6 +13,7 @@ import pytest
 from PIL import Image, ImageOps
 from torchvision import transforms
 
+from cdcls import InputError
 from cdcls.data import DataSpec, cache_root, evaluation_pixels, evaluation_view, open_dataset, read_image
 from tests.toys import cli, write_dataset
 
@@ -126,11 +128,17 @@ def enormous_png():
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_file_is_named_and_can_be_skipped(toys, tmp_path, content, message):
+def test_a_bad_file_is_named_with_its_fault(tmp_path, content, message):
+    (path := tmp_path / "bad.tif").write_bytes(content)
+    with pytest.raises(InputError, match=rf"bad\.tif.*{re.escape(message)}"):
+        read_image(path)
+
+
+def test_a_bad_file_stops_a_command_unless_it_is_skipped(toys, tmp_path):
     root = write_dataset(tmp_path / "data", classes=2)
-    (root / "class1" / "bad.tif").write_bytes(content)
+    (root / "class1" / "bad.tif").touch()
     (problem,) = cli("data", "check", root, "--queries", 3, "--json", status=2).json()["problems"]
-    assert "bad.tif" in problem and message in problem
+    assert "bad.tif" in problem and "empty" in problem
     evaluate = ["evaluate", toys.backbone, "--data", root, "--way", 2, "--queries", 3, "--episodes", 5, "--json"]
     assert "bad.tif" in cli(*evaluate, status=2).err
     assert cli(*evaluate, "--skip-unreadable").json()["results"][0]["skipped_images"] == 1

@@ -4,7 +4,7 @@ import json
 import os
 import pickle
 import shutil
-from pathlib import Path
+from collections import Counter
 
 import numpy as np
 import openpyxl
@@ -14,9 +14,9 @@ import pytest
 from PIL import Image
 
 from cdcls import InputError
-from cdcls.data import DataSpec, open_dataset
+from cdcls.data import DataSpec, evaluation_pixels, open_dataset
 from cdcls.data.layouts import list_images
-from cdcls.data.public_sets import CHEST_FINDINGS
+from cdcls.data.public_sets import CHEST_FINDINGS, compare_with_published
 from cdcls.fewshot import split_target
 from cdcls.settings import EvaluationSettings
 from tests.toys import cli, sample, write_dataset
@@ -167,7 +167,6 @@ def save_as(form, source, root):
     return root
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize(
     "form",
     [
@@ -192,13 +191,10 @@ def save_as(form, source, root):
         "npz of floats",
     ],
 )
-def test_every_form_gives_the_same_accuracy(toys, tmp_path, form):
-    plain, other = (
-        cli("evaluate", toys.backbone, "--data", path, "--queries", 5, "--episodes", 50, "--json").json()
-        for path in (toys.near, save_as(form, toys.near, tmp_path / "data"))
-    )
-    assert 25 < plain["accuracy"] < 99
-    assert [other[key] for key in ("accuracy", "images", "classes")] == [plain["accuracy"], 70, 5]
+def test_every_form_gives_the_same_pixels_and_labels(toys, near, tmp_path, form):
+    dataset = opened(save_as(form, toys.near, tmp_path / "data"))
+    np.testing.assert_array_equal(dataset.labels, near.labels)
+    np.testing.assert_array_equal(evaluation_pixels(dataset, 16), evaluation_pixels(near, 16))
 
 
 def test_a_split_can_be_named(toys, tmp_path):
@@ -279,67 +275,52 @@ def test_small_classes_are_named_with_what_would_fit_and_can_be_skipped(toys, tm
     root = write_dataset(tmp_path / "data", classes=3, per_class=10)
     for file in sorted(root.glob("class1/*"))[4:]:
         file.unlink()
-    evaluate = [
-        "evaluate",
-        toys.backbone,
-        "--data",
-        root,
-        "--way",
-        2,
-        "--shot",
-        2,
-        "--queries",
-        5,
-        "--episodes",
-        5,
-        "--json",
-    ]
+    evaluate = ["evaluate", toys.backbone, "--data", root, "--way", 2, "--shot", 2, "--queries", 5, "--episodes", 5]
     message = cli(*evaluate, status=2).err
     assert "class1 (4)" in message and "2-way, 2-shot episodes with 2 queries" in message
-    assert cli(*evaluate, "--skip-small-classes").json()["classes"] == 2
+    assert cli(*evaluate, "--skip-small-classes", "--json").json()["classes"] == 2
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "column", "suffix", "images", "groups"),
     [
-        ("ISIC2018_Task3_Training_GroundTruth.csv", "image", ".jpg", 10_015, None),
+        ("ISIC2018_Task3_Training_GroundTruth.csv", "image", ".jpg", 10_015, 0),
         ("HAM10000_metadata.csv", "image_id", ".jpg", 10_015, 7_470),
-        ("Data_Entry_2017_v2020.csv", "Image Index", "", 25_848, ...),
-        ("miniImageNet_train.csv", "filename", "", 38_400, None),
-        ("miniImageNet_novel.json", None, "", 12_000, None),
+        ("Data_Entry_2017_v2020.csv", "Image Index", "", 25_848, 10_929),
+        ("miniImageNet_train.csv", "filename", "", 38_400, 0),
+        ("miniImageNet_novel.json", None, "", 12_000, 0),
     ],
 )
 def test_the_full_label_files_give_the_published_counts(tmp_path, name, column, suffix, images, groups):
     text = gzip.decompress(sample(f"labels/{name}.gz").read_bytes()).decode()
     (tmp_path / name).write_text(text)
-    listed = (
-        [row[column] + suffix for row in csv.DictReader(text.splitlines())]
-        if column
-        else json.loads(text)["image_names"]
-    )
+    if column:  # the rows of ChestX that the benchmark drops need no file
+        rows = [row for row in csv.DictReader(text.splitlines()) if row.get("Finding Labels", "Mass") in CHEST_FINDINGS]
+        listed = [row[column] + suffix for row in rows]
+    else:
+        listed = json.loads(text)["image_names"]
     (tmp_path / "images").mkdir()
-    for path in listed:
-        (tmp_path / "images" / Path(path).name).write_bytes(b"P5 1 1 255 \x80")
-    summary = cli("data", "check", tmp_path, "--json").json()
-    assert summary["images"] == images and summary["benchmark"].startswith("Matches")
-    assert groups is ... or summary["groups"] == groups
+    for path in listed:  # links, which are quicker to make than files
+        os.link(tmp_path / name, f"{tmp_path}/images/{os.path.basename(path)}")
+    listing = list_images(DataSpec(path=str(tmp_path)), as_source=False)
+    assert len(listing.entries) == images and not listing.problems
+    assert len({entry.group for entry in listing.entries} - {None}) == groups
+    assert compare_with_published(Counter(entry.label for entry in listing.entries))[0].startswith("Matches")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("name", "images", "problem"),
-    [
-        ("caltech", 2560, None),
-        ("EuroSAT", 2000, None),
-        ("CropDiseases", 1500, None),
-        ("skin28", 700, None),
-        ("ISIC", 143, "DF (5)"),
-        ("ChestX", 163, "Effusion (12)"),
-    ],
+    ("name", "images"), [("caltech", 2560), ("EuroSAT", 2000), ("CropDiseases", 1500), ("skin28", 700)]
 )
-def test_the_samples_pass_or_are_told_why_not(tmp_path, name, images, problem):
+def test_the_samples_are_read_whole(name, images):
+    assert len(opened(sample(name))) == images
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "images", "problem"), [("ISIC", 143, "DF (5)"), ("ChestX", 163, "Effusion (12)")])
+def test_the_small_samples_are_told_what_they_lack(tmp_path, name, images, problem):
     summary = cli("data", "check", sample(name), "--json", "--contact-sheet", tmp_path / "sheet.png").json()
-    assert summary["images"] == images
-    assert problem in summary["problems"][0] if problem else not summary["problems"]
+    assert summary["images"] == images and problem in summary["problems"][0]
+    assert summary["benchmark"].startswith("Differs")
     assert Image.open(tmp_path / "sheet.png").height > 96 * len(summary["classes"])

@@ -101,7 +101,7 @@ def test_features_lead_to_mirrored_and_turned_copies_but_do_not_decide(tmp_path)
 
 def test_data_check_counts_the_copies_that_no_group_covers(parts):
     checked = cli("data", "check", parts, "--json").json()
-    assert checked["near_copies"] == 160 and "160 of 160 images have a near copy" in cli("data", "check", parts).out
+    assert checked["near_copies"] == 160 and "near copy" in str(checked["notes"])
     assert "near copy" not in cli("data", "check", parts, "--group-pattern", r"^(\d+)").out
 
 

@@ -1,9 +1,8 @@
 """Pixels of more than eight bits."""
 
 import re
-import struct
-import zlib
 
+import imagecodecs
 import numpy as np
 import pytest
 from PIL import Image
@@ -70,25 +69,7 @@ def test_images_that_the_scale_leaves_black_are_named(tmp_path):
     assert "20 images nearly black" in note and re.search(r"60000 in \S*deeper.png", note)
 
 
-def png_48(pixels):
-    def chunk(kind, body):
-        return struct.pack(">I", len(body)) + kind + body + struct.pack(">I", zlib.crc32(kind + body))
-
-    rows = b"".join(b"\0" + row.astype(">u2").tobytes() for row in pixels)
-    header = chunk(b"IHDR", struct.pack(">IIBBBBB", 4, 4, 16, 2, 0, 0, 0))
-    return b"\x89PNG\r\n\x1a\n" + header + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
-
-
-def tiff_48(pixels, compressed):
-    body = zlib.compress(pixels.tobytes()) if compressed else pixels.tobytes()
-    tags = {256: 4, 257: 4, 258: 16, 259: 8 if compressed else 1, 262: 2, 273: 8, 277: 3, 279: len(body)}
-    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
-    return b"II*\0" + struct.pack("<I", 8 + len(body)) + body + struct.pack("<H", len(tags)) + entries + bytes(4)
-
-
-@pytest.mark.parametrize(
-    "encode", [png_48, lambda pixels: tiff_48(pixels, False), lambda pixels: tiff_48(pixels, True)]
-)
+@pytest.mark.parametrize("encode", [imagecodecs.png_encode, imagecodecs.tiff_encode])
 def test_twelve_bit_colour_keeps_its_contrast(tmp_path, encode):
     pixels = np.random.default_rng(0).integers(0, 4096, (4, 4, 3), np.uint16)
     for name in "ab":

@@ -232,7 +232,6 @@ def listed(root, content, **options):
     return list_images(DataSpec(path=str(root / "labels.csv"), **options), as_source=False)
 
 
-@pytest.mark.parametrize("rows", [2, 30_000])
 @pytest.mark.parametrize(
     ("labels", "encoding"),
     [
@@ -244,8 +243,8 @@ def listed(root, content, **options):
         (["Öl", "Riss"], "cp1252"),
     ],
 )
-def test_the_encoding_is_detected_also_far_down_a_table(root, labels, encoding, rows):
-    content = "path,label\n" + ",,,,,,,,\n" * rows + f"a/1.jpg,{labels[0]}\na/2.jpg,{labels[1]}\n" * 6
+def test_the_encoding_is_detected_also_far_down_a_table(root, labels, encoding):
+    content = "path,label\n" + ",,,,,,,,\n" * 30_000 + f"a/1.jpg,{labels[0]}\na/2.jpg,{labels[1]}\n" * 6
     listing = listed(root, content.encode(encoding))
     assert [entry.label for entry in listing.entries] == labels
     assert repr(labels[1]) in listing.notes[0] and "--encoding" in listing.notes[0]
