@@ -1,6 +1,6 @@
 """Splits, episodes, evaluation and intervals."""
 
-from cdcls.fewshot.evaluation import Evaluator, accuracy, episode_interval
+from cdcls.fewshot.evaluation import Evaluator, accuracy
 from cdcls.fewshot.intervals import Interval, PairedOutcomes, paired_interval
 from cdcls.fewshot.targets import (
     Episodes,
@@ -20,7 +20,6 @@ __all__ = [
     "Pool",
     "Target",
     "accuracy",
-    "episode_interval",
     "evaluation_episodes",
     "paired_interval",
     "split_target",

@@ -10,8 +10,8 @@ import numpy as np
 from cdcls.data import Dataset, ImageLike
 from cdcls.data.gate import is_met, key_cautions, linked, shared_groups, usable_classes
 from cdcls.errors import InputError, counted, first_few
-from cdcls.fewshot.evaluation import Evaluator, episode_interval
-from cdcls.fewshot.intervals import Outcomes, accuracy_interval
+from cdcls.fewshot.evaluation import Evaluator
+from cdcls.fewshot.intervals import Outcomes, accuracy_interval, episode_interval
 from cdcls.fewshot.targets import Pool, uneven_evaluation
 from cdcls.model import Encoder, Export
 from cdcls.model.encoder import USUAL_NEIGHBOURS

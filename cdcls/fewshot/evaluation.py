@@ -1,6 +1,5 @@
 """Running episodes on a model: with its own features and head, or with each of a grid."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import groupby, product
@@ -206,12 +205,6 @@ def predictions(features: PoolFeatures, episodes: Episodes, adapt: AdaptSettings
 
 def accuracy(outcomes: np.ndarray) -> float:
     return 100 * float(outcomes.mean())
-
-
-def episode_interval(*outcomes: np.ndarray) -> float:
-    """Half-width of the customary 95% interval of the mean accuracy. It covers the sampler, not the images."""
-    variances = [(100 * each.mean((1, 2))).var(ddof=1) / len(each) for each in outcomes]
-    return 1.96 * math.sqrt(sum(variances)) / len(outcomes)
 
 
 def _targets(way: int, shot: int, device: torch.device) -> Tensor:

@@ -83,12 +83,21 @@ def paired_interval(targets: Sequence[Sequence[PairedOutcomes]], level: float = 
     """
     cells = [cell for target in targets for cell in target]
     difference = _difference(cells)
-    of_episodes = sum(_episode_variance(cell.arm.mean(0) - cell.reference.mean(0)) for cell in cells) / len(cells) ** 2
     of_images = [_image_term(target, 1 / len(cells)) for target in targets]
     half, of_seeds = _narrowest(of_images, _seed_terms(cells, max_seeds), 1 - level)
-    errors = (math.sqrt(sum(part for part, _ in terms)) for terms in (of_images, of_seeds))
-    values = (difference, difference - half, difference + half, 1.96 * math.sqrt(of_episodes), *errors)
-    return Interval(*(100 * float(value) for value in values))
+    return Interval(
+        difference=100 * difference,
+        low=100 * (difference - half),
+        high=100 * (difference + half),
+        episode_ci95=episode_interval(*(cell.arm.mean(0) - cell.reference.mean(0) for cell in cells)),
+        images_error=100 * math.sqrt(sum(variance for variance, _ in of_images)),
+        seeds_error=100 * math.sqrt(sum(variance for variance, _ in of_seeds)),
+    )
+
+
+def episode_interval(*outcomes: np.ndarray) -> float:
+    """Half-width of the customary 95% interval of the mean accuracy. It covers the sampler, not the images."""
+    return 100 * 1.96 * math.sqrt(sum(map(_episode_variance, outcomes))) / len(outcomes)
 
 
 def accuracy_interval(targets: Sequence[Sequence[Outcomes]], max_seeds: int = 0) -> AccuracyInterval:

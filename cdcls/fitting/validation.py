@@ -1,15 +1,16 @@
 """What held-out images tell: which classifier to take, its accuracy, its calibration, and what is familiar to it."""
 
 import math
+import warnings
 from collections.abc import Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from scipy import sparse
 from scipy.optimize import minimize_scalar
 from scipy.special import log_softmax, softmax
+from sklearn.model_selection import StratifiedGroupKFold
 from torch import Tensor
 
 from cdcls.adapt.linear import CentredSupport
@@ -26,16 +27,12 @@ FOLDS = 5
 def assign_folds(labels: np.ndarray, units: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """(N,) a fold for each image. A unit is never cut, and each class is spread as evenly as that allows."""
     units = np.unique(units, return_inverse=True)[1]
-    shares = sparse.csr_array((1 / np.bincount(labels)[labels], (units, labels)))  # of each class, in each unit
-    held = np.zeros((FOLDS, shares.shape[1]))
-    fold_of = np.zeros(shares.shape[0], int)
-    shuffled = rng.permutation(len(fold_of))
-    # Units that hold much of a class go first, so that small ones can even out what they leave.
-    for unit in shuffled[np.argsort(-shares.max(1).toarray()[shuffled], kind="stable")]:
-        share = shares[unit].toarray()
-        fold_of[unit] = fold = np.lexsort([held.sum(1), held @ share])[0]
-        held[fold] += share
-    return fold_of[units]
+    shuffled, folds = rng.permutation(units.max() + 1)[units], np.zeros(len(labels), int)
+    count = min(FOLDS, units.max() + 1, np.bincount(labels).max())
+    with warnings.catch_warnings(action="ignore"):  # that a class has fewer images than there are folds
+        for fold, (_, held_out) in enumerate(StratifiedGroupKFold(count).split(labels, labels, shuffled)):
+            folds[held_out] = fold
+    return folds
 
 
 def to_choose_on(labels: np.ndarray, folds: np.ndarray, most: int, rng: np.random.Generator) -> np.ndarray:

@@ -155,6 +155,3 @@ class MethodSettings(Settings):
     def learning_rates(self, lr: float) -> dict[str, float]:
         """The absolute rate of each of its groups of parameters, given `train.lr`."""
         return {}
-
-
-Lead = LeadingTokens  # the name that earlier releases gave it, which users' methods may import
