@@ -251,12 +251,18 @@ class TrialSettings(Settings):
             rates |= group.learning_rates(lr)
         return rates | {f"methods.{name}": lr * own.lr_scale for name, own in self.methods.items() if own.enabled}
 
+    @property
+    def view_size(self) -> int:
+        """Of the unlabelled images in training."""
+        return min(self.unlabelled.image_size or self.backbone.image_size, self.backbone.image_size)
+
     def images_per_epoch(self, source_images: int) -> int:
-        """How many images an epoch sends through the backbone, the unlabelled ones' views among them."""
+        """How many images an epoch sends through the backbone. Views of unlabelled ones count by their area."""
         train, unlabelled = self.train, self.unlabelled
         batch = train.batch_size if train.objective == "classifier" else train.way * (train.shot + train.queries)
         steps = math.ceil(source_images / batch) or unlabelled.steps
-        return source_images + (2 * unlabelled.batch_size * steps if self.trains_on_unlabelled else 0)
+        views = 2 * unlabelled.batch_size * steps if self.trains_on_unlabelled else 0
+        return source_images + round(views * (self.view_size / self.backbone.image_size) ** 2)
 
     def clusters_needed(self, classes: int) -> int | None:
         """How many k-means clusters of the source's classes this training needs, if any."""

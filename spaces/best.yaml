@@ -20,6 +20,7 @@ space:
 tune:
   features.blocks: [last, last4, spread, all]
   features.parts: [[cls], [cls, mean, std]]
+  features.neighbours: [0, 10]
   adapt.method: [prototypes, ridge]
   adapt.penalty: [0.1]
   adapt.standardize: [false, true]

@@ -21,6 +21,7 @@ space:
 tune:
   features.blocks: [last, last4, spread, all]
   features.parts: [[cls], [cls, mean], [cls, mean, std]]
+  features.neighbours: [0, 10]
   adapt.method: [prototypes, ridge]
   adapt.penalty: [0.1, 1]
 search: {trials: 10}

@@ -10,7 +10,7 @@ from pathlib import Path
 from cdcls.data.cells import suffix_of
 from cdcls.data.label_files import find_label_files, read_files, read_label_files
 from cdcls.data.public_sets import builtin_folder
-from cdcls.data.spec import BUILTIN_PREFIX, DataSpec, Entry, Listing
+from cdcls.data.spec import BUILTIN_PREFIX, DataSpec, Entry, Listing, UnlabelledSpec
 from cdcls.data.tree import PHOTO_WORDS, Tree, choose_split, is_of_masks, only, photo_name, split_folders, split_in
 from cdcls.errors import InputError, counted, first_few
 from cdcls.storage import digest
@@ -29,7 +29,9 @@ def list_images(spec: DataSpec, *, as_source: bool) -> Listing:
         path = Path(os.path.abspath(os.path.expanduser(spec.path)))
     root = path.parent if path.is_file() else path
     tree = Tree(root, spec.include, spec.exclude)
-    if path.is_dir() and spec.layout == "folders":
+    if isinstance(spec, UnlabelledSpec):
+        listing = _read_unlabelled(path, spec, tree)
+    elif path.is_dir() and spec.layout == "folders":
         listing = _read_paths(path, spec, tree)
     elif path.is_dir():
         listing = _read_folder(path, spec, tree, as_source)
@@ -54,6 +56,18 @@ def list_images(spec: DataSpec, *, as_source: bool) -> Listing:
 
 def walk_images(folder: str | Path) -> Iterator[str]:
     return Tree(folder).images(folder)
+
+
+def _read_unlabelled(folder: Path, spec: DataSpec, tree: Tree) -> Listing:
+    """Every image below a folder. If that is a dataset with groups, the images keep those."""
+    if not folder.is_dir() or not tree.has_images(folder):
+        raise InputError(f"{spec.path} is no folder with images. Give the folder that holds the unlabelled ones.")
+    groups: dict[str, str | None] = {}
+    for split in (None, "all"):
+        with suppress(InputError):
+            labelled = DataSpec(path=spec.path, split=split, group_column=spec.group_column)
+            groups |= {entry.path: entry.group for entry in list_images(labelled, as_source=False).entries}
+    return Listing(f"images in {folder}", [Entry(path, "unlabelled", groups.get(path)) for path in tree.images(folder)])
 
 
 def _read_folder(folder: Path, spec: DataSpec, tree: Tree, as_source: bool) -> Listing:

@@ -80,7 +80,7 @@ class Step:
     images: Tensor | None = None
     """(B, 3, size, size) in [0, 1], as the model saw them."""
     embed: Callable[[Tensor], Tensor] | None = None
-    """Other images in [0, 1] → their final CLS outputs, from the model that is trained. No hook acts on them."""
+    """Other images in [0, 1], which may be smaller → their final CLS outputs, with gradients. No hook acts on them."""
 
 
 class Hooks:

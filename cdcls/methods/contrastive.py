@@ -42,7 +42,7 @@ class Contrastive(Hooks):
         self.loss_weight = self.settings.weight
         norm = nn.BatchNorm1d(512, track_running_stats=False)  # the head is never evaluated
         self.head = nn.Sequential(nn.Linear(setup.width, 512), norm, nn.ReLU(), nn.Linear(512, 128)).to(setup.device)
-        count, size = min(self.settings.batch_size, self.images.smallest_pool), setup.settings.backbone.image_size
+        count, size = min(self.settings.batch_size, self.images.smallest_pool), self.images.size
         self.views = torch.zeros(2, count, 3, size, size, device=setup.device)
 
     def prepare(self, vit: Any) -> None:
@@ -76,6 +76,8 @@ class UnlabelledSettings(MethodSettings):
     """It divides the cosines between views."""
     batch_size: int = Field(64, ge=2)
     """Images per step, each in two views. A step's images are all of one target."""
+    image_size: int | None = Field(None, ge=2)
+    """The views' side in pixels, if that is less than the backbone's. Small views are far cheaper to train on."""
     steps: int = Field(20, ge=1)
     """The steps of an epoch in a study without a source, however many images there are."""
 
@@ -87,4 +89,4 @@ class UnlabelledSettings(MethodSettings):
 
     def inert(self, trial: TrialSettings) -> set[str]:
         inert = set() if self.weight else {"lr", "blocks", "temperature", "batch_size"}
-        return inert if trial.trains_on_unlabelled else inert | {"steps"}
+        return inert if trial.trains_on_unlabelled else inert | {"image_size", "steps"}

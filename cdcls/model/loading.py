@@ -23,7 +23,14 @@ from cdcls.tokens import random_tokens
 
 log = logging.getLogger(__name__)
 
-_WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin", "open_clip_model.safetensors", "open_clip_pytorch_model.bin")
+_WEIGHT_FILES = (
+    "model.safetensors",
+    "pytorch_model.bin",
+    "model.safetensors.index.json",
+    "pytorch_model.bin.index.json",
+    "open_clip_model.safetensors",
+    "open_clip_pytorch_model.bin",
+)
 _CONFIG_FILES = ("config.json", "open_clip_config.json")
 _HOW_TO_NAME = "with --backbone (in a study, backbone.name beside backbone.weights)"
 _SHARD = re.compile(r"-\d{5}-of-\d{5}")
@@ -87,7 +94,7 @@ def _load(
     except AmbiguousModelError:
         if (architecture := stored) is None:
             raise
-    found = find_encoder(read_checkpoint(file if weights else _download_weights(origin)), origin)
+    found = find_encoder(_read_all(_shards(file) if weights else _download_weights(origin)), origin)
     architecture = architecture or stored or _guess(found, origin, by_default=by_default)
     if stored:
         architecture = architecture.replace({"antialias": stored.antialias})
@@ -126,6 +133,20 @@ def _guess(found: FoundEncoder, origin: str, *, by_default: bool) -> Architectur
     )
 
 
+def _read_all(files: list[Path]) -> Any:
+    if len(files) == 1:
+        return read_checkpoint(files[0])
+    return {key: tensor for file in files for key, tensor in read_checkpoint(file).items()}
+
+
+def _shards(file: Path) -> list[Path]:
+    """The files that an index lists; or any other file itself."""
+    if not file.name.endswith(".index.json"):
+        return [file]
+    names = dict((_read_json(str(file.parent), file.name) or {}).get("weight_map", {})).values()
+    return [file.with_name(Path(name).name) for name in sorted(set(map(str, names)))]
+
+
 def _is_path(name: str) -> bool:
     return os.path.exists(name) or name.startswith((".", "/")) or name.endswith(_CHECKPOINT_SUFFIXES)
 
@@ -138,7 +159,7 @@ def _local_weights(path: Path) -> Path:
     files = [path] if path.is_file() else [path / name for name in _WEIGHT_FILES if (path / name).exists()][:1]
     files = files or [file for file in path.glob("[!.]*") if file.suffix in _CHECKPOINT_SUFFIXES]
     if any(_SHARD.search(file.name) for file in files):
-        raise InputError(f"{path} is in shards. Save it as one file, by save_pretrained(max_shard_size='99GB').")
+        raise InputError(f"{path} is only a part of the weights. Give the folder with all shards and their index.json.")
     if len(files) != 1:
         raise InputError(f"{path} has {len(files)} weights files. Give the path of one, such as model.safetensors.")
     return files[0]
@@ -174,7 +195,7 @@ def _read_json(name: str, filename: str) -> dict[str, Any] | None:
         raise InputError(f"{path} is not a JSON object ({error}). Copy or download it again.") from None
 
 
-def _download_weights(name: str) -> Path:
+def _download_weights(name: str) -> list[Path]:
     repository: str | None = name
     if "/" not in name:
         published = timm.models.get_pretrained_cfg(name)
@@ -184,11 +205,12 @@ def _download_weights(name: str) -> Path:
             f"timm has no pretrained weights for {name}. Give a weights file as the model, with --backbone {name} (in "
             "a study, set backbone.weights)."
         )
-    failure = _out_of_reach(name, "weights, as one file,")
+    failure = _out_of_reach(name, "weights")
     for filename in _WEIGHT_FILES:
         try:
             if path := _from_hub(repository, filename):
-                return path
+                shards = [_from_hub(repository, shard.name) for shard in _shards(path)]
+                return [shard for shard in shards if shard]
         except InputError as error:  # the next file may be in the cache
             if isinstance(error.__cause__, GatedRepoError):
                 failure = error

@@ -8,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
 
 from cdcls import hardware
@@ -115,7 +116,7 @@ class ClsViT(nn.Module):
     def before_join(self, images: Tensor, pieces: Sequence[Piece], hooks: Hooks = NO_HOOKS) -> tuple[Tensor, Tensor]:
         """What does not depend on the CLS token: the sequence that it is about to join, and the pieces until then."""
         positions, registers = self.positions[:, 1:], self.architecture.registers
-        x = hooks.tokens(self.vit.patch_embed(images) + positions[:, registers:])
+        x = hooks.tokens(self._patch_tokens(images, positions[:, registers:]))
         if self.vit.reg_token is not None:
             x = torch.cat([(self.vit.reg_token + positions[:, :registers]).expand(x.shape[0], -1, -1), x], dim=1)
         x = self.vit.norm_pre(x)
@@ -124,6 +125,14 @@ class ClsViT(nn.Module):
             x = self._through(number, x, hooks)
             found += self._summaries(x, [part for block, part in pieces if block == number])
         return x, torch.cat(found, dim=1)
+
+    def _patch_tokens(self, images: Tensor, positions: Tensor) -> Tensor:
+        """The patches with their positions. In training, images may be smaller than the model's own."""
+        embedding = self.vit.patch_embed
+        if not self.training or images.shape[-1] == self.image_size:
+            return embedding(images) + positions
+        patches, grid = embedding.proj(images), positions.mT.unflatten(2, embedding.grid_size)
+        return (patches + F.interpolate(grid, patches.shape[2:], mode="bicubic")).flatten(2).mT
 
     def after_join(
         self,

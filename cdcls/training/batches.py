@@ -112,7 +112,7 @@ class UnlabelledImages:
 
     def __init__(self, pools: list[Dataset], size: int, device: torch.device) -> None:
         self._pools = [(pool.sizes, training_pixels(pool, size)) for pool in pools]
-        self._size, self._device = size, device
+        self.size, self._device = size, device
         self.smallest_pool = min(map(len, pools))
 
     def draw(self, count: int, views: int = 2) -> Tensor:
@@ -123,7 +123,7 @@ class UnlabelledImages:
         draws = draw(sizes[rows], rng, areas=(0.2, 1), aspects=(1, 1))
         host = hardware.rows_for(self._device, pixels, rows), *map(torch.from_numpy, coefficients(draws, sizes[rows]))
         images, geometry, colour = (hardware.send(tensor, self._device) for tensor in host)
-        return augment_batch(images.permute(0, 3, 1, 2) / 255, geometry, colour, self._size).unflatten(0, (views, -1))
+        return augment_batch(images.permute(0, 3, 1, 2) / 255, geometry, colour, self.size).unflatten(0, (views, -1))
 
 
 class EmptyBatches:

@@ -50,7 +50,9 @@ class Trainer:
             Batches(source, train, size, device) if classes else EmptyBatches(settings.unlabelled.steps, size, device)
         )
         self.epoch_images = settings.images_per_epoch(len(source.dataset or ()) * styles)
-        unlabelled = UnlabelledImages(source.unlabelled, size, device) if source.unlabelled else None
+        patch = backbone.architecture.patch_size
+        view_size = max(1, settings.view_size // patch) * patch
+        unlabelled = UnlabelledImages(source.unlabelled, view_size, device) if source.unlabelled else None
 
         self.model: ClsViT = build_model(backbone, settings)
         self.model.halvings = halvings
@@ -191,9 +193,15 @@ class Trainer:
         return losses | {"total": total}
 
     def _features(self, images: Tensor, *tokens: Tensor | None, hooks: Hooks = NO_HOOKS) -> Tensor:
-        self._largest_pass = max(self._largest_pass, len(images))
+        area = (images.shape[-1] / self.model.image_size) ** 2  # `chunk_size` counts images of the model's own size
+        self._largest_pass = max(self._largest_pass, math.ceil(len(images) * area))
         with hardware.autocast(self.device, self.settings.train.precision):
-            return in_chunks(partial(self.model, hooks=hooks), self.chunk_size, self.model.normalize(images), *tokens)
+            return in_chunks(
+                partial(self.model, hooks=hooks),
+                math.ceil(self.chunk_size / area),
+                self.model.normalize(images),
+                *tokens,
+            )
 
     def _logits(self, features: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
         """The logits, and the answers that they should give."""

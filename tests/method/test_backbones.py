@@ -322,12 +322,17 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, change, message):
         load_model(folder)
 
 
-def test_weights_in_shards_are_refused(tmp_path):
+def test_weights_in_shards_are_read_whole(tmp_path):
     folder = write_backbone(tmp_path / "vit")
-    shard = (folder / "model.safetensors").rename(folder / "model-00001-of-00002.safetensors")
-    for given in (folder, shard):
-        with pytest.raises(InputError, match="shards"):
-            load_model(given)
+    whole, tensors = load_model(folder).backbone.digest, load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    places = {key: f"model-0000{1 + number % 2}-of-00002.safetensors" for number, key in enumerate(tensors)}
+    for name in set(places.values()):
+        save_file({key: tensors[key] for key in places if places[key] == name}, folder / name)
+    with pytest.raises(InputError, match="only a part"):
+        load_model(folder)
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+    assert load_model(folder).backbone.digest == whole
 
 
 def test_a_pickle_that_would_run_code_does_not(tmp_path):

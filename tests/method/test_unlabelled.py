@@ -69,6 +69,15 @@ def test_the_loss_falls_and_is_the_same_in_chunks(trainer):
     assert ours.run_epoch()["contrastive"] < first < math.log(15)
 
 
+def test_smaller_views_meet_the_model_as_it_would_be_built_for_their_size(trainer):
+    small, large = (
+        trainer(ALONE | {key: 8}, labelled=False) for key in ("backbone.image_size", "unlabelled.image_size")
+    )
+    assert large.run_epoch() == pytest.approx(small.run_epoch(), rel=1e-4)
+    with pytest.raises(AssertionError, match="doesn't match"):
+        large.model.eval()(torch.zeros(1, 3, 8, 8))
+
+
 def test_a_method_of_one_s_own_reaches_the_unlabelled_images(trainer):
     own = {"methods.same.class": "tests.terms:Consistency", "methods.same.unlabelled": True}
     ours = trainer(own | {"cls.init": "pretrained", "domains.count": 0, "train.backbone_lr_scale": 2}, labelled=False)
