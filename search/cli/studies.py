@@ -30,6 +30,9 @@ GpuSpeed = Annotated[
     float | None, Option(min=0.001, metavar="IMAGES_PER_S", help="With --gpus: how fast one trains, if you know.")
 ]
 AcceptCode = Annotated[bool, Option("--accept-code", help="Resume although your own method, loss or head changed.")]
+Notify = Annotated[
+    str | None, Option(metavar="COMMAND", help="Run this when the study ends, with its status on standard input.")
+]
 
 
 def search(
@@ -45,6 +48,7 @@ def search(
     gpus: Gpus = None,
     card: Card = None,
     gpu_speed: GpuSpeed = None,
+    notify: Notify = None,
 ) -> None:
     """Run, resume or extend a search."""
     from search.launch.requested_study import requested_study
@@ -53,7 +57,7 @@ def search(
     _require_command(loaded, study, "search")
     if gpus or card or gpu_speed:
         return _price(loaded, gpus, card, gpu_speed, dry_run=dry_run, as_json=as_json)
-    _run(loaded, out, address, reuse or [], dry_run=dry_run, accept_code=accept_code, as_json=as_json)
+    _run(loaded, out, address, reuse or [], notify, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
 def ablate(
@@ -78,6 +82,7 @@ def ablate(
     gpus: Gpus = None,
     card: Card = None,
     gpu_speed: GpuSpeed = None,
+    notify: Notify = None,
 ) -> None:
     """Run every arm of an ablation with every seed, and compare them on the test images."""
     from search.launch.requested_study import is_from_earlier_release, requested_study
@@ -104,7 +109,7 @@ def ablate(
     if gpus or card or gpu_speed:
         return _price(loaded, gpus, card, gpu_speed, dry_run=dry_run, as_json=as_json)
     reusable = [*(reuse or []), *([from_folder] if from_folder else [])]
-    _run(loaded, out, address, reusable, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
+    _run(loaded, out, address, reusable, notify, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
 def train(
@@ -117,6 +122,7 @@ def train(
     accept_code: AcceptCode = False,
     reuse: Reuse = None,
     as_json: Json = False,
+    notify: Notify = None,
 ) -> None:
     """Run one trial with the study's fixed settings, in this process and without Ray."""
     from search.kinds import kind_in_file
@@ -136,7 +142,7 @@ def train(
         loaded = loaded.updated(kind="train")
     if test:
         loaded = loaded.updated(test=True)
-    _run(loaded, out, None, reusable, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
+    _run(loaded, out, None, reusable, notify, dry_run=dry_run, accept_code=accept_code, as_json=as_json)
 
 
 def drop(
@@ -206,6 +212,7 @@ def _run(
     out: Path,
     address: str | None,
     reuse: list[Path],
+    notify: str | None,
     *,
     dry_run: bool,
     accept_code: bool,
@@ -223,12 +230,14 @@ def _run(
     if dry_run:
         plan = driver.dry_run(study, out, address=address, accept_code=accept_code)
         return print_json(plan) if as_json else print(plan_text(plan))
+    if notify:
+        study = study.updated(notify=notify)
     if study.description:
         log.info("%s", study.description)
     try:
         driver.drive(study, out, address=address, accept_code=accept_code, reuse=reuse, stop=stop)
     except KeyboardInterrupt:
-        log.info("Interrupted. The same command goes on from the last finished epochs.")
+        log.info("Interrupted. The same command goes on from the last checkpoints.")
         raise Exit(INTERRUPTED) from None
     except StudyFailed as error:
         if as_json:

@@ -14,6 +14,7 @@ from search.exporting import write_best
 from search.kinds import StudyKind, kind_in_file
 from search.launch.checks import check_axes
 from search.launch.cost import describe_plan, refuse_short_budget
+from search.launch.notify import notifying
 from search.launch.opening import check_out_folder, open_record, refuse_incomparable
 from search.launch.plan import Plan, make_plan
 from search.record import Record, driver_lock, is_study
@@ -57,7 +58,7 @@ def drive(
         check_tracking(folder)
     reusable = [Record.open(path, lenient=True) for path in reuse]
     # Standard output is for the result. Ray would print its own news there.
-    with stop.on_signals(at_once=True), redirect_stdout(sys.stderr), ExitStack() as stack:
+    with ExitStack() as afterwards, stop.on_signals(at_once=True), redirect_stdout(sys.stderr), ExitStack() as stack:
         previous = None
         if is_study(folder):
             stack.enter_context(driver_lock(folder))
@@ -77,6 +78,8 @@ def drive(
                 raise InputError(f"Another cdcls command has just started a study in {folder}. Choose another --out.")
 
         record = open_record(plan, folder, previous, stop.launched)
+        if study.notify:
+            afterwards.enter_context(notifying(study.notify, record))
         coordinator = Coordinator(record, reusable)
         coordinator.workers = at_a_time
         with _shown(coordinator, stop) if views else nullcontext(), _coordinated(coordinator, stop):

@@ -1,4 +1,4 @@
-""""""
+"""Reading the studies of earlier formats."""
 
 import math
 from typing import Any
@@ -10,6 +10,7 @@ FORMAT = 4
 
 def migrated(stored: dict[str, Any]) -> dict[str, Any]:
     """The content of a `study.json` of any format, with today's keys."""
+    stored["study"].pop("notify", None)  # cdcls stores none, and the folder may be someone else's
     for spec in filter(None, [stored["study"].get("source"), *stored["study"]["targets"].values()]):
         spec.pop("rules", None)
     in_source, inherited = stored.get("source_in_targets", {}).get("test", 0), stored.get("inherited_in_test", 0)

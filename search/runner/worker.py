@@ -6,13 +6,11 @@ import socket
 import time
 import traceback
 from collections.abc import Generator, Iterator, Set
-from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 import numpy as np
 import psutil
 import torch
-from torch import Tensor
 
 from cdcls import hardware
 from cdcls.data import evaluation_pixels
@@ -20,18 +18,18 @@ from cdcls.errors import InputError, WrongReturnError, is_full_disk
 from cdcls.fewshot import Evaluator, Pool, uneven_evaluation
 from cdcls.fewshot.evaluation import scored_combinations
 from cdcls.keys import token_key_fields
-from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation, write_tensors
-from cdcls.model.tensors import host_copies
+from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation
 from cdcls.plugins import changed_modules, code_digests, import_named, use_imports
 from cdcls.settings import Part, TrialSettings
 from cdcls.storage import digest
 from cdcls.training import Source, Trainer, restore_model
 from cdcls.training.cuda_graph import CudaGraphStep
-from search.record import EpochResult, EvalResult, read_manifest
+from search.record import EvalResult, read_manifest
 from search.record.datasets import stored_data
 from search.record.entries import TargetChoice
 from search.record.folder import backbone_path, outcome_key, pool_key, write_arrays
-from search.schedule.jobs import AnyReport, EpochScored, Evaluated, Failed, Job, Trained
+from search.runner.checkpoints import Checkpoints
+from search.schedule.jobs import AnyReport, EpochScored, Evaluated, Failed, Job
 from search.schedule.verdict import target_choice_key
 
 
@@ -149,11 +147,13 @@ class Worker:
                 yield from checkpoints.finished()
                 for _ in trainer.epoch_steps():
                     yield from checkpoints.finished()
-                yield from checkpoints.finish()
-                weights = checkpoints.start(trainer, with_optimizer=trainer.epoch < epochs or job.extensible)
+                if trainer.epoch < epochs:
+                    checkpoints.after_epoch(trainer)
         except (Exception, SystemExit):
-            yield from checkpoints.finish()  # the epoch before the fault is whole
+            yield from checkpoints.finish()  # a checkpoint from before the fault is whole
             raise
+        yield from checkpoints.finish()
+        weights = checkpoints.start(trainer, with_optimizer=job.extensible)
         yield from checkpoints.finish()
         return weights
 
@@ -222,52 +222,6 @@ def check_code(reference: str, digests: dict[str, str]) -> None:
             f"The code of {reference} on this node differs from the code that this command started with. Undo the "
             "change, or give every node the same files."
         )
-
-
-# Writing an epoch's checkpoint while the next epoch runs.
-
-LARGE = 2**24  # bytes; a smaller checkpoint is written too soon to be worth a late report
-
-
-class Checkpoints:
-    """Writes checkpoints on a thread. An epoch is reported only once its files are whole."""
-
-    def __init__(self, folder: Path, attempt: str) -> None:
-        self.folder, self.attempt = folder, attempt
-        self._thread = ThreadPoolExecutor(1)
-        self._writing: Future[Trained] | None = None
-
-    def start(self, trainer: Trainer, *, with_optimizer: bool) -> Path:
-        """Begin to write the trainer's state, and return where the weights will be."""
-        weights = f"{self.attempt}/weights-{trainer.epoch}.safetensors"
-        files, optimizer = {weights: host_copies(trainer.state())}, None
-        if with_optimizer:
-            optimizer = f"{self.attempt}/optimizer-{trainer.epoch}.safetensors"
-            files[optimizer] = host_copies(trainer.optimizer_state())
-        point = EpochResult(losses=trainer.epoch_losses, time=time.time())
-        report = Trained(
-            epoch=trainer.epoch, point=point, weights=weights, optimizer=optimizer, images=trainer.epoch_images
-        )
-        self._writing = self._thread.submit(self._write, files, report)
-        if sum(tensor.nbytes for tensor in files[weights].values()) < LARGE:
-            wait([self._writing])
-        return self.folder / weights
-
-    def finished(self) -> Iterator[Trained]:
-        """The last epoch's report, if it has not been given yet and its files are written."""
-        if self._writing and self._writing.done():
-            yield from self.finish()
-
-    def finish(self) -> Iterator[Trained]:
-        """Wait for the files, and give the last epoch's report if it has not been given yet."""
-        writing, self._writing = self._writing, None
-        if writing:
-            yield writing.result()
-
-    def _write(self, files: dict[str, dict[str, Tensor]], report: Trained) -> Trained:
-        for name, tensors in files.items():
-            write_tensors(self.folder / name, tensors)
-        return report
 
 
 # Telling a trial's errors, which fail that trial, from a machine's, after which it is retried elsewhere.

@@ -42,7 +42,7 @@ from search.schedule.watchdog import BY_HAND, Watchdog, take_requests
 
 log = logging.getLogger(__name__)
 
-MOST_LOSSES = 5  # of a trial's worker in a row, without an epoch finished in between
+MOST_LOSSES = 5  # of a trial's worker in a row, without a checkpoint in between
 MOST_HALVINGS = 8  # of the images in a pass; by then there is one
 _ACTIVITIES: dict[type, Activity] = {Trained: "epoch", EpochScored: "rung"}  # any other report ends an evaluation
 
@@ -122,11 +122,13 @@ class Coordinator:
         match report:
             case Trained():
                 curve = [*training.curve[: report.epoch - 1], report.point]
-                files = {"weights": report.weights, "optimizer": report.optimizer}
-                self.record.save_training(Training(key=training.key, curve=curve, epoch=report.epoch, **files))
+                if report.weights:
+                    files = {"weights": report.weights, "optimizer": report.optimizer}
+                    training = Training(key=training.key, epoch=report.epoch, **files)
+                    del self._losses[number]
+                self.record.save_training(training.model_copy(update={"curve": curve}))
                 if trial.unfinished:
                     trial.curve.append(report.point.model_copy())
-                del self._losses[number]
             case EpochScored():
                 trial.curve[-1].score = report.score
                 study = self.manifest.study
@@ -158,14 +160,14 @@ class Coordinator:
         return True
 
     def handle_lost_worker(self, number: int, error: OSError | None) -> None:
-        """The job's worker died, or its machine is at fault. The trial goes on from its last epoch."""
+        """The job's worker died, or its machine is at fault. The trial goes on from its last checkpoint."""
         trial = self.record.trials[number]
         self._losses[number] += 1
         if error and is_full_disk(error):
             raise error
         if self._losses[number] < MOST_LOSSES:
-            cause = f" ({error})" if error else ""
-            log.warning("Trial %d lost its worker%s, and goes on from epoch %d.", number, cause, len(trial.curve))
+            cause, epoch = f" ({error})" if error else "", self.record.training_of(trial).epoch
+            log.warning("Trial %d lost its worker%s, and goes on from epoch %d.", number, cause, epoch)
             self._release(trial)
         elif error:
             raise StudyFailed(f"Trial {number} cannot run, on {MOST_LOSSES} workers in a row: {error}")

@@ -48,8 +48,8 @@ class Trained(WorkerReport):
     event: Literal["trained"] = "trained"
     epoch: int
     point: EpochResult
-    weights: str
-    optimizer: str | None
+    weights: str | None = None  # if the epoch has a checkpoint
+    optimizer: str | None = None
 
 
 class EpochScored(WorkerReport):

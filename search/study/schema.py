@@ -176,6 +176,9 @@ class Study(Settings):
     keep: Literal["all", "best"] = "all"
     """Whose weights stay when the study has finished: those of the controls, arms, confirmations and leading trials, or
     the winner's alone."""
+    notify: str | None = Field(None, exclude=True)
+    """A shell command to run when the study has finished or failed, with `status --json` on its standard input. It is
+    never stored, so a study's folder cannot bring one."""
     resources: Resources = Resources()
     imports: tuple[str, ...] = ()
     """Folders with the modules of your own methods, loss terms and heads. The default is the study file's."""
@@ -362,4 +365,4 @@ class Study(Settings):
 
     def updated(self, **changes: Any) -> Self:
         """A copy with some keys changed. Those never given stay unset, so that a `model` can still fill them."""
-        return self.parse(self.model_dump(mode="json", exclude_unset=True) | changes)
+        return self.parse(self.model_dump(mode="json", exclude_unset=True) | {"notify": self.notify} | changes)

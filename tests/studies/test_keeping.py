@@ -11,63 +11,75 @@ from cdcls import InputError
 from cdcls.model import write_tensors
 from cdcls.training import Trainer
 from search.kinds import kind_of
-from search.runner import worker as runner
+from search.record import Record
+from search.runner import checkpoints as runner
+from search.schedule.coordinator import MOST_LOSSES
 from tests.stand_in import favouring
 from tests.toys import faulty, launch_here, run_here, write_study
 
 
-@pytest.fixture
-def slow_disk(monkeypatch):
-    """A checkpoint of any size is written meanwhile, and only after the next step or, if none comes, a while."""
-    stepped, step, start = threading.Event(), Trainer.step, runner.Checkpoints.start
-    overlaps = []
+def hold_writes(patch, epochs):
+    """Each epoch is due a checkpoint that is written meanwhile, but none gets on before so many epochs have begun."""
+    release, step = threading.Event(), Trainer.step
 
-    def late_write(path, tensors):
-        if path.name.startswith("weights"):
-            overlaps.append(stepped.wait(1))
-        write_tensors(path, tensors)
+    def releasing_step(trainer, batch):
+        if trainer.epoch == epochs:
+            release.set()
+        return step(trainer, batch)
 
-    def start_anew(*arguments, **options):
-        stepped.clear()
-        return start(*arguments, **options)
-
-    def noted_step(*arguments):
-        try:
-            return step(*arguments)
-        finally:
-            stepped.set()
-
-    monkeypatch.setattr(runner, "LARGE", 0)
-    monkeypatch.setattr(runner, "write_tensors", late_write)
-    monkeypatch.setattr(runner.Checkpoints, "start", start_anew)
-    monkeypatch.setattr(Trainer, "step", noted_step)
-    return overlaps
+    patch.setattr(runner, "SMALL", 0)
+    patch.setattr(runner, "INTERVAL", 0)
+    patch.setattr(runner, "write_tensors", lambda *given: release.wait(60) and write_tensors(*given))
+    patch.setattr(Trainer, "step", releasing_step)
 
 
-def files_at_each_report(study, out):
+def checkpoints_by_epoch(study, out):
     coordinator, worker = launch_here(study, out)
-    return [
-        [load_file(out / name) for name in (report.weights, report.optimizer)]
-        if report.event == "trained"
-        else report.event
-        for report in worker.run(coordinator.next_job())
-    ]
+    *epochs, _ = worker.run(coordinator.next_job())
+    return {
+        each.epoch: each.weights and [load_file(out / each.weights), load_file(out / each.optimizer)] for each in epochs
+    }
 
 
-@pytest.mark.slow
-def test_a_checkpoint_that_is_written_meanwhile_is_whole_and_of_its_own_epoch(toys, tmp_path, request):
-    study = write_study(tmp_path / "s.yaml", toys, {"search.score_every": 2, "search.early_stopping": "none"})
-    plain = files_at_each_report(study, tmp_path / "plain")
-    overlaps = request.getfixturevalue("slow_disk")
-    np.testing.assert_equal(files_at_each_report(study, tmp_path / "meanwhile"), plain)
-    assert overlaps == [True, False, False] and plain[2::2] == ["scored", "evaluated"]
+def test_epochs_go_on_while_a_checkpoint_is_written_which_is_of_its_own_epoch(toys, tmp_path, monkeypatch):
+    study = write_study(tmp_path / "s.yaml", toys, {"search.early_stopping": "none"})
+    plain = checkpoints_by_epoch(study, tmp_path / "plain")
+    hold_writes(monkeypatch, epochs=3)
+    meanwhile = checkpoints_by_epoch(study, tmp_path / "meanwhile")
+    np.testing.assert_equal(meanwhile, plain | {2: None})
+    assert list(meanwhile) == [1, 2, 3]
 
 
-def test_a_fault_in_the_next_epoch_does_not_lose_the_one_being_written(toys, tmp_path, slow_disk):
+def test_a_fault_in_the_next_epoch_does_not_lose_the_one_being_written(toys, tmp_path, monkeypatch):
+    hold_writes(monkeypatch, epochs=2)
     study = write_study(tmp_path / "s.yaml", toys, faulty("ecc", tmp_path / "marker"))
     with pytest.raises(OSError, match="The GPU failed"):
         run_here(study, tmp_path / "out", kind="train")
-    assert search.status(tmp_path / "out")["trials"][0]["epochs"] == 1 and slow_disk == [True]
+    assert [training.epoch for training in Record.open(tmp_path / "out").trainings.values()] == [1]
+
+
+def test_a_resume_repeats_the_epochs_since_the_last_checkpoint_and_gives_the_same(toys, tmp_path, monkeypatch, caplog):
+    study = write_study(tmp_path / "s.yaml", toys, {"trial.train.epochs": 4, "search.score_every": 1})
+    whole = run_here(study, tmp_path / "whole", kind="train")
+    run_here(study, out := tmp_path / "out", kind="train", reports=1)
+    monkeypatch.setattr(runner, "SMALL", 0)
+    monkeypatch.setattr(runner, "INTERVAL", 1e9)
+    killed = run_here(study, out, kind="train", reports=5)
+    assert (len(killed.trials[0].curve), killed.training_of(killed.trials[0]).epoch) == (3, 1)
+
+    resumed = run_here(study, out, kind="train")
+    np.testing.assert_equal(*(load_file(each.weights_of(each.trials[0])) for each in (resumed, whole)))
+    assert resumed.trials[0].scores == whole.trials[0].scores and "damaged" not in caplog.text
+
+
+def test_a_trial_that_always_dies_before_its_checkpoint_is_given_up(toys, tmp_path, monkeypatch):
+    monkeypatch.setattr(runner, "SMALL", 0)
+    monkeypatch.setattr(runner, "INTERVAL", 1e9)
+    coordinator, worker = launch_here(write_study(tmp_path / "s.yaml", toys), tmp_path / "out")
+    for _ in range(MOST_LOSSES):
+        coordinator.handle_report(0, next(worker.run(coordinator.next_job())))
+        coordinator.handle_lost_worker(0, None)
+    assert coordinator.record.trials[0].state == "failed"
 
 
 @pytest.mark.slow
