@@ -8,7 +8,7 @@ from typing import Any
 import matplotlib
 from matplotlib.rcsetup import cycler
 
-BLUE, ORANGE, GREEN, RED, GREY = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#8a8f98"
+BLUE, ORANGE, GREEN, RED, GREY, BLACK = "#0072b2", "#e69f00", "#009e73", "#d55e00", "#8a8f98", "#1c2128"
 COLOURS = [BLUE, ORANGE, GREEN, RED, "#cc79a7", "#56b4e9"]  # that colour-blind readers can tell apart
 
 _STYLE: Any = {

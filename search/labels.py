@@ -1,4 +1,4 @@
-""""""
+"""Settings, scores, durations and folders as short texts, which are the same in every message and view."""
 
 import math
 import shlex
@@ -45,11 +45,6 @@ def params_text(params: dict[str, Any]) -> str:
     return " ".join(f"{setting_text(name)}={value_text(value)}" for name, value in params.items())
 
 
-def settings_text(params: dict[str, Any]) -> str:
-    """Settings under the names that a study file gives them."""
-    return ", ".join(f"{name}={value_text(value)}" for name, value in params.items())
-
-
 def duration_text(seconds: float) -> str:
     for unit, length in (("days", 86400), ("h", 3600), ("min", 60)):
         if seconds >= 2 * length:
@@ -90,8 +85,3 @@ def level_text(comparison: Comparison) -> str:
 def folder_text(record: Record) -> str:
     """The study's folder as one word of a command."""
     return shlex.quote(str(record.folder))
-
-
-def new_folder_text(record: Record, ending: str) -> str:
-    """A folder for a command's --out, named after the study."""
-    return shlex.quote(f"{record.folder.resolve().name}-{ending}")

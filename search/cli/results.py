@@ -15,9 +15,10 @@ from cdcls.cli.evaluate import PartChoice, short_names
 from cdcls.cli.options import Json
 from cdcls.errors import InputError
 from cdcls.plugins import use_imports
+from search.labels import difference_text
+from search.record import Comparison, Record, is_study, is_writable
 
 log = logging.getLogger(__name__)
-
 
 Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
 
@@ -28,7 +29,6 @@ def status(
     as_json: Json = False,
 ) -> None:
     """Show the leading trials and the result, also while the study runs."""
-    from search.record import Record
     from search.results.status import status_of, status_text
 
     record = Record.open(folder)
@@ -65,7 +65,6 @@ def report(
     out: Annotated[Path | None, Option(help="Write into this folder instead, or to this .html file.")] = None,
 ) -> None:
     """Write DIR/report.html, and in DIR/report/ its tables (CSV, Markdown, LaTeX) and figures (PDF)."""
-    from search.record import Record, is_writable
     from search.report.page import page_path, write_report
 
     record = Record.open(folder)
@@ -97,13 +96,12 @@ def export(
 ) -> None:
     """Write a study's best model, or another trial's, as a folder that stands alone."""
     from search.exporting import describe, export_folder, write_best
-    from search.record import is_study
     from search.tracking import check_tracking
     from search.tracking.models import check_model_name
 
-    if register is not None and (format_name not in ("cdcls", "mlflow") or not is_study(folder)):
-        raise InputError("--register takes a study's trial in the default format. Give a study, and no --format.")
     if register is not None:
+        if format_name not in ("cdcls", "mlflow") or not is_study(folder):
+            raise InputError("--register takes a study's trial in the default format. Give a study, and no --format.")
         check_model_name(register)
         check_tracking(folder)
     exported = export_folder(folder, out, trial, format_name, target)
@@ -119,9 +117,6 @@ def export(
         print_json({"path": str(out), "trial": origin.get("trial"), "format": format_name, "version": version})
     else:
         print(out)
-
-
-# `cdcls compare`: its options, and its result as text. `search/comparing.py` does the work.
 
 
 @o.reads_data
@@ -156,24 +151,23 @@ def compare(
     if as_json:
         print_json(result)
     else:
-        print(printable(_text(result)))
+        print(printable(_comparison_text(result)))
 
 
-def _text(result: dict[str, Any]) -> str:
+def _comparison_text(result: dict[str, Any]) -> str:
     sides = [
         [key.upper(), side["name"], f"{side['accuracy']:.2f}", side["seeds"], side["image_size"], side["method"]]
         for key, side in (("a", result["a"]), ("b", result["b"]))
     ]
-    overall, *targets = result["comparisons"]
-    rows = [
-        [each["target"], f"{result['images'][each['target']]:,}", _interval(each), each["verdict"]] for each in targets
-    ]
+    overall, *targets = comparisons = [Comparison(**each) for each in result["comparisons"]]
+    images = result["images"]
+    rows = [[each.target, f"{images[each.target]:,}", difference_text(each), each.verdict] for each in targets]
     episodes = result["evaluation"]
     lines = [
         f"{episodes['episodes']:,} shared episodes for each target and shot: {episodes['way']}-way, "
         f"{' and '.join(map(str, episodes['shots']))}-shot, {episodes['queries']} queries ({episodes['balance']}).",
-        f"{overall['name']} against {overall['against']}: {overall['verdict']}, {_interval(overall)} points.",
-        *dict.fromkeys(f"No verdict: {each['reason']}" for each in result["comparisons"] if each["low"] is None),
+        f"{overall.name} against {overall.against}: {overall.verdict}, {difference_text(overall)} points.",
+        *dict.fromkeys(f"No verdict: {each.reason}" for each in comparisons if each.reason),
         *(f"Caution: {text}" for text in result["cautions"]),
     ]
     tables = [
@@ -181,9 +175,3 @@ def _text(result: dict[str, Any]) -> str:
         text_table(["target", "images", "B minus A (95% interval)", "verdict"], rows),
     ]
     return "\n\n".join([*tables, "\n".join(lines)])
-
-
-def _interval(comparison: dict[str, Any]) -> str:
-    if comparison["low"] is None:
-        return f"{comparison['difference']:+.2f}"
-    return "{difference:+.2f} ({low:+.2f} to {high:+.2f})".format_map(comparison)

@@ -2,29 +2,19 @@
 
 import io
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
-from matplotlib import colormaps
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
-from matplotlib.ticker import MaxNLocator
+from matplotlib.ticker import LogLocator, MaxNLocator
 
-from cdcls.plotting import BLUE, GREEN, GREY, ORANGE, RED, figure_style
-from search.record import Trial
+from cdcls.plotting import figure_style
 
-# Figures as plain data. The page draws them with Plotly (`web/charts.js`), and `drawing.py` draws them for a paper.
-
-SCORE = "selection accuracy (%)"
-BLACK = "#1c2128"
-
-_CONTROL_COLOURS = {"baseline": ORANGE, "export": ORANGE, "paper": RED, "tuned": "#cc79a7"}
-_LETTERS_PER_INCH, _MOST_TICKS = 12, 12
+_LETTERS, _MOST_TICKS = 40, 14  # that fit along an x axis
 
 
 @dataclass
@@ -39,9 +29,9 @@ class Points:
 
 @dataclass
 class Series:
-    """Points that are drawn alike. A band fills its outline, and a text is written to the right of its point."""
+    """Points that are drawn alike."""
 
-    mark: Literal["line", "dashes", "dots", "rings", "crosses", "band", "text"]
+    mark: Literal["line", "dashes", "dots", "crosses"]
     colour: str
     points: list[Points]
     label: str = ""  # in the legend
@@ -79,16 +69,12 @@ class Plot(NamedTuple):
     charts: list[Chart]  # separate, so that they can wrap on a narrow page
 
 
-def labelled_scale(title: str, places: Sequence[float], texts: Sequence[str], width: float) -> Scale:
-    """An x axis of `width` inches with these labels. Crowded labels are left out, and long ones slant."""
-    span = (max(places) - min(places)) or 1
-    kept: dict[float, str] = {}
-    for place, text in sorted(zip(places, texts, strict=True)):
-        if not kept or (place - max(kept)) / span >= 0.99 / max(_MOST_TICKS, 4 * width):
-            kept[place] = clipped(text, 18)
-    letters = width * _LETTERS_PER_INCH * (1 - 1 / max(len(kept), 2)) / span  # per unit of the axis
-    fit = all((len(kept[a]) + len(kept[b])) / 2 + 1 <= (b - a) * letters for a, b in pairwise(kept))
-    return Scale(title, list(kept.items()), slanted=not fit)
+def labelled_scale(title: str, texts: list[str]) -> Scale:
+    """An x axis with these labels at 0, 1, 2 and so on. Crowded labels are left out, and long ones slant."""
+    ticks = [(float(place), clipped(text, 18)) for place, text in enumerate(texts)]
+    ticks = ticks[:: math.ceil(len(ticks) / _MOST_TICKS)]
+    fit = all((len(one) + len(other)) / 2 + 1 <= _LETTERS / len(ticks) for (_, one), (_, other) in pairwise(ticks))
+    return Scale(clipped(title, 40), ticks, (-0.5, len(texts) - 0.5), slanted=not fit)
 
 
 def round_ticks(low: float, high: float, *, whole: bool = False) -> list[tuple[float, str]]:
@@ -97,45 +83,15 @@ def round_ticks(low: float, high: float, *, whole: bool = False) -> list[tuple[f
     return [(float(value), f"{value:g}") for value in values if low - 1e-12 <= value <= high + 1e-12]
 
 
-def interval_chart(title: str, rows: list[tuple[str, float, float, float, str]], width: float) -> Chart:
-    """Estimates with their intervals, set against zero. A row is a label, the estimate, its two ends, and a colour."""
-    series = [Series("line", BLACK, [Points([0, 0], [-0.5, len(rows) - 0.5])], weight=0.7)]
-    for colour in dict.fromkeys(row[-1] for row in rows):
-        bars, dots = [], []
-        for place, (label, estimate, low, high, own_colour) in enumerate(rows):
-            if own_colour == colour:
-                text = f"{label}: {estimate:+.2f} points ({low:+.2f} to {high:+.2f})"
-                bars.append(Points([low, high], [place, place], text=text))
-                dots.append(Points([estimate], [place], text=text))
-        series += [Series("line", colour, bars, weight=1.6), Series("dots", colour, dots, weight=1.3)]
-    labels = Scale("", [(place, clipped(row[0], 48)) for place, row in enumerate(rows)], (len(rows) - 0.5, -0.5))
-    low, high = min(0, *(row[2] for row in rows)), max(0, *(row[3] for row in rows))
-    margin = 0.04 * (high - low) or 1
-    return Chart(
-        Scale(title, limits=(low - margin, high + margin)), labels, series, width=width, height=0.8 + 0.26 * len(rows)
-    )
-
-
-def trial_group(trial: Trial) -> tuple[str, str]:
-    """The legend's label and the colour of a search's trial. Each control has its own."""
-    if trial.kind == "control":
-        return trial.name, _CONTROL_COLOURS.get(trial.name, GREEN)
-    if trial.state == "complete":
-        return "finished", BLUE
-    return ("pruned", GREY) if trial.state == "pruned" else ("not finished", "#56b4e9")
-
-
-def shades(count: int) -> list[str]:
-    """Colours that rise from dark to light."""
-    return [to_hex(colour) for colour in colormaps["viridis"](np.linspace(0, 0.9, count))]
+def log_ticks(low: float, high: float) -> list[tuple[float, str]]:
+    locator = LogLocator(subs=(1, 2, 5)) if high / low < 30 else LogLocator(numticks=5)
+    values = [float(value) for value in locator.tick_values(low, high) if 0.999 * low <= value <= 1.001 * high]
+    return [(value, f"{value:g}") for value in (values if len(values) > 1 else (low, high))]
 
 
 def clipped(text: str, length: int) -> str:
     """The text without its middle, if it is too long. Names mostly differ at either end."""
     return text if len(text) <= length else f"{text[: length // 2 - 1]}…{text[-length // 2 :]}"
-
-
-# Drawing a chart with Matplotlib, as a static figure for a paper.
 
 
 def as_pdf(chart: Chart) -> bytes:
@@ -155,7 +111,6 @@ def as_figure(chart: Chart) -> Figure:
         if scale.ticks is not None:
             slant: Any = {"rotation": 60, "ha": "right", "rotation_mode": "anchor"} if scale.slanted else {}
             axis.set_ticks([place for place, _ in scale.ticks], [text for _, text in scale.ticks], **slant)
-    axes.spines["left"].set_visible(chart.y.ticks != [])
     axes.set(xlim=chart.x.limits or axes.get_xlim(), ylim=chart.y.limits or axes.get_ylim())
     _add_legend(figure, {each.label: handle for each, handle in zip(chart.series, handles, strict=True) if each.label})
     return figure
@@ -168,16 +123,9 @@ def _draw(axes: Axes, series: Series, layer: int) -> Any:
         lines = [np.column_stack([each.x, each.y]) for each in series.points]
         dashes = "dashed" if series.mark == "dashes" else "solid"
         return axes.add_collection(LineCollection(lines, linewidths=1.1 * series.weight, linestyles=dashes, **style))
-    if series.mark == "text":
-        backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
-        for each in series.points:
-            axes.text(each.x[0], each.y[0], f" {each.text}", fontsize=8, va="center", bbox=backing, **style)
-        return None
     x, y = np.hstack([[each.x, each.y] for each in series.points])
-    if series.mark == "band":
-        return axes.fill(x, y, linewidth=0, **style)[0]
-    shapes: Any = {"dots": {"linewidths": 0}, "rings": {"facecolor": "white"}, "crosses": {"marker": "x", "lw": 1}}
-    return axes.scatter(x, y, s=18 * series.weight**2, **style, **shapes[series.mark])
+    style |= {"marker": "x", "linewidths": 1} if series.mark == "crosses" else {"linewidths": 0}
+    return axes.scatter(x, y, s=18 * series.weight**2, **style)
 
 
 def _add_legend(figure: Figure, handles: dict[str, Any]) -> None:

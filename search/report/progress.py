@@ -3,7 +3,7 @@
 import logging
 import sys
 import time
-from typing import Self
+from typing import Any, Self
 
 from rich.console import Console, Group
 from rich.live import Live
@@ -29,19 +29,10 @@ class Progress:
         self.started = self.spoke = time.monotonic()
         self.estimate: tuple[float | None, float] = None, 0.0  # the seconds left, and when that was estimated
         self.announced = {trial.number for trial in self.record.trials if not trial.unfinished}
-        on_terminal = sys.stderr.isatty() and log.isEnabledFor(logging.INFO)
-        console = Console(stderr=True)
-        self.live = (
-            Live(
-                console=console,
-                get_renderable=self._render,
-                transient=True,
-                refresh_per_second=1,
-                redirect_stdout=False,
-            )
-            if on_terminal
-            else None
-        )
+        self.live = None
+        if sys.stderr.isatty() and log.isEnabledFor(logging.INFO):
+            options: dict[str, Any] = {"transient": True, "refresh_per_second": 1, "redirect_stdout": False}
+            self.live = Live(console=Console(stderr=True), get_renderable=self._render, **options)
 
     def __enter__(self) -> Self:
         if self.live:
@@ -85,11 +76,9 @@ class Progress:
         return None if left is None else max(1, left - (time.monotonic() - when))
 
     def _standing(self) -> str:
-        record, best = self.record, self.kind.best_trial()
-        searched = ranking.trials_of_kind(record, self.kind.trial_kind)
-        total = self.kind.expected_trials()
-        parts = [f"{sum(not trial.unfinished for trial in searched)}/{total} trials"]
-        if best:
+        ended = sum(not trial.unfinished for trial in ranking.trials_of_kind(self.record, self.kind.trial_kind))
+        parts = [f"{ended}/{self.kind.expected_trials()} trials"]
+        if best := self.kind.best_trial():
             parts.append(f"best {score_text(best.score)} ({best.name})")
         if (left := self._time_left()) is None:
             parts.append("too early to tell the time left")
@@ -99,27 +88,19 @@ class Progress:
         return ", ".join(parts)
 
     def _render(self) -> Group:
-        running = [trial for trial in self.record.trials if trial.state == "running"]
-        lines = [
-            Text(printable(f"  {_describe(trial)}"), "dim", no_wrap=True, overflow="ellipsis") for trial in running[:16]
-        ]
+        running = [printable(f"  {_describe(trial)}") for trial in self.record.trials if trial.state == "running"]
+        lines = [Text(line, "dim", no_wrap=True, overflow="ellipsis") for line in running[:16]]
         passed, left = time.monotonic() - self.started, self._time_left()
         bar = ProgressBar(None if left is None else passed + left, passed, width=60)
-        return Group(
-            *lines,
-            bar,
-            Text(""),
-            Text(printable(f"{duration_text(time.monotonic() - self.started)}: {self._standing()}")),
-        )
+        return Group(*lines, bar, Text(""), Text(printable(f"{duration_text(passed)}: {self._standing()}")))
 
 
 def _describe(trial: Trial) -> str:
     what = params_text(trial.params) if trial.kind == "search" else trial.name
     what += f", seed {trial.settings.train.seed}" if trial.kind in ("confirm", "arm") else ""
-    outcome = (
-        f"{trial.state} at epoch {len(trial.curve)}/{trial.settings.train.epochs}"
-        if trial.settings.train.epochs
-        else trial.state
-    )
-    detail = trial.error or (trial.score is not None and f"score {trial.score:.2f}")
-    return f"Trial {trial.number} ({what}): {outcome}{f', {detail}' if detail else ''}"
+    text = f"Trial {trial.number} ({what}): {trial.state}"
+    if epochs := trial.settings.train.epochs:
+        text += f" at epoch {len(trial.curve)}/{epochs}"
+    if trial.error:
+        return f"{text}, {trial.error}"
+    return text if trial.score is None else f"{text}, score {trial.score:.2f}"

@@ -1,17 +1,16 @@
 """A study's outcome in words: a few lines that answer it, and the details behind them."""
 
-import shlex
 from statistics import fmean
 from typing import NamedTuple
 
 from cdcls.data.episodes import accuracy_text
 from cdcls.errors import counted
 from cdcls.settings import Part
-from search.labels import CONTROLS, difference_text, duration_text, params_text, settings_text, value_text
+from search.labels import CONTROLS, difference_text, duration_text, params_text, value_text
 from search.record import Comparison, Trial, ranking
-from search.record.entries import UNTUNED_CONTROLS, Accuracy
+from search.record.entries import UNTUNED_CONTROLS
 from search.results.explanations import credit_sentence, outlook, proxy_sentence
-from search.results.outcome import Group, Model, Outcome
+from search.results.outcome import AxisEffect, Group, Model, Outcome
 
 _MOST_LINES = 8  # of targets, comparisons or axes
 
@@ -23,16 +22,15 @@ class Section(NamedTuple):
 
 def answer(outcome: Outcome) -> list[Section]:
     """Which weights to take, which settings to train with, and what limits that."""
-    manifest, is_search = outcome.record.manifest, outcome.kind.trial_kind == "search"
     sections = [
         Section(model_title(outcome), _model_lines(outcome)),
         Section("By target", _target_lines(outcome) if len(outcome.by_target) > 1 else []),
     ]
     if outcome.axes:
-        sections.insert(0, Section("Axes", _axis_lines(outcome)))
-    elif is_search:
+        sections.insert(0, Section("Axes", _few([_axis_line(axis) for axis in outcome.axes])))
+    elif outcome.kind.trial_kind == "search":
         sections.append(Section("Best settings", _settings_lines(outcome)))
-    elif manifest.kind != "train":
+    elif outcome.record.manifest.kind != "train":
         sections.append(Section("Best settings" if outcome.best_settings else "Arms", _arm_lines(outcome)))
     sections.append(Section("Note", _notes(outcome)))
     return [section for section in sections if section.lines] or [Section("Best model", ["No trial has completed."])]
@@ -53,7 +51,7 @@ def model_title(outcome: Outcome) -> str:
 
 def model_accuracy_text(model: Model) -> str:
     if tested := model.accuracy():
-        return f"{_quoted(tested)} on the test images"
+        return f"{accuracy_text(tested.accuracy, tested.low, tested.high)} on the test images"
     images = "under the proxy" if model.trial.proxy else "on the selection images"
     return f"{model.score:.2f}% {images}, which chose it; not tested"
 
@@ -61,12 +59,8 @@ def model_accuracy_text(model: Model) -> str:
 def group_accuracy_text(group: Group) -> str:
     seeds = f", mean of {len(group.seeds)} seeds" if len(group.seeds) > 1 else ""
     if tested := group.accuracy():
-        return f"{_quoted(tested)} on the test images{seeds}"
+        return f"{accuracy_text(tested.accuracy, tested.low, tested.high)} on the test images{seeds}"
     return f"{group.score:.2f}% on the selection images{seeds}"
-
-
-def _quoted(tested: Accuracy) -> str:
-    return accuracy_text(tested.accuracy, tested.low, tested.high)
 
 
 def _model_lines(outcome: Outcome) -> list[str]:
@@ -77,7 +71,9 @@ def _model_lines(outcome: Outcome) -> list[str]:
         rival = "the best baseline checkpoint" if each.against == "baseline" else CONTROLS[each.against]
         lines.append(_comparison_text(each, rival))
     if outcome.better_study:
-        lines.append(f"The best model of {shlex.quote(outcome.better_study)} scores higher on the selection images.")
+        lines.append(
+            f"The best model of the study {outcome.better_study.resolve().name} scores higher on the selection images."
+        )
     return lines
 
 
@@ -110,17 +106,16 @@ def _settings_lines(outcome: Outcome) -> list[str]:
         return []
     lines = [_group_text(outcome, winner), group_accuracy_text(winner), *_against_lines(outcome, winner)]
     searched = next((group for group in outcome.groups.values() if group.name not in CONTROLS), None)
+    had_finalists = any(trial.kind == "confirm" and trial.name not in CONTROLS for trial in outcome.record.trials)
     if searched and searched is not winner:
-        lines += [
-            f"The best searched settings are those of {_group_text(outcome, searched)}",
-            group_accuracy_text(searched),
-        ]
-        lines += _against_lines(outcome, searched)
-    elif not searched and any(
-        trial.kind == "confirm" and trial.name not in CONTROLS for trial in outcome.record.trials
-    ):
+        lines.append(f"The best searched settings are those of {_group_text(outcome, searched)}")
+        lines += [group_accuracy_text(searched), *_against_lines(outcome, searched)]
+    elif had_finalists and not searched:
         lines.append("It won only because no searched finalist completed a confirmation.")
-    return lines + _tuning_lines(outcome) + _credit_lines(outcome, searched)
+    if winner.name != "tuned":  # the share of the gain that needs no training
+        tuning = [each for each in outcome.overall if each.name == "tuned" and each.against in UNTUNED_CONTROLS]
+        lines += [f"Features and head alone give {difference_text(each)}: {_verdict_text(each)}" for each in tuning]
+    return lines + _credit_lines(outcome, searched)
 
 
 def _group_text(outcome: Outcome, group: Group) -> str:
@@ -143,17 +138,6 @@ def _verdict_text(comparison: Comparison) -> str:
     return f"{comparison.verdict}, because {comparison.reason}" if comparison.reason else comparison.verdict
 
 
-def _tuning_lines(outcome: Outcome) -> list[str]:
-    """The share of the gain that needs no training."""
-    return [
-        f"Features and head alone give {difference_text(each)}: {_verdict_text(each)}"
-        for each in outcome.overall
-        if each.name == "tuned"
-        and each.against in UNTUNED_CONTROLS
-        and outcome.best_settings is not outcome.groups["tuned"]
-    ]
-
-
 def _credit_lines(outcome: Outcome, searched: Group | None) -> list[str]:
     """What the comparisons with the baseline are evidence for."""
     record, baseline = outcome.record, outcome.groups.get("baseline")
@@ -174,8 +158,9 @@ def _arm_lines(outcome: Outcome) -> list[str]:
         return [f"{ended} of {counted(len(record.trials), 'trial')} have ended, and no arms have been compared yet."]
     lines = []
     if winner := outcome.best_settings:
-        values = settings_text(study.arm_values(winner.name)) if winner.name in study.arms else ""
-        lines.append(f"{winner.name}{f' ({values})' if values else ''}: {group_accuracy_text(winner)}")
+        values = study.arm_values(winner.name) if winner.name in study.arms else {}
+        text = ", ".join(f"{name}={value_text(value)}" for name, value in values.items())
+        lines.append(f"{winner.name}{f' ({text})' if text else ''}: {group_accuracy_text(winner)}")
     elif not outcome.overall:
         lines += _few([f"{group.name}: {group_accuracy_text(group)}" for group in outcome.tested_groups])
     lines += _few([f"{each.name}: {_comparison_text(each, each.against)}" for each in outcome.overall])
@@ -186,14 +171,8 @@ def _arm_lines(outcome: Outcome) -> list[str]:
     return lines
 
 
-def _axis_lines(outcome: Outcome) -> list[str]:
-    return _few(
-        [
-            f"{each.name}: {value_text(each.best)} is {difference_text(each.comparison)} against "
-            f"{value_text(each.worst)}: {_verdict_text(each.comparison)}"
-            for each in outcome.axes
-        ]
-    )
+def _axis_line(axis: AxisEffect) -> str:
+    return f"{axis.name}: {value_text(axis.best)} is {_comparison_text(axis.comparison, value_text(axis.worst))}"
 
 
 def _few(lines: list[str]) -> list[str]:

@@ -8,7 +8,7 @@ from cdcls.errors import counted, first_few
 from search.kinds import kind_of
 from search.labels import duration_text, value_text
 from search.record import Manifest, Record, ranking
-from search.results.explanations import early_score_cautions
+from search.results.explanations import proxy_agreement, rung_agreement
 from search.study import Range
 from search.study.space import contains, size
 
@@ -20,7 +20,8 @@ def cautions(record: Record) -> list[str]:
         *_code_cautions(record),
         *dropped_parameter_cautions(record.manifest),
         *used_image_cautions(record.manifest),
-        *data_cautions(record.manifest),
+        *_data_cautions(record.manifest),
+        *_early_score_cautions(record),
         *_test_cautions(record),
         *_space_cautions(record),
     ]
@@ -90,15 +91,31 @@ def dropped_parameter_cautions(manifest: Manifest) -> Iterator[str]:
         )
 
 
+def _early_score_cautions(record: Record) -> Iterator[str]:
+    rungs = record.manifest.study.rungs()
+    misleading = [rung for rung in rungs if rung_agreement(record, rung).misleads]
+    if misleading and any(trial.state == "pruned" for trial in record.trials):
+        right, wrong = rung_agreement(record, misleading[-1])
+        later = [rung for rung in rungs if rung > misleading[-1]]
+        remedy = f"search.first_rung: {later[0]}" if later else "search.early_stopping: none"
+        yield (
+            f"Scores at epoch {misleading[-1]} put {wrong} of {right + wrong} pairs of complete trials in the wrong "
+            f"order, so early stopping may have pruned the best trials. Search again with `{remedy}`."
+        )
+    if proxy_agreement(record).misleads:
+        yield (
+            "The proxy ranked most pairs of confirmed trials the wrong way round, so the search may have missed the "
+            "best settings. The verdict itself holds. Search again with a `search.proxy` closer to the full training."
+        )
+
+
 def _test_cautions(record: Record) -> Iterator[str]:
     manifest = record.manifest
-    if kind_of(record).trial_kind == "search":
-        yield from early_score_cautions(record)
-        if not manifest.has("test"):
-            yield (
-                "No target has test images, so the best model is scored only on the images that chose it, which "
-                "flatters it. Give a target `role: split` or `role: test`, and run the study with a new --out."
-            )
+    if kind_of(record).trial_kind == "search" and not manifest.has("test"):
+        yield (
+            "No target has test images, so the best model is scored only on the images that chose it, which "
+            "flatters it. Give a target `role: split` or `role: test`, and run the study with a new --out."
+        )
     if len(manifest.verdicts) > 1 and manifest.has("test"):
         uses = len(manifest.verdicts)
         yield (
@@ -146,9 +163,6 @@ def _space_cautions(record: Record) -> Iterator[str]:
                 )
 
 
-# Cautions on a study's images.
-
-
 def used_image_cautions(manifest: Manifest) -> Iterator[str]:
     """Where a model may have met its test images."""
     if manifest.met_in_test:
@@ -163,7 +177,7 @@ def used_image_cautions(manifest: Manifest) -> Iterator[str]:
         )
 
 
-def data_cautions(manifest: Manifest) -> Iterator[str]:
+def _data_cautions(manifest: Manifest) -> Iterator[str]:
     if both := [name for name, target in manifest.study.targets.items() if target.role == "both"]:
         yield (
             f"With `role: both`, the selection images of {first_few(both)} are also the test images, which flatters "

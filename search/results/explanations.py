@@ -9,11 +9,13 @@ from cdcls.settings import TrialSettings
 from search.labels import folder_text, params_text
 from search.record import Comparison, Record, Trial, ranking
 
-# What a comparison with the baseline is evidence for. It credits a method only if nothing else differs.
-
 CD_CLS = "CD-CLS"
 _RANDOM_TOKEN = "a random CLS token"
 _METHOD_GROUPS = ("domains.", "attention.", "registers.", "methods.", "losses.")
+
+_ERRORS_TO_DETECT = 2.8  # standard errors that a difference needs to be found four times in five
+_OUT_OF_REACH = 100  # times the images, or seeds
+_LEAST_DIFFERENCE = 0.3  # points. The order of two trials that end closer than this does not matter
 
 
 def methods_in(settings: TrialSettings) -> list[str]:
@@ -32,7 +34,7 @@ def methods_in(settings: TrialSettings) -> list[str]:
 
 
 def credit_sentence(record: Record, trial: Trial, baseline: Trial) -> str:
-    """What a trial's lead over the baseline is evidence for."""
+    """What a trial's lead over the baseline is evidence for. It credits a method only if nothing else differs."""
     who = f"Trial {trial.number}" if trial.kind == "search" else f"The control {trial.name}"
     if not trial.settings.train.epochs:
         return f"{who} was not trained, so its lead is no evidence for CD-CLS or any other training method."
@@ -59,13 +61,8 @@ def _differences(record: Record, trial: Trial, baseline: Trial) -> list[str]:
     return methods + [name for name in differing if name not in ignored and not name.startswith(covered)]
 
 
-# Sentences on an undecided comparison: what it rules out, and how many seeds or images would settle it.
-
-_ERRORS_TO_DETECT = 2.8  # standard errors that a difference needs to be found four times in five
-_OUT_OF_REACH = 100  # times the images, or seeds
-
-
 def outlook(comparison: Comparison, seeds: int) -> str:
+    """What an undecided comparison rules out, and how many seeds or images would settle it."""
     low, high = comparison.low, comparison.high
     assert low is not None and high is not None
     if low == high:
@@ -91,7 +88,6 @@ def _variances(comparison: Comparison) -> tuple[float, float, float]:
 
 
 def _what_settles(comparison: Comparison, seeds: int) -> str:
-    """A sentence on the seeds or images that would settle a comparison."""
     allowed, of_images, of_seeds = _variances(comparison)
     if of_images + of_seeds >= _OUT_OF_REACH * allowed:
         return f"A difference this small would take over {_OUT_OF_REACH} times the seeds and images to settle."
@@ -102,19 +98,8 @@ def _what_settles(comparison: Comparison, seeds: int) -> str:
     return f"If the difference is as measured, about {times} times the test images{and_seeds} would settle it."
 
 
-# How well a search's cheap scores, at a rung or under the proxy, ranked the trials that also have a final one.
-
-_LEAST_DIFFERENCE = 0.3  # points. The order of two trials that end closer than this does not matter
-
-
-class ScorePair(NamedTuple):
-    trial: Trial
-    early: float
-    final: float
-
-
 class Agreement(NamedTuple):
-    """Of all pairs of trials that end apart, how many the early scores put in the right and in the wrong order."""
+    """Of all pairs of trials that end apart, how many a cheaper score put in the right and in the wrong order."""
 
     right: int
     wrong: int
@@ -124,49 +109,30 @@ class Agreement(NamedTuple):
         return self.wrong >= 3 and self.wrong > self.right
 
 
-def agreement(pairs: list[ScorePair]) -> Agreement:
-    apart = [(a, b) for a, b in combinations(pairs[:200], 2) if abs(a.final - b.final) >= _LEAST_DIFFERENCE]
-    products = [(a.early - b.early) * (a.final - b.final) for a, b in apart]
+def _agreement(scores: list[tuple[float, float]]) -> Agreement:
+    """`scores` has each trial's cheap score and its final one."""
+    gaps = [(one[0] - other[0], one[1] - other[1]) for one, other in combinations(scores[:200], 2)]
+    products = [cheap * final for cheap, final in gaps if abs(final) >= _LEAST_DIFFERENCE]
     return Agreement(sum(each > 0 for each in products), sum(each < 0 for each in products))
 
 
-def rung_pairs(record: Record, rung: int) -> list[ScorePair]:
-    """The controls, and the searched trials that were not pruned."""
-    trials = ranking.ranked_with_controls(record)
-    scored = [trial for trial in trials if rung in trial.scores and rung < len(trial.curve)]
-    return [ScorePair(trial, trial.scores[rung], trial.results["select"].score) for trial in scored]
+def rung_agreement(record: Record, rung: int) -> Agreement:
+    """Among the controls, and the searched trials that were not pruned."""
+    trials = [trial for trial in ranking.ranked_with_controls(record) if rung in trial.scores]
+    return _agreement([(each.scores[rung], each.results["select"].score) for each in trials if rung < len(each.curve)])
 
 
-def proxy_pairs(record: Record) -> list[ScorePair]:
-    """The controls and the finalists, with their mean score at full size."""
+def proxy_agreement(record: Record) -> Agreement:
+    """Among the controls and the finalists, with their mean score at full size."""
     confirmed = {trial.of for trial in record.trials}
     trials = ranking.ranked([trial for trial in record.trials if trial.proxy and trial.number in confirmed])
     means = [(trial, ranking.mean_score(ranking.seeds_of(record, trial))) for trial in trials]
-    return [ScorePair(trial, trial.results["select"].score, mean) for trial, mean in means if mean is not None]
+    return _agreement([(trial.results["select"].score, mean) for trial, mean in means if mean is not None])
 
 
 def proxy_sentence(record: Record) -> str:
-    right, wrong = agreement(proxy_pairs(record))
+    right, wrong = proxy_agreement(record)
     text = f"The search ran under a proxy ({params_text(record.manifest.study.search.proxy)})"
     if not right + wrong:
         return f"{text}. No two confirmed trials are far enough apart to tell how well it ranks."
     return f"{text}, which put {right} of {counted(right + wrong, 'pair')} of confirmed trials in their final order."
-
-
-def early_score_cautions(record: Record) -> list[str]:
-    cautions, rungs = [], record.manifest.study.rungs()
-    misleading = [rung for rung in rungs if agreement(rung_pairs(record, rung)).misleads]
-    if misleading and any(trial.state == "pruned" for trial in record.trials):
-        right, wrong = agreement(rung_pairs(record, misleading[-1]))
-        later = [rung for rung in rungs if rung > misleading[-1]]
-        remedy = f"search.first_rung: {later[0]}" if later else "search.early_stopping: none"
-        cautions.append(
-            f"Scores at epoch {misleading[-1]} put {wrong} of {right + wrong} pairs of complete trials in the wrong "
-            f"order, so early stopping may have pruned the best trials. Search again with `{remedy}`."
-        )
-    if agreement(proxy_pairs(record)).misleads:
-        cautions.append(
-            "The proxy ranked most pairs of confirmed trials the wrong way round, so the search may have missed the "
-            "best settings. The verdict itself holds. Search again with a `search.proxy` closer to the full training."
-        )
-    return cautions

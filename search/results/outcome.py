@@ -1,13 +1,27 @@
 """A study's result as typed data. The terminal, JSON, the report, MLflow and the model card all render it."""
 
+import os
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from cdcls.errors import InputError
 from search.kinds import StudyKind, kind_of
 from search.record import Comparison, Record, Trial, Verdict, ranking
-from search.record.entries import Accuracy, BestModels, Measurements
+from search.record.entries import UNTUNED_CONTROLS, Accuracy, BestModels, Measurements
+
+# What every view shows of a trial: a column in the tables and the data frame, a key in JSON, and a tag in MLflow.
+TRIAL_COLUMNS: dict[str, Callable[[Trial], Any]] = {
+    "state": lambda trial: trial.state,
+    "epochs": lambda trial: len(trial.curve),
+}
+
+
+def columns_of(trial: Trial) -> dict[str, Any]:
+    return {name: value_of(trial) for name, value_of in TRIAL_COLUMNS.items()}
 
 
 @dataclass(frozen=True)
@@ -46,6 +60,18 @@ class AxisEffect:
 
 
 @dataclass(frozen=True)
+class LeftOut:
+    """How the trial that the other targets would choose does on one target's selection images."""
+
+    target: str
+    trial: int
+    name: str
+    score: float
+    stock: float | None  # the starting model's score
+    best: float  # that of any trial
+
+
+@dataclass(frozen=True)
 class Outcome:
     record: Record
     kind: StudyKind
@@ -55,13 +81,14 @@ class Outcome:
     best_model: Model | None
     against_rivals: list[Comparison]  # the best model against the starting model and the best baseline checkpoint
     by_target: dict[str, Model]
-    better_study: str | None  # the study that this one came from, if its best model is better
+    better_study: Path | None  # the study that this one came from, if its best model is better
 
     best_settings: Group | None
     groups: dict[str, Group]
     comparisons: list[Comparison]  # of groups: overall, and on each target
     axes: list[AxisEffect]  # the largest first
     trial_accuracies: dict[int, Accuracy]
+    left_out: list[LeftOut]
 
     @property
     def overall(self) -> list[Comparison]:
@@ -77,9 +104,9 @@ def outcome_of(record: Record) -> Outcome:
     verdict, models, best = kind.standing_verdict(), kind.models(), kind.best_trial()
     measured = _measurements(record, verdict, models)
     groups = {
-        name: _group(name, [record.trials[number] for number in numbers], measured)
+        name: Group(ranking.mean_score(seeds), measured.groups.get(name, []), name, seeds)
         for name, numbers in (verdict.groups if verdict else {}).items()
-        if numbers
+        if (seeds := [record.trials[number] for number in numbers])
     }
     by_target = {
         target: _target_model(record.trials[number], target, measured)
@@ -94,13 +121,19 @@ def outcome_of(record: Record) -> Outcome:
         best_model=Model(best.score, measured.best, best, {}) if best else None,
         against_rivals=measured.against_rivals,
         by_target=by_target,
-        better_study=models.better_study if models else None,
+        better_study=_reached_from(record.folder, models.better_study) if models and models.better_study else None,
         best_settings=groups.get(verdict.winner or "") if verdict else None,
         groups=groups,
         comparisons=comparisons,
         axes=_axes(kind, comparisons),
         trial_accuracies=measured.trials,
+        left_out=leave_one_target_out(record),
     )
+
+
+def _reached_from(folder: Path, other: str) -> Path:
+    """Another study's folder, which is stored absolute, as a path that is relative if `folder` is."""
+    return Path(os.path.normpath(folder / os.path.relpath(other, folder)))
 
 
 def _measurements(record: Record, verdict: Verdict | None, models: BestModels | None) -> Measurements:
@@ -114,10 +147,6 @@ def _measurements(record: Record, verdict: Verdict | None, models: BestModels | 
     with suppress(InputError):  # the files of outcomes may be lost, and the rest of the result needs none
         return measure(record, verdict.groups, models)
     return Measurements()
-
-
-def _group(name: str, seeds: list[Trial], measured: Measurements) -> Group:
-    return Group(ranking.mean_score(seeds), measured.groups.get(name, []), name, seeds)
 
 
 def _target_model(trial: Trial, target: str, measured: Measurements) -> Model:
@@ -134,3 +163,24 @@ def _axes(kind: StudyKind, comparisons: list[Comparison]) -> list[AxisEffect]:
         if each.target is None and each.name in values and each.against in values
     ]
     return sorted(effects, key=lambda effect: -effect.comparison.difference)
+
+
+def targets_with(record: Record, part: str) -> list[str]:
+    """The targets that have images in this part."""
+    return [name for name, info in record.manifest.targets.items() if part in info.parts]
+
+
+def leave_one_target_out(record: Record) -> list[LeftOut]:
+    targets, trials = targets_with(record, "select"), ranking.ranked_with_controls(record)
+    if len(targets) < 2 or len(trials) < 2:
+        return []
+    trials.sort(key=lambda trial: trial.number)  # or a tie would go to the better on all targets
+    scores = [{target: trial.results["select"].score_on(target) for target in targets} for trial in trials]
+    stock = next((each for trial, each in zip(trials, scores, strict=True) if trial.name in UNTUNED_CONTROLS), {})
+    rows = []
+    for target in targets:
+        elsewhere = [fmean(score for name, score in each.items() if name != target) for each in scores]
+        index, best = elsewhere.index(max(elsewhere)), max(each[target] for each in scores)
+        chosen = trials[index]
+        rows.append(LeftOut(target, chosen.number, chosen.name, scores[index][target], stock.get(target), best))
+    return rows

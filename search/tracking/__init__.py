@@ -1,7 +1,6 @@
 """MLflow as a view of the record. It may lag or fail, and the study loses nothing."""
 
-from search.tracking.experiment import check_tracking
 from search.tracking.mirror import Tracker
-from search.tracking.models import check_model_name
+from search.tracking.store import check_tracking
 
-__all__ = ["Tracker", "check_model_name", "check_tracking"]
+__all__ = ["Tracker", "check_tracking"]

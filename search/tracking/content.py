@@ -9,11 +9,11 @@ from cdcls.errors import counted
 from cdcls.markup import markdown_table, markdown_text
 from cdcls.storage import digest
 from search.labels import params_text
-from search.record import Manifest, Record, Trial
-from search.results import tables
+from search.record import Manifest, Trial
 from search.results.answer import answer, group_accuracy_text, model_accuracy_text, model_title
 from search.results.cautions import cautions
-from search.results.outcome import Model, Outcome, outcome_of
+from search.results.outcome import Outcome, columns_of
+from search.results.tables import group_means
 
 STUDY_TAG, TRIAL_TAG, ORDER_TAG, PARENT_TAG = "cdcls.study", "trial", "standing", "mlflow.parentRunId"
 NOTE_TAG = "mlflow.note.content"
@@ -21,26 +21,17 @@ NOTE_TAG = "mlflow.note.content"
 # Characters that every database behind MLflow holds. SQLite takes more, but PostgreSQL refuses the whole request.
 _NAME_LENGTH, _VALUE_LENGTH = 250, 5000
 
-# MLflow has no word for pruned, dropped or interrupted; the `state` tag tells them apart.
-STATUS = {
-    "waiting": "SCHEDULED",
-    "running": "RUNNING",
-    "complete": "FINISHED",
-    "finished": "FINISHED",
-    "pruned": "KILLED",
-    "interrupted": "KILLED",
-    "dropped": "KILLED",
-    "failed": "FAILED",
-}
 _SCORES = {"select": "score", "test": "test_score"}
+
+Tags = dict[str, str]
+Metric = tuple[str, float, int, int]  # key, value, milliseconds, step
 
 
 class RunContent(NamedTuple):
     name: str
-    state: str
-    tags: dict[str, str]
+    tags: Tags
     params: dict[str, str]
-    metrics: list[tuple[str, float, int, int]]  # key, value, milliseconds, step
+    metrics: list[Metric]
     started: float
     seconds: float  # in workers
 
@@ -54,38 +45,29 @@ class RunContent(NamedTuple):
         return self._replace(name=shortened(self.name), tags=tags, params=params, metrics=metrics)
 
 
-Tags = dict[str, str]
-
-
 def shortened(text: str, length: int = _NAME_LENGTH) -> str:
     """Text that a database can store. One that is cut ends in a digest, so that two names stay different."""
     text = text.replace("\0", " ").encode(errors="backslashreplace").decode()
     return text if len(text) <= length else f"{text[: length - 10]}... {digest(text)[:6]}"
 
 
-def result_tags(record: Record) -> dict[int, Tags]:
+def result_tags(outcome: Outcome) -> dict[int, Tags]:
     """By trial, the tags that give a run its result in words, as metrics have no intervals.
 
     Each seed of a tested arm, control or finalist gets the mean of its group, and the best model gets the star.
     """
-    outcome = outcome_of(record)
     tags: dict[int, Tags] = {}
     for group in outcome.tested_groups:
         result = f"{'best ' if group is outcome.best_settings else ''}settings: {group_accuracy_text(group)}"
         tags |= {seed.number: {"result": result} for seed in group.seeds}
     if model := outcome.best_model:
-        tags[model.trial.number] = _star_tags(outcome, model)
-    return tags
-
-
-def _star_tags(outcome: Outcome, model: Model) -> Tags:
-    meaning = "★ marks the checkpoint with the highest score on the selection images."
-    if model.trial.proxy:
-        meaning = "★ marks the best trial so far. It ran under the proxy, so it has no model here."
-    result = f"{model_title(outcome).lower()}: {model_accuracy_text(model)}"
-    tags = {"best": "true", "result": result, NOTE_TAG: f"{meaning}\n\n{_description(outcome)}"}
-    if limits := cautions(outcome.record):
-        tags["cautions"] = f"{counted(len(limits), 'caution')}: {' '.join(limits)}"
+        meaning = "★ marks the checkpoint with the highest score on the selection images."
+        if model.trial.proxy:
+            meaning = "★ marks the best trial so far. It ran under the proxy, so it has no model here."
+        result = f"{model_title(outcome).lower()}: {model_accuracy_text(model)}"
+        tags[model.trial.number] = {"best": "true", "result": result, NOTE_TAG: f"{meaning}\n\n{_description(outcome)}"}
+        if limits := cautions(outcome.record):
+            tags[model.trial.number]["cautions"] = f"{counted(len(limits), 'caution')}: {' '.join(limits)}"
     return tags
 
 
@@ -94,8 +76,8 @@ def _description(outcome: Outcome) -> str:
     parts = [f"**{title}:** " + "  \n".join(map(markdown_text, lines)) for title, lines in answer(outcome)]
     parts += [f"**Caution:** {markdown_text(caution)}" for caution in cautions(outcome.record)]
     parts.append(markdown_text(outcome.record.manifest.study.description or ""))
-    for table in (tables.group_means(outcome), tables.comparisons(outcome)):
-        parts.append(markdown_table(table.header, table.rows_with_intervals()) if table.rows else "")
+    if (means := group_means(outcome)).rows:
+        parts.append(markdown_table(means.header, means.cells))
     return "\n\n".join(part for part in parts if part)
 
 
@@ -104,10 +86,10 @@ def trial_content(trial: Trial, manifest: Manifest, results: Tags) -> RunContent
     # Every point has the time that the record gives it, so sending it again adds nothing.
     metrics = []
     for epoch, point in enumerate(trial.curve, start=1):
-        at = _milliseconds(point.time)
+        at = int(1000 * point.time)
         metrics += [(f"loss/{_metric_name(name)}", value, at, epoch) for name, value in point.losses.items()]
         metrics += _scores({"score": point.score}, point.time, epoch)
-    names = target_names(manifest)
+    names = _target_names(manifest)
     for part, result in trial.results.items():
         values = {_SCORES[part]: result.score, f"{_SCORES[part]}_uneven": result.uneven_score}
         for target, shots in result.accuracies.items():
@@ -116,8 +98,8 @@ def trial_content(trial: Trial, manifest: Manifest, results: Tags) -> RunContent
 
     is_best = "best" in results
     rates = {f"lr.{group}": float(f"{rate:.6g}") for group, rate in trial.settings.learning_rates().items()}
-    tags = {"kind": trial.kind, "state": trial.state, "epochs": str(len(trial.curve))}
-    tags[ORDER_TAG] = _standing(trial, best=is_best)
+    tags = {name: str(value) for name, value in columns_of(trial).items()}
+    tags |= {"kind": trial.kind, ORDER_TAG: _standing(trial, best=is_best)}
     tags |= {"proxy": "true"} if trial.proxy else {}
     tags |= {"error": trial.error} if trial.error else {}
     tags |= {} if trial.of is None else {"of": str(trial.of)}
@@ -128,7 +110,7 @@ def trial_content(trial: Trial, manifest: Manifest, results: Tags) -> RunContent
     hidden = (manifest.study.space | trial.tune).keys() - trial.params.keys()
     settled = {key: value for key, value in trial.settings.dotted().items() if key not in hidden}
     params = {_metric_name(key): _text(value) for key, value in (settled | rates).items() if trial.kind != "lost"}
-    return RunContent(name, trial.state, tags, params, metrics, trial.created, trial.seconds)
+    return RunContent(name, tags, params, metrics, trial.created, trial.seconds)
 
 
 def _standing(trial: Trial, *, best: bool) -> str:
@@ -139,12 +121,9 @@ def _standing(trial: Trial, *, best: bool) -> str:
     return "0" if trial.score is None else f"1 {max(trial.scores):06} {trial.score:06.2f}"
 
 
-def study_content(record: Record, name: str) -> RunContent:
-    """What the study's parent run shows.
-
-    What may change when a study is extended is in tags, because parameters cannot.
-    """
-    manifest, outcome = record.manifest, outcome_of(record)
+def study_content(outcome: Outcome, name: str) -> RunContent:
+    """What the study's own run shows. What may change when it is extended is in tags, because parameters cannot."""
+    record, manifest = outcome.record, outcome.record.manifest
     tags = {"kind": "study", "state": manifest.state, ORDER_TAG: "3", NOTE_TAG: _description(outcome)}
     metrics = []
     if winner := outcome.best_settings:
@@ -159,20 +138,15 @@ def study_content(record: Record, name: str) -> RunContent:
         name += f": {tested.accuracy:.2f} on test" if tested else ""
     params = {f"evaluation.{key}": _text(value) for key, value in manifest.study.evaluation.dotted().items()}
     seconds = sum(trial.seconds for trial in record.trials)
-    return RunContent(
-        name, manifest.state, tags, params if record.trials else {}, metrics, manifest.launches[0].started, seconds
-    )
+    return RunContent(name, tags, params if record.trials else {}, metrics, manifest.launches[0].started, seconds)
 
 
-def _scores(values: Mapping[str, float | None], time: float, step: int) -> list[tuple[str, float, int, int]]:
-    """The scores as metrics, rounded.
-
-    MLflow's table shows every digit. A millisecond later, a point replaces the first release's unrounded one.
-    """
-    return [(key, round(value, 2), _milliseconds(time) + 1, step) for key, value in values.items() if value is not None]
+def _scores(values: Mapping[str, float | None], time: float, step: int) -> list[Metric]:
+    """Rounded, as MLflow shows every digit. A millisecond later, a point replaces format 1's unrounded one."""
+    return [(key, round(value, 2), int(1000 * time) + 1, step) for key, value in values.items() if value is not None]
 
 
-def target_names(manifest: Manifest) -> dict[str, str]:
+def _target_names(manifest: Manifest) -> dict[str, str]:
     """Each target's name as it can stand in a metric's, and still be its own."""
     names = {name: _metric_name(name).replace("/", "_").replace(".", "_")[:100] for name in sorted(manifest.targets)}
     safe = list(names.values())
@@ -185,7 +159,3 @@ def _metric_name(name: str) -> str:
 
 def _text(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)
-
-
-def _milliseconds(seconds: float) -> int:
-    return int(1000 * seconds)

@@ -1,16 +1,14 @@
 """Which experiment a study is logged to. It is found by the study's runs, so it may be renamed."""
 
 import os
-import threading
 from collections.abc import Callable, Iterator
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cdcls.errors import InputError
 from search.record import Manifest
 from search.tracking.content import STUDY_TAG, shortened
-from search.tracking.store import REGISTRY, TRACKING, Store, address_in
+from search.tracking.store import TRACKING, Store
 
 if TYPE_CHECKING:
     from mlflow.entities import Experiment, Run
@@ -18,31 +16,9 @@ if TYPE_CHECKING:
 NAME, ID = "MLFLOW_EXPERIMENT_NAME", "MLFLOW_EXPERIMENT_ID"
 ASKED_TAG = "cdcls.experiment"  # on the study's run: the experiment's name as it was asked for, before any renaming
 
-_CHECK_PATIENCE = 10.0  # seconds
-
-
-def check_tracking(folder: Path) -> None:
-    """Raise if MLflow's environment variables cannot work. A server that does not answer is no reason to."""
-    address_in(REGISTRY)
-    if not (address_in(TRACKING) and os.environ.get(ID)):
-        return
-    store, errors = Store(folder), []
-
-    def look_up() -> None:
-        try:
-            _by_id(store)
-        except Exception as error:  # the client passes on its HTTP and database libraries' errors
-            errors.append(error)
-
-    thread = threading.Thread(target=look_up, daemon=True)
-    thread.start()
-    thread.join(_CHECK_PATIENCE)
-    if errors and isinstance(errors[0], InputError):
-        raise errors[0]
-
 
 def experiment_name(manifest: Manifest) -> str:
-    return os.environ.get(NAME) or _default_name(manifest.name)
+    return shortened(os.environ.get(NAME) or f"cdcls {manifest.name}")
 
 
 def open_experiment(store: Store, manifest: Manifest) -> str:
@@ -50,35 +26,42 @@ def open_experiment(store: Store, manifest: Manifest) -> str:
     if found := find_experiment(store, manifest):
         return found.experiment_id
     name = experiment_name(manifest)
-    wanted = _by_id(store) or store.client().get_experiment_by_name(name)
-    if wanted is None:
-        return _create(store, name)
-    if (obstacle := _obstacle(store, wanted)) is None:
+    if (wanted := _by_id(store) or store.client().get_experiment_by_name(name)) is None:
+        return named_experiment(store, name)
+    location = wanted.artifact_location or ""
+    if wanted.lifecycle_stage != "active":
+        obstacle = "was deleted"
+    elif location.endswith("/mlflow/artifacts") and location.startswith("file:") and location != store.artifacts:
+        obstacle = f"keeps its artifacts in another study's folder, {location}"
+    else:
         return wanted.experiment_id
     if os.environ.get(NAME) or _by_id(store):
         raise InputError(f"MLflow's experiment {wanted.name!r} {obstacle}. Name another in {NAME}, and unset {ID}.")
-    return own_experiment(store, f"{manifest.name} ({manifest.id})")
+    return named_experiment(store, f"cdcls {manifest.name} ({manifest.id})")
 
 
-def own_experiment(store: Store, study_name: str) -> str:
-    """The id of the experiment that is named after a study, whatever the environment says."""
-    found = store.client().get_experiment_by_name(name := _default_name(study_name))
-    return found.experiment_id if found else _create(store, name)
+def named_experiment(store: Store, name: str) -> str:
+    """The id of the experiment with this name, which is created if need be."""
+    if found := store.client().get_experiment_by_name(name := shortened(name)):
+        return found.experiment_id
+    kind = {"mlflow.experimentKind": "custom_model_development"}  # else the UI opens on its GenAI view
+    return store.client().create_experiment(name, store.artifact_location, kind)
 
 
 def find_experiment(store: Store, manifest: Manifest) -> "Experiment | None":
     """The experiment that has the study's runs, unless the environment now asks for another."""
+    from mlflow.entities import ViewType
+
     client, name, by_id = store.client(), experiment_name(manifest), _by_id(store)
-    likely = by_id or client.get_experiment_by_name(name)
+    likely, found = by_id or client.get_experiment_by_name(name), []
     if likely and any(study_runs(store, manifest, [likely.experiment_id])):
         found = [likely]
-    elif by_id:
-        found = []
-    else:
-        parents = list(_parents_anywhere(store, manifest))
-        if os.environ.get(NAME):
-            parents = [run for run in parents if run.data.tags.get(ASKED_TAG) == name]
-        found = [client.get_experiment(run.info.experiment_id) for run in parents]
+    elif not by_id:
+        ids = [each.experiment_id for each in _all_pages(partial(client.search_experiments, ViewType.ALL))]
+        for start in range(0, len(ids), 100):  # some servers search no more at once
+            for run in study_runs(store, manifest, ids[start : start + 100], "and tags.kind = 'study'"):
+                if not os.environ.get(NAME) or run.data.tags.get(ASKED_TAG) == name:
+                    found.append(client.get_experiment(run.info.experiment_id))
     active = [experiment for experiment in found if experiment.lifecycle_stage == "active"]
     if found and not active:
         raise InputError(
@@ -98,14 +81,6 @@ def study_runs(store: Store, manifest: Manifest, experiments: list[str], conditi
     return _all_pages(partial(store.client().search_runs, experiments, query, ViewType.ALL))
 
 
-def _parents_anywhere(store: Store, manifest: Manifest) -> Iterator["Run"]:
-    from mlflow.entities import ViewType
-
-    ids = [each.experiment_id for each in _all_pages(partial(store.client().search_experiments, ViewType.ALL))]
-    for start in range(0, len(ids), 100):  # some servers search no more at once
-        yield from study_runs(store, manifest, ids[start : start + 100], "and tags.kind = 'study'")
-
-
 def _all_pages(search: Callable[..., Any]) -> Iterator[Any]:
     token = None
     while True:
@@ -121,33 +96,8 @@ def _by_id(store: Store) -> "Experiment | None":
     if not (store.external and (wanted := os.environ.get(ID))):
         return None
     try:
-        experiment = store.client().get_experiment(wanted)
-        if experiment.lifecycle_stage == "active":
-            return experiment
+        return store.client().get_experiment(wanted)
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
             raise
-    raise InputError(
-        f"{ID} is {wanted}, but MLflow at {store.redacted(store.uri)} has no such experiment, or it was deleted. "
-        "Give the id of another, or unset it."
-    )
-
-
-def _obstacle(store: Store, experiment: "Experiment") -> str | None:
-    """Why an experiment cannot take a new study's runs, if so."""
-    if experiment.lifecycle_stage != "active":
-        return "was deleted"
-    location = experiment.artifact_location or ""
-    in_a_study = location.startswith("file:") and location.endswith("/mlflow/artifacts")
-    if in_a_study and location != (store.home / "artifacts").as_uri():
-        return f"keeps its artifacts in another study's folder, {location}"
-    return None
-
-
-def _default_name(study_name: str) -> str:
-    return shortened(f"cdcls {study_name}")
-
-
-def _create(store: Store, name: str) -> str:
-    kind = {"mlflow.experimentKind": "custom_model_development"}  # else the UI opens on its GenAI view
-    return store.client().create_experiment(name, store.artifact_location, kind)
+    raise InputError(f"{ID} is {wanted}, but MLflow has no such experiment. Give the id of another, or unset it.")

@@ -13,7 +13,6 @@ import warnings
 import webbrowser
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
@@ -25,10 +24,10 @@ from starlette.responses import JSONResponse, PlainTextResponse, Response
 
 from cdcls.errors import InputError, counted
 from cdcls.storage import digest
-from search.kinds import kind_of
 from search.polling import Poller
 from search.record import Manifest, Record, has_driver, is_writable, read_manifest
 from search.record.lock import StudyInUseError, mlflow_lock
+from search.results.outcome import TRIAL_COLUMNS
 from search.tracking.content import ORDER_TAG, STUDY_TAG
 from search.tracking.experiment import find_experiment
 from search.tracking.mirror import Mirror
@@ -37,13 +36,13 @@ from search.tracking.store import REGISTRY, Store, is_database, scheme_of
 
 log = logging.getLogger(__name__)
 
-
-# What MLflow's UI is to show: a store that is up to date, and a table of runs with the winner on top.
-
 _POLL = 5.0  # seconds
+_CHANGE = re.compile(r"/mlflow/(runs|registered-models|model-versions)/(?!search|get)")
 
 
 class View(NamedTuple):
+    """What the UI is to show: a store that is up to date, and a table of runs with the best model on top."""
+
     store: Store
     experiments: list[str]
     table: dict[str, Any]  # as MLflow's page keeps it: the order, the columns and their widths
@@ -108,29 +107,26 @@ def viewing(folders: list[Path], write_best: WriteBest) -> Iterator[View]:
         return
     log.info("Copying the runs to a temporary store. They can be read there, but not changed or registered.")
     with tempfile.TemporaryDirectory(prefix="cdcls-ui-", ignore_cleanup_errors=True) as scratch:
-        store, mirrors = Store(Path(scratch), temporary=True), {}
-        for folder, record, name in zip(folders, records, _names(folders), strict=True):
-            mirrors[folder] = Mirror(store, record, name)
-            mirrors[folder].catch_up(record, write_best)
-        running = {record.folder for record in records if record.manifest.state == "running"}
-        for folder, mirror in mirrors.items():
-            Poller("mlflow", _POLL, partial(_follow, folder, mirror, running, write_best)).start()
-        yield View(store, [mirror.experiment for mirror in mirrors.values()], _table(records))
+        store, experiments = Store(Path(scratch), temporary=True), []
+        shared = os.path.commonpath([folder.resolve().parent for folder in folders])
+        for record in records:
+            mirror = Mirror(store, record, str(record.folder.resolve().relative_to(shared)))
+            _follow(mirror, record, write_best)
+            experiments.append(mirror.experiment)
+        yield View(store, experiments, _table(records))
 
 
-def _names(folders: list[Path]) -> list[str]:
-    """The part of each path that tells it from the others."""
-    shared = os.path.commonpath([folder.resolve().parent for folder in folders])
-    return [str(folder.resolve().relative_to(shared)) for folder in folders]
+def _follow(mirror: Mirror, record: Record, write_best: WriteBest) -> None:
+    """Copy a study now, then its news while it runs, and once more when it has ended."""
 
+    def copy_news() -> None:
+        nonlocal record
+        if record.manifest.state == "running" or has_driver(record.folder):
+            mirror.catch_up(latest := Record.open(record.folder), write_best)
+            record = latest
 
-def _follow(folder: Path, mirror: Mirror, running: set[Path], write_best: WriteBest) -> None:
-    """Copy a study's news while it runs, and once more when it has ended."""
-    if folder in running or has_driver(folder):
-        running.add(folder)
-        mirror.catch_up(record := Record.open(folder), write_best)
-        if record.manifest.state != "running":
-            running.remove(folder)
+    mirror.catch_up(record, write_best)
+    Poller("mlflow", _POLL, copy_news).start()
 
 
 def _experiment_of(store: Store, manifest: Manifest) -> str:
@@ -148,17 +144,12 @@ def _experiment_of(store: Store, manifest: Manifest) -> str:
 
 
 def _table(records: list[Record]) -> dict[str, Any]:
-    """The columns and order of MLflow's table. Settings in which the winner departs from the fixed ones come first."""
-    varied: dict[str, bool] = {}
-    for record in records:
-        study, best = record.manifest.study, kind_of(record).best_trial()
-        fixed, won = study.trial.dotted(), (best.settings if best else study.trial).dotted()
-        for name in [*study.space, *study.tune, *study.set_by_arms()]:
-            varied[name] = varied.get(name, False) or won.get(name) != fixed.get(name)
-    settings = {f"params.`{name}`": 20 + 7 * len(name) for name in sorted(varied, key=lambda name: not varied[name])}
+    """The columns and order of MLflow's table."""
     widths = {"tags.`study`": 90} if len(records) > 1 else {}
-    widths |= {"tags.`result`": 280, "tags.`cautions`": 86}
-    widths |= {"metrics.`score`": 66, "metrics.`test_score`": 90, **settings, "tags.`state`": 90, "tags.`epochs`": 70}
+    widths |= {"tags.`result`": 280, "tags.`cautions`": 86, "metrics.`score`": 66, "metrics.`test_score`": 90}
+    for study in (record.manifest.study for record in records):
+        widths |= {f"params.`{name}`": 20 + 7 * len(name) for name in [*study.space, *study.tune, *study.set_by_arms()]}
+    widths |= {f"tags.`{name}`": 90 for name in TRIAL_COLUMNS}
     fixed_columns = {"runDateAndNestInfo": 40, "attributes.`Run Name`": 230}
     return {
         "orderByKey": f"tags.`{ORDER_TAG}`",
@@ -168,12 +159,6 @@ def _table(records: list[Record]) -> dict[str, Any]:
         "columnWidths": fixed_columns | widths,
     }
 
-
-# MLflow's own server, in this process, on loopback and for its owner alone. Its front page opens on our runs.
-
-DEFAULT_PORT = 5000
-
-_CHANGE = re.compile(r"/mlflow/(runs|registered-models|model-versions)/(?!search|get)")
 
 # MLflow keeps a table's layout, and the choice between its GenAI and training pages, only in the browser. Every
 # study on this port shares that memory. What the user changes there stays, until another study is shown.
@@ -190,9 +175,8 @@ if (!location.hash) history.replaceState(null, "", location.search + {{ view.pag
 </script>""")
 
 
-def _listening(wanted: int | None) -> socket.socket:
-    """A socket on the wanted port, or on the next free one."""
-    first = wanted or DEFAULT_PORT
+def _listening(first: int) -> socket.socket:
+    """A socket on this port, or on the next free one."""
     for port in range(first, min(first + 100, 65536)):
         with suppress(OSError):
             listener = socket.create_server(("127.0.0.1", port))
@@ -202,7 +186,7 @@ def _listening(wanted: int | None) -> socket.socket:
     raise InputError(f"Port {first} and those after it are busy. Choose another with --port.")
 
 
-class Gate:
+class Doorkeeper:
     """Lets in whoever has the printed token, as Jupyter does: on a shared machine, every user can reach loopback.
 
     It also refuses the changes that would not be kept.
@@ -236,9 +220,8 @@ class Gate:
 
         if has(self.first_visit):
             self.first_visit = self.token
-        elif not has(self.token):
-            return False
-        return True
+            return True
+        return has(self.token)
 
     def _refusal(self, *, of_models: bool) -> str | None:
         store = self.store
@@ -250,21 +233,18 @@ class Gate:
 
 
 def serve(view: View, port: int | None, *, browser: bool) -> None:
-    """Print the address, and run MLflow's server until a signal."""
-    listener = _listening(port)
+    """Print the address, and run MLflow's own server in this process, on loopback, until a signal."""
+    listener = _listening(port or 5000)
     port = listener.getsockname()[1]
-    gate = Gate(view.store, port)
-    print(f"http://127.0.0.1:{port}/?token={gate.token}{view.page}", flush=True)
+    doorkeeper = Doorkeeper(view.store, port)
+    print(f"http://127.0.0.1:{port}/?token={doorkeeper.token}{view.page}", flush=True)
     tunnel = f"ssh -N -L {port}:127.0.0.1:{port} {socket.gethostname()}"
     log.info("Ctrl-C stops it. From another machine, first run: %s", tunnel)
     on_desktop = sys.platform == "darwin" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
     if browser and on_desktop and sys.stdout.isatty():
-        webbrowser.open(f"http://127.0.0.1:{port}/?token={gate.first_visit}{view.page}")
-    _run(view, listener, gate)
+        webbrowser.open(f"http://127.0.0.1:{port}/?token={doorkeeper.first_visit}{view.page}")
 
-
-def _run(view: View, listener: socket.socket, gate: Gate) -> None:
-    """Without its job runner and more workers, MLflow's server needs far less memory."""
+    # Without its job runner and more workers, MLflow's server needs far less memory.
     os.environ.update(MLFLOW_SERVER_ENABLE_JOB_EXECUTION="false", MLFLOW_ENABLE_AI_GATEWAY="false")
     import uvicorn
 
@@ -278,6 +258,6 @@ def _run(view: View, listener: socket.socket, gate: Gate) -> None:
         os.environ[REGISTRY_STORE_URI_ENV_VAR] = view.store.registry
     front = Path(str(app.static_folder), "index.html").read_text()
     app.view_functions["serve"] = lambda: front.replace("</head>", f"{_OPENING.render(view=view)}</head>")
-    application.middleware("http")(gate)
+    application.middleware("http")(doorkeeper)
     config = uvicorn.Config(application, ws="none", lifespan="off", log_level="critical", timeout_graceful_shutdown=1)
     uvicorn.Server(config).run([listener])

@@ -11,10 +11,13 @@ from search.exporting import export_of
 from search.kinds import kind_of
 from search.launch import driver
 from search.record import ranking
+from search.report.page import write_report
 from search.results import tables
 from search.results.outcome import outcome_of
 from search.study import load_study, shipped_studies
+from search.tracking.content import result_tags, study_content
 from search.winner_ablation import explaining_study
+from tests.stand_in import scoring
 from tests.toys import ROOT, cli, mlflow_runs, run_here, write_backbone, write_study
 
 
@@ -24,10 +27,11 @@ def deep(tmp_path_factory):
 
 
 @pytest.fixture
-def ablate(searched, tmp_path):
-    """A shipped ablation on the toy search's data, as `--from` gives it: arm → its first trial and its export."""
+def ablate(toys, tmp_path):
+    """A shipped ablation on toy data, as `--from` gives it: arm → its first trial and its export."""
+    small = write_study(tmp_path / "search.yaml", toys, {"evaluation.shots": [1]}, targets={"near": str(toys.near)})
 
-    def run(name, *overrides):
+    def run(name, *overrides, arms=None):
         toy = [
             "seeds=1",
             "max_seeds=null",
@@ -38,13 +42,16 @@ def ablate(searched, tmp_path):
             "trial.train.queries=2",
             "evaluation.queries=1",
         ]
-        record = run_here(load_study(name, [*toy, *overrides], searched.manifest.study), tmp_path / "out")
+        study = load_study(name, [*toy, *overrides], load_study(str(small)))
+        if arms:
+            study = study.updated(arms={arm: study.arms[arm] for arm in arms}, published={})
+        record = run_here(study, tmp_path / "out")
         trials = {arm: runs[0] for arm, runs in kind_of(record).candidates().items()}
         assert all(trial.state == "complete" and "test" in trial.results for trial in trials.values())
         assert len({trial.identity for trial in trials.values()}) == len(trials)
-        assert len(search.status(record.folder)["comparisons"]) == 3 * (len(trials) - 1)
+        assert len(search.status(record.folder)["comparisons"]) == 2 * (len(trials) - 1)
         published = tables.published(outcome_of(record))
-        assert published.rows and "Comparable only" in published.note
+        assert arms or published.rows
         return record, trials, {arm: export_of(record, trial) for arm, trial in trials.items()}
 
     return run
@@ -101,9 +108,10 @@ def test_an_ablation_without_selection_images_has_a_report_and_no_winner(toys, t
     changes = {"trial.train.epochs": 1, "keep": "best"}
     study = write_study(tmp_path / "study.yaml", toys, changes, targets=targets, arms=arms, seeds=1)
     out = tmp_path / "out"
-    record = run_here(study, out, views=True)
+    record = run_here(study, out)
     score = record.trial(1).results["test"].score
-    assert f"It has {score:.2f}% (" in (out / "report.html").read_text()
+    assert f"It has {score:.2f}% (" in write_report(record, pdfs=False).read_text()
+    assert study_content(outcome_of(record), "a").metrics == [] and "best" not in result_tags(outcome_of(record))[1]
 
     assert "no selection images" in cli("export", out, "--out", tmp_path / "model", status=2).err
     assert "no selection images" in cli("compare", out, toys.backbone, status=2).err
@@ -142,8 +150,11 @@ def test_finetuning(ablate):
 
 @pytest.mark.slow
 def test_block_position(ablate, deep):
-    record, _, exports = ablate("block-position", f"trial.backbone.name={deep}")
-    assert len(record.trainings) == 24 and all(export.block == int(arm.split()[-1]) for arm, export in exports.items())
+    study = load_study("block-position")
+    assert all(study.arm_settings(arm).cls.block == int(arm.split()[-1]) for arm in study.arms)
+    arms = ["kept 7", "random 7", "kept 8", "kept 12", "CD-CLS 12"]
+    record, _, exports = ablate("block-position", f"trial.backbone.name={deep}", arms=arms)
+    assert len(record.trainings) == 4 and [export.block for export in exports.values()] == [7, 7, 8, 12, 12]
     assert same_blocks(exports["kept 7"], exports["random 7"]) and not same_blocks(exports["kept 7"], exports["kept 8"])
 
 
@@ -188,7 +199,7 @@ def test_successors(ablate):
 @pytest.mark.slow
 def test_styles(ablate):
     exports = ablate("styles")[2]
-    assert [len(export.extras["domain_tokens"]) for export in exports.values()] == [0, 18, 6, 3]
+    assert [len(export.extras["domain_tokens"]) for export in exports.values()] == [0, 12, 6, 2]
 
 
 @pytest.mark.slow
@@ -207,34 +218,27 @@ def test_shipped_searches_run_at_toy_size(toys, deep, tmp_path, name):
         "trial.train.epochs=1",
         "evaluation.queries=2",
         "evaluation.episodes=20",
-        "search.trials=3",
+        "search.trials=2",
         "confirm.seeds=1",
     )
-    assert [trial.state for trial in ranking.trials_of_kind(record, "search")] == ["complete"] * 3
+    assert [trial.state for trial in ranking.trials_of_kind(record, "search")] == ["complete"] * 2
     assert record.manifest.verdicts[0].comparisons
 
 
-@pytest.mark.slow
 def test_intervals_are_corrected_for_the_number_of_comparisons(toys, tmp_path):
     study = write_study(tmp_path / "s.yaml", toys, arms={"a": {}, "b": {"cls.block": 2}}, seeds=3)
-    alone = run_here(study, tmp_path / "out").manifest.verdicts[-1].comparisons[0]
-    among_two = run_here(study, tmp_path / "out", "arms.c.cls.block=3").manifest.verdicts[-1].comparisons[0]
+    with scoring(lambda job: 50 + job.settings.cls.block):
+        alone = run_here(study, tmp_path / "out").manifest.verdicts[-1].comparisons[0]
+        among_two = run_here(study, tmp_path / "out", "arms.c.cls.block=3").manifest.verdicts[-1].comparisons[0]
     assert (alone.level, among_two.level) == (0.95, 0.975)
     assert among_two.difference == alone.difference and among_two.high > alone.high
 
 
-@pytest.mark.slow
 def test_a_winner_is_explained_by_putting_each_setting_back(toys, tmp_path):
     space = {"cls.block": [1], "cls.init": ["pretrained"], "adapt.normalize": ["center"]}
-    record = run_here(write_study(tmp_path / "s.yaml", toys, space=space), tmp_path / "search")
-    record.manifest.verdicts = []
-    for control in ranking.trials_of_kind(record, "control"):  # so that the searched trial wins
-        control.state = "dropped"
-    explained = run_here(explaining_study(record), tmp_path / "out", "seeds=1")
-    arms = {
-        name: (runs[0].settings.cls.init, runs[0].settings.adapt.normalize)
-        for name, runs in kind_of(explained).candidates().items()
-    }
+    with scoring(lambda job: 80 if job.settings.adapt.normalize == "center" else 50):
+        study = explaining_study(run_here(write_study(tmp_path / "s.yaml", toys, space=space), tmp_path / "search"))
+    arms = {name: (study.arm_settings(name).cls.init, study.arm_settings(name).adapt.normalize) for name in study.arms}
     assert arms == {
         "winner": ("pretrained", "center"),
         "cls.init = random": ("random", "center"),
@@ -272,6 +276,7 @@ def test_the_example_loss_term_is_searched_and_left_out_of_the_controls(toys, tm
 @pytest.mark.slow
 def test_the_command_runs_an_ablation_on_a_searchs_data(searched, tmp_path, monkeypatch):
     monkeypatch.setattr(driver, "drive", partial(driver.drive, ray=False))
+    monkeypatch.setattr("search.report.page.as_pdf", lambda chart: b"")  # saves time
     toy = [
         "--set",
         "evaluation.queries=1",

@@ -15,6 +15,7 @@ def test_a_researcher_gets_from_a_method_to_a_table(toys, tmp_path, monkeypatch)
     page = (ROOT / "docs/ablations.md").read_text("utf-8").partition("\n## ")[2]
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", [*sys.path])
+    monkeypatch.setattr("search.report.page.as_pdf", lambda chart: b"")  # saves time
     for name, text in re.findall(r"```(?:yaml|python)\n# (\S+)\n(.*?)```", page, re.DOTALL):
         (tmp_path / name).write_text(text)
     small = {"trial.train.epochs": 1, "search.trials": 2, "confirm": {"finalists": 1, "seeds": 2, "max_seeds": 3}}

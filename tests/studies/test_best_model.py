@@ -73,7 +73,7 @@ def test_the_last_result_stands_while_a_study_is_extended(toys, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("proxy", [{}, {"train.batch_size": 48}])
 def test_each_target_has_its_own_best_model_with_its_own_features_and_head(toys, tmp_path, proxy):
-    changes = CONFIRMED | {"search.trials": 1, "search.proxy": proxy}
+    changes = CONFIRMED | {"search.trials": 1, "search.proxy": proxy, "confirm.seeds": 1}
     record = run_here(write_study(tmp_path / "s.yaml", toys, changes, tune=TUNE), tmp_path / "out")
     status = search.status(record.folder)
     assert any(model["chosen"] for model in status["target_models"].values())
@@ -159,16 +159,17 @@ def test_an_axis_is_spanned_by_a_few_values_under_which_it_has_an_effect(toys, t
 
 
 @pytest.mark.parametrize(("in_the_ablation", "offered"), [(60, "search"), (90, "ablation")])
-def test_an_ablation_offers_its_searchs_model_if_that_is_better(toys, tmp_path, in_the_ablation, offered):
+def test_an_ablation_offers_its_searchs_model_if_that_is_better(toys, tmp_path, monkeypatch, in_the_ablation, offered):
     def score(job):
         return in_the_ablation if job.settings.train.seed >= 2000 else 50 + 10 * job.settings.cls.block
 
     study = write_study(tmp_path / "s.yaml", toys, {"trial.train.epochs": 1}, space={"cls.block": [2]})
+    monkeypatch.chdir(tmp_path)
     with scoring(score), without_ray():
-        run_here(study, tmp_path / "search")
-        status = cli("ablate", "--from", tmp_path / "search", "--out", tmp_path / "ablation", "--json").json()
-    assert status["next"][0]["command"].startswith(f"cdcls export {tmp_path / offered} ")
-    assert status["answer"].startswith("Best model") == (offered == "ablation")
+        run_here(study, tmp_path / "runs/search")
+        status = cli("ablate", "--from", "runs/search", "--out", "runs/ablation", "--json").json()
+    assert status["next"][0]["command"] == f"cdcls export runs/{offered} --out {offered}-model"
+    assert status["answer"].startswith("Best model") == (offered == "ablation") and "runs/" not in status["answer"]
 
 
 @pytest.mark.parametrize(("groups", "luck", "reason"), [(4, 0, "groups a class"), (24, 30, "seeds are too few")])

@@ -1,16 +1,13 @@
 """The answer names the model that was scored, and credits only what a comparison isolates."""
 
-import csv
-
 import pytest
 
 import search
 from search.kinds import kind_of
 from search.kinds.requests import identity
 from search.record import Record, ranking
-from search.report import sheets
 from search.results.outcome import outcome_of
-from search.results.tables import all_tables
+from search.results.tables import comparisons
 from search.winner_ablation import explaining_study
 from tests.stand_in import scoring
 from tests.toys import PROBE, cli, run_here, without_ray, write_study
@@ -109,10 +106,8 @@ def test_an_interval_is_labelled_with_its_own_level(toys, tmp_path):
     arms = {"a": {}, "b": {"cls.block": 2}, "c": {"cls.block": 3}}
     with scoring(lambda job: 50):
         record = run_here(write_study(tmp_path / "study.yaml", toys, arms=arms, seeds=2), tmp_path / "out")
-    tables = all_tables(outcome_of(record))
-    assert tables["contrasts"].header[3:5] == ["97.5% low", "97.5% high"] and "(97.5%: " in answer_of(record)
-    rows = list(csv.DictReader(sheets.as_csv(tables["comparisons"]).splitlines()))
-    assert [row["level"] for row in rows] == ["97.5%", "98.75%", "98.75%"] * 2
+    assert [row["level"].text for row in comparisons(outcome_of(record)).rows] == ["97.5%", "98.75%", "98.75%"] * 2
+    assert "(97.5%: " in answer_of(record)
 
 
 def test_an_export_keeps_its_features_and_head_and_is_a_control(toys, tmp_path):

@@ -5,6 +5,9 @@ from optuna.trial import TrialState
 
 import search
 from search.kinds import kind_of
+from search.results.answer import details
+from search.results.explanations import proxy_agreement, rung_agreement
+from search.results.outcome import outcome_of
 from search.schedule.sampler import Sampler
 from search.study import load_study
 from search.winner_ablation import explaining_study
@@ -40,9 +43,8 @@ def test_a_proxy_searches_and_full_trainings_decide(toys, tmp_path):
     status, best = search.status(out), kind_of(record).best_trial()
     assert (best.settings.cls.block, best.proxy, best.score) == (2, False, 70)
     assert [trial["proxy"] for trial in status["trials"]] == [True] * 5 + [False] * 5
-    said = " ".join(cli("status", out, "--all").out.split())
-    assert "put 3 of 7 pairs of confirmed trials in their final order" in said
-    assert any(text.startswith("The proxy ranked most pairs") for text in status["cautions"])
+    assert proxy_agreement(record) == (3, 4) and "3 of 7 pairs" in " ".join(details(outcome_of(record)))
+    assert any("`search.proxy`" in text for text in status["cautions"])
     assert explaining_study(record, 4).arm_values("trial 4") == {"cls.block": 3}
     changed = cli("search", study, "--out", out, "--set", "search.proxy.train.epochs=1", status=2)
     assert "search.proxy.train.epochs: 2 → 1" in changed.err
@@ -86,7 +88,9 @@ def test_rungs_that_run_against_the_final_scores_get_a_caution(toys, tmp_path, m
         record = run_here(write_study(tmp_path / "study.yaml", toys, GRID, space=space), tmp_path / "out")
     assert any(trial.state == "pruned" for trial in record.trials) and 1 in record.trials[0].scores
     cautions = " ".join(search.status(record.folder)["cautions"])
-    assert ("Scores at epoch 1 put" in cautions and "search.early_stopping: none" in cautions) == misleads
+    assert ("search.early_stopping: none" in cautions) == misleads
+    right, wrong = rung_agreement(record, 1)
+    assert (right == 0, wrong == 0) == (misleads, not misleads)
 
 
 @pytest.mark.parametrize(

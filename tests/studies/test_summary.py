@@ -68,7 +68,7 @@ def test_an_ablation_leads_with_its_best_arm_and_shows_each_arms_values(toys, tm
         )
         default = f"{record.manifest.study.trial.train.lr:g}"
         rows = [["plain", "", "1", default], ["late", "plain", "3", default], ["early", "plain", "2", "0.5"]]
-        assert tables.arm_settings(record).rows == rows
+        assert [list(map(str, row)) for row in tables.arm_settings(outcome_of(record)).cells] == rows
         with_seeds = run_step(record.folder, "seeds")
     assert {len(seeds) for seeds in kind_of(with_seeds).candidates().values()} == {3}
     assert sections(with_seeds)["Best settings"][1].endswith("better" if scores[3] > scores[1] else "worse")

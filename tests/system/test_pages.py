@@ -10,15 +10,13 @@ import signal
 import socket
 import statistics
 import subprocess
-import sys
 import threading
 import time
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from unittest.mock import patch
+from unittest.mock import Mock, patch
 
-import psutil
 import pytest
 from playwright.sync_api import expect
 
@@ -30,7 +28,8 @@ from search.launch.driver import drive
 from search.record import Record, driver_lock, ranking
 from search.report.page import ReportRefresher
 from search.schedule.coordinator import Coordinator
-from tests.toys import COMMAND, cli, command, mlflow_runs, run_here, wait_for, without_ray, write_study
+from tests.system.mlflow_page import expect_winner, open_runs
+from tests.toys import COMMAND, cli, run_here, wait_for, without_ray, write_study
 
 # Root may write anywhere, unless it gives up the right to.
 BOUND_BY_PERMISSIONS = [] if os.geteuid() else ["setpriv", "--bounding-set=-dac_override", "--inh-caps=-dac_override"]
@@ -143,9 +142,9 @@ def test_the_table_has_every_trial_and_sorts_and_filters(browser, searched, repo
     page = open_report(browser, report)
     assert sorted(map(int, column(page, "trials", "trial"))) == list(range(len(searched.trials)))
     assert page.locator("#trials-grid").evaluate("box => box.scrollHeight === box.clientHeight")
-    for table, title in (("trials", "λ"), ("trials", "lr_scale"), ("comparisons", "95% low")):
-        page.locator(f"#{table}").get_by_role("button", name=title).click()
-        shown = [float(text.replace("−", "-")) for text in column(page, table, title) if text]
+    for table, title in (("trials", "λ"), ("trials", "lr_scale"), ("comparisons", "low")):
+        page.locator(f"#{table}").get_by_role("button", name=title, exact=True).click()
+        shown = [float(text) for text in column(page, table, title) if text]
         assert shown == sorted(shown, reverse=True) and len(shown) > 3
 
     limit = round(statistics.median(trial.score for trial in ranking.ranked(searched.trials)), 2) - 0.005
@@ -170,7 +169,7 @@ def quick_heartbeat(monkeypatch):
 
 
 def search_here(*arguments, after_reports=(), status=0):
-    """`cdcls search` with its report and MLflow, but without Ray. It calls a function after so many reports."""
+    """`cdcls search` with its report, but without Ray or MLflow. It calls a function after so many reports."""
     handle_report, count, calls = Coordinator.handle_report, itertools.count(1), dict(after_reports)
 
     def handle(*report):
@@ -178,10 +177,12 @@ def search_here(*arguments, after_reports=(), status=0):
         calls.get(next(count), lambda: None)()
         return result
 
-    with patch.object(Coordinator, "handle_report", handle), patch.object(driver, "drive", partial(drive, ray=False)):
+    without_ray_or_mlflow = patch.multiple(driver, drive=partial(drive, ray=False), Tracker=Mock())
+    with patch.object(Coordinator, "handle_report", handle), without_ray_or_mlflow:
         cli("search", *arguments, status=status)
 
 
+@pytest.mark.usefixtures("without_pdfs")
 def test_an_open_page_follows_an_interrupt_and_an_extension(browser, toys, tmp_path, quick_heartbeat, monkeypatch):
     monkeypatch.setattr(search.report.page, "_REST", 1)
     changes = {"search.trials": 2, "search.early_stopping": "none", "trial.train.epochs": 2}
@@ -266,7 +267,8 @@ def test_a_page_keeps_the_time_of_its_content_and_does_not_outlive_its_study(
 def test_names_stay_text_everywhere(browser, toys, tmp_path):
     arms = {name: {"cls.block": block} for block, name in enumerate(AWKWARD, start=1)}
     targets = {"a@b (c)": str(toys.near), "a%b [c]": str(toys.far)}
-    run_here(write_study(tmp_path / "study.yaml", toys, arms=arms, targets=targets, seeds=1), out := tmp_path / "out")
+    study = write_study(tmp_path / "study.yaml", toys, {"trial.train.epochs": 1}, arms=arms, targets=targets, seeds=1)
+    run_here(study, out := tmp_path / "out")
     page = open_report(browser, cli("report", out).out.strip())
     assert column(page, "arms", "arm") == column(page, "arm-settings", "arm") == AWKWARD
     assert page.locator("#curves .legendtext").all_text_contents() == AWKWARD
@@ -301,10 +303,12 @@ def read_only_copy(record, folder):
     return folder
 
 
-def test_a_read_only_study_is_reported_elsewhere(won, tmp_path):
+def test_a_read_only_study_is_reported_elsewhere(won, tmp_path, monkeypatch, without_pdfs):
     theirs = read_only_copy(won, tmp_path / "theirs")
-    ended = command("report", theirs, prefix=BOUND_BY_PERMISSIONS, TMPDIR=str(tmp_path))
-    assert "--out" in ended.stderr and ended.stdout.strip() == str(next(tmp_path.glob("cdcls-report-*/report.html")))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    with patch("search.cli.results.is_writable", lambda *_: False):  # root may write there. The UI's test gives that up
+        ended = cli("report", theirs)
+    assert "--out" in ended.err and ended.out.strip() == str(next(tmp_path.glob("cdcls-report-*/report.html")))
 
     (tmp_path / "report").mkdir()
     (tmp_path / "report/thesis.tex").touch()
@@ -327,54 +331,6 @@ def cdcls_ui(*folders):
             notices = server.communicate(timeout=60)[1]
     assert f"Port {port} is busy" in notices and "ssh -N -L" in notices
     assert "Traceback" not in notices and "Warning" not in notices
-
-
-@contextmanager
-def mlflow_server(folder, port):
-    arguments = [
-        "--host=127.0.0.1",
-        f"--port={port}",
-        "--workers=1",
-        f"--backend-store-uri=sqlite:///{folder}/mlflow.db",
-    ]
-    with subprocess.Popen(
-        ["env", "MLFLOW_SERVER_ENABLE_JOB_EXECUTION=false", sys.executable, "-m", "mlflow", "server", *arguments],
-        cwd=folder,
-    ) as server:
-        try:
-            wait_for(lambda: answers(port))
-            yield psutil.Process(server.pid)
-        finally:
-            for process in [*psutil.Process(server.pid).children(recursive=True), server]:
-                process.kill()
-
-
-def answers(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
-
-
-def open_runs(browser, address, script=""):
-    page = browser.new_page(viewport={"width": 1536, "height": 800})
-    page.set_default_timeout(90_000)
-    page.add_init_script(script)
-    page.goto(address)
-    return page
-
-
-def expect_winner(page, record, row=0):
-    """Marked, with its scores and settings, and all on the first screen."""
-    best = kind_of(record).best_trial()
-    expect(page.locator(f'[row-index="{row}"]').get_by_role("link")).to_contain_text(f"★ {best.number} ")
-    cells = {
-        "metrics.`score`": f"{round(best.score, 2):g}",
-        "metrics.`test_score`": f"{round(best.results['test'].score, 2):g}",
-        "params.`domains.orth_weight`": str(best.settings.domains.orth_weight),
-    }
-    for column, text in cells.items():
-        cell = page.locator(f'[row-index="{row}"] [col-id="{column}"]')
-        expect(cell).to_have_text(text)
-        expect(cell).to_be_in_viewport(ratio=0.9)
 
 
 def use_the_winner(page, record, toys, tmp_path):
@@ -420,42 +376,3 @@ def test_the_ui_shows_several_studies_even_if_they_are_read_only(browser, won, t
             page.locator('[row-index="0"], [row-index="1"]').locator('[col-id="tags.`study`"]').all_inner_texts()
         ) == ["a", "b"]
         page.close()
-
-
-def test_a_server_that_is_down_or_hangs_holds_nothing_up_and_then_shows_the_winner(
-    browser, toys, won, tmp_path, monkeypatch
-):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    uri, out = f"http://user:s3cret-word@127.0.0.1:{port}", tmp_path / "out"
-    train = ["train", write_study(tmp_path / "study.yaml", toys, {"trial.domains.count": 2}, space=None), "--out", out]
-    down = command(*train, MLFLOW_TRACKING_URI=uri)  # in a process of its own, to see all that libraries print
-    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
-    assert "MLflow is behind" in down.stderr and "finished" in down.stdout
-    with mlflow_server(tmp_path, port) as server:
-        frozen = server.children(recursive=True)
-        for process in frozen:
-            process.suspend()
-        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
-        hung = cli(*train)
-        assert "MLflow is behind" in hung.err
-        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
-        for process in frozen:
-            process.resume()
-        up = cli(*train)
-        client, parent, runs = mlflow_runs(uri=uri)
-        assert [run.info.status for run in [parent, *runs]] == ["FINISHED"] * 3
-        assert len(client.get_metric_history(runs[1].info.run_id, "loss/total")) == 3
-        assert "export/MLmodel" in {file.path for file in client.list_artifacts(parent.info.run_id, "export")}
-
-        link = cli("ui", shutil.copytree(won.folder, tmp_path / "won"))
-        as_if_remote = "localStorage['mlflow.assistant.fab.autoOpenedOnFirstLoad_v1'] = true"  # its panel stays shut
-        page = open_runs(browser, link.out.strip(), as_if_remote)
-        page.get_by_role("button", name=link.err.split('"')[1]).click()
-        expect_winner(page, won)
-        use_the_winner(page, won, toys, tmp_path)
-        page.reload()
-        expect_winner(page, won)
-        page.close()
-    assert "s3cret" not in str([down.stdout, down.stderr, hung, up, link])
-    assert not any(b"s3cret" in path.read_bytes() for path in out.rglob("*") if path.is_file())

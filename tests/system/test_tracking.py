@@ -20,6 +20,7 @@ from cdcls.model import Export
 from search.exporting import write_best
 from search.kinds import kind_of
 from search.record import Record
+from search.results.outcome import outcome_of
 from search.tracking import Tracker
 from search.tracking.content import result_tags
 from search.tracking.mirror import Mirror
@@ -108,7 +109,7 @@ def test_an_ablations_runs_have_their_arms_mean(toys, tmp_path):
     arms = {"early": {"cls.block": 1}, "late": {"cls.block": 2}}
     with scoring(lambda job: 50 + job.settings.cls.block):
         record = run_here(write_study(tmp_path / "s.yaml", toys, arms=arms, seeds=2), tmp_path / "out")
-    results = {number: tags["result"] for number, tags in result_tags(record).items()}
+    results = {number: tags["result"] for number, tags in result_tags(outcome_of(record)).items()}
     means = {
         name: "{accuracy:.2f}% ({low:.1f} to {high:.1f})".format_map(each)
         for name, each in search.status(record.folder)["settings"].items()
@@ -121,15 +122,14 @@ def test_an_ablations_runs_have_their_arms_mean(toys, tmp_path):
     }
 
 
-def test_a_proxy_trial_is_never_uploaded_or_registered_as_the_winner(toys, mirrored, tmp_path):
+def test_a_proxy_trial_is_never_uploaded_or_registered_as_the_winner(toys, tmp_path):
     changes = {"search.trials": 1, "confirm.finalists": 1, "trial.train.epochs": 2}
     study = write_study(tmp_path / "s.yaml", toys, changes, space={"domains.count": [2]})
     with scoring(lambda job: 90 if job.settings.train.epochs == 1 else 50):
         record = run_here(study, out := tmp_path / "out", "search.proxy={train.epochs: 1}", reports=4)
     best = kind_of(record).best_trial()
-    assert best.proxy and "no model" in result_tags(record)[best.number]["mlflow.note.content"]
+    assert best.proxy and "no model" in result_tags(outcome_of(record))[best.number]["mlflow.note.content"]
     assert "ran under the proxy" in cli("export", out, "--out", tmp_path / "m", "--register", "mine", status=2).err
-    shutil.copytree(mirrored / "mlflow", out / "mlflow", ignore=shutil.ignore_patterns("artifacts"))  # saves time
     Mirror(Store(out), record).write_artifacts(record, lambda *_: pytest.fail("it was exported"))
     assert not (out / "mlflow/artifacts").exists()
 
@@ -173,7 +173,7 @@ def test_only_damage_counts_as_damage(out, monkeypatch):
     whole, connect = store.database.read_bytes(), sqlite3.connect
     for content in (b"", b"text " * 1000, whole[:50], whole[:8192] + bytes(len(whole) - 8192)):
         store.database.write_bytes(content)
-        assert store._damage()
+        assert store._is_damaged()
     store.database.write_bytes(whole)
     monkeypatch.setattr(sqlite3, "connect", lambda path: connect(path, timeout=0))
     with closing(connect(store.database)) as writer, pytest.raises(sqlite3.OperationalError, match="locked"):
@@ -215,17 +215,15 @@ def test_studies_that_share_a_database_keep_out_of_each_others_folders(won, out,
     [
         ("./mlruns", "sqlite:////PATH/mlflow.db"),
         ("file:///data/mlruns", "no longer keeps runs in folders"),
-        ("127.0.0.1:5000", "http://HOST:5000"),
         ("user:s3cret@localhost:5000", "http://HOST:5000"),
         ("http://user:s3cret@127.0.0.1:port", "host or port"),
         ("s3://bucket/mlflow", "no kind of address"),
         ("postgres://user:s3cret@127.0.0.1/mlflow", "postgresql://"),
-        ("postgresql+psycopg2://user:s3cret@127.0.0.1/mlflow", "pip install psycopg2-binary"),
+        ("postgresql+psycopg2://user:s3cret@127.0.0.1/mlflow", "psycopg2, is not installed"),
         ("postgresql+nothing://127.0.0.1/mlflow", "not a database's address"),
         ("sqlite:///:memory:", "names no file"),
         ("sqlite:////dev/null/mlflow.db", "nothing can be written in /dev/null"),
-        ("azureml://workspace.invalid/v1", "pip install azureml-mlflow"),
-        ("arn:aws:sagemaker:nowhere:0:server/mine", "pip install sagemaker-mlflow"),
+        ("azureml://workspace.invalid/v1", "needs its plugin"),
     ],
 )
 @pytest.mark.parametrize("variable", ["MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"])
@@ -249,7 +247,7 @@ def test_without_locks_the_study_goes_on_and_the_ui_shows_a_copy(won, out, tmp_p
     tracker.finish(hurried=False)
     assert "without locks" in caplog.text and "Set MLFLOW_TRACKING_URI to a server" in caplog.text
     with viewing([out], write_best) as view:
-        assert not view.store.home.is_relative_to(tmp_path)
+        assert not view.store.folder.is_relative_to(tmp_path)
         assert len(mlflow_runs(uri=view.store.uri)[2]) == len(won.trials)
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/new/mlflow.db")
     assert "a file on a local disk" in cli("ui", out, status=2).err

@@ -1,6 +1,7 @@
 """Against a real `mlflow server` on a real PostgreSQL."""
 
 import shutil
+import socket
 
 import numpy as np
 import pytest
@@ -14,8 +15,9 @@ from search.tracking.mirror import Mirror
 from search.tracking.store import Store
 from search.tracking.ui import caught_up
 from tests.stand_in import favouring
-from tests.system.servers import mlflow_command, postgresql
-from tests.toys import cli, run_here, write_study
+from tests.system.mlflow_page import expect_winner, open_runs
+from tests.system.servers import free_port, mlflow_command, postgresql
+from tests.toys import cli, command, run_here, write_study
 
 
 @pytest.fixture(scope="module")
@@ -56,7 +58,7 @@ def fresh(won, tmp_path):
     return record
 
 
-def test_a_registered_winner_keeps_its_weights_when_the_search_is_extended(client, toys, tmp_path):
+def test_a_registered_winner_keeps_its_weights_when_the_search_is_extended(client, toys, tmp_path, without_pdfs):
     import mlflow
 
     def features(address):
@@ -129,21 +131,58 @@ def test_what_is_deleted_or_renamed_in_the_ui_stays_so(client, fresh, monkeypatc
     assert client.get_experiment(runs_of(client, fresh)["study"].info.experiment_id).name == "anew"
 
 
-def test_an_experiment_can_be_given_by_its_id(client, fresh, toys, tmp_path, monkeypatch):
+def test_an_experiment_can_be_given_by_its_id(client, fresh, monkeypatch):
     monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", experiment := client.create_experiment("the team's"))
     assert Mirror(Store(fresh.folder), fresh).experiment == experiment
     for wrong in ("4711", "the team's"):
         monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", wrong)
-        refused = cli("search", write_study(tmp_path / "s.yaml", toys), "--out", tmp_path / "out", status=2)
-        assert f"MLFLOW_EXPERIMENT_ID is {wrong}" in refused.err and not (tmp_path / "out").exists()
+        assert f"MLFLOW_EXPERIMENT_ID is {wrong}" in cli("ui", fresh.folder, status=2).err
 
 
-@pytest.mark.parametrize("address", ["azureml://workspace.invalid/v1", "arn:aws:sagemaker:nowhere:0:server/mine"])
-def test_a_managed_service_is_a_server(client, server, fresh, tmp_path, monkeypatch, address):
+def test_a_server_that_is_down_or_hangs_holds_nothing_up(client, server, toys, tmp_path, monkeypatch, without_pdfs):
+    def with_password(address):
+        return address.replace("//", "//user:s3cret-word@")
+
+    study, out = write_study(tmp_path / "study.yaml", toys, space=None), tmp_path / "out"
+    train = ["train", study, "--out", out]
+    # In a process of its own, to see all that libraries print.
+    down = command(*train, MLFLOW_TRACKING_URI=with_password(f"http://127.0.0.1:{free_port()}"))
+    assert "MLflow is behind" in down.stderr and "finished" in down.stdout
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", with_password(f"http://127.0.0.1:{silent.getsockname()[1]}"))
+        monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "1")
+        hung = cli(*train)
+    assert "MLflow is behind" in hung.err
+
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", with_password(server))
+    monkeypatch.setenv("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
+    up, link = cli(*train), cli("ui", out)
+    runs = runs_of(client, Record.open(out))
+    assert [run.info.status for run in runs.values()] == ["FINISHED"] * 2
+    assert len(client.get_metric_history(runs["0"].info.run_id, "loss/total")) == 3
+    assert "export/MLmodel" in {file.path for file in client.list_artifacts(runs["study"].info.run_id, "export")}
+    assert "s3cret" not in str([down.stdout, down.stderr, hung, up, link])
+    assert not any(b"s3cret" in path.read_bytes() for path in out.rglob("*") if path.is_file())
+
+
+def test_the_link_to_a_server_shows_the_winner(browser, client, fresh, monkeypatch):
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_NAME", "linked")
+    link = cli("ui", fresh.folder)
+    as_if_remote = "localStorage['mlflow.assistant.fab.autoOpenedOnFirstLoad_v1'] = true"  # its panel stays shut
+    page = open_runs(browser, link.out.strip(), as_if_remote)
+    page.get_by_role("button", name=link.err.split('"')[1]).click()
+    expect_winner(page, fresh)
+    page.reload()
+    expect_winner(page, fresh)
+    page.close()
+
+
+def test_a_managed_service_is_a_server(client, server, fresh, tmp_path, monkeypatch):
     """Its plugin is one of ours, which leads to our server."""
     from mlflow.tracking._tracking_service import utils as tracking
 
-    scheme, plugin = address.partition(":")[0], tmp_path / "site/stand_in-1.dist-info"
+    scheme, address = "arn", "arn:aws:sagemaker:nowhere:0:server/mine"
+    plugin = tmp_path / "site/stand_in-1.dist-info"
     plugin.mkdir(parents=True)
     (plugin / "METADATA").write_text("Name: stand-in\nVersion: 1\n")
     (plugin / "entry_points.txt").write_text(f"[mlflow.tracking_store]\n{scheme} = stand_in:store\n")

@@ -1,8 +1,6 @@
 """What a user does in MLflow's UI is theirs alone, and outlasts what cdcls writes there."""
 
 import shutil
-import sqlite3
-from contextlib import closing
 
 import numpy as np
 import pytest
@@ -13,17 +11,18 @@ import cdcls
 from search.exporting import write_best
 from search.kinds import kind_of
 from search.record.repair import delete_stale_files
-from search.tracking import check_model_name, mirror
+from search.tracking import mirror
 from search.tracking.content import NOTE_TAG
+from search.tracking.models import check_model_name
 from search.tracking.store import Store
-from search.tracking.ui import Gate, caught_up
+from search.tracking.ui import Doorkeeper, caught_up
 from tests.stand_in import scoring
 from tests.toys import cli, mlflow_runs, run_here, write_study
 
 
 @pytest.fixture(scope="module")
 def registered(toys, tmp_path_factory):
-    """One training whose model is registered, and that study's database before anything was logged."""
+    """One training whose model is registered."""
     root = tmp_path_factory.mktemp("registered")
     record = run_here(write_study(root / "s.yaml", toys, {"trial.train.epochs": 0}), root / "out", kind="train")
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
@@ -35,26 +34,21 @@ def registered(toys, tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(SqlAlchemyStore, "__init__", create_while_the_study_ends)
         Store(record.folder).prepare()
-    with closing(sqlite3.connect(shutil.copy(record.folder / "mlflow/mlflow.db", root / "empty.db"))) as empty:
-        empty.execute("PRAGMA user_version = 0")  # as if MLflow itself had made it
     cli("export", record.folder, "--out", root / "model", "--register", "mine")
-    return record.folder, root / "empty.db"
+    return record.folder
 
 
 def test_registered_models_outlast_the_mlflow_folder(registered, toys, tmp_path):
     from mlflow.artifacts import download_artifacts
 
-    folder, empty = registered
-    client, parent, _ = mlflow_runs(folder)
+    client, parent, _ = mlflow_runs(registered)
     for _ in range(2):
         client.create_model_version("mine", f"runs:/{parent.info.run_id}/export", description="for the clinic")
     client.delete_model_version("mine", "2")
     client.set_registered_model_alias("mine", "champion", "3")
-    Store(folder).keep_models()
+    Store(registered).keep_models()
 
-    out = shutil.copytree(folder, tmp_path / "out", ignore=shutil.ignore_patterns("mlflow"))
-    (out / "mlflow").mkdir()
-    shutil.copy(empty, out / "mlflow/mlflow.db")  # saves time
+    out = shutil.copytree(registered, tmp_path / "out", ignore=shutil.ignore_patterns("mlflow"))
     assert cli("export", out, "--out", tmp_path / "model", "--register", "mine", "--json").json()["version"] == 4
     client, paths = Store(out).client(), sorted(toys.near.glob("*/*"))[:3]
     assert client.get_model_version_by_alias("mine", "champion").description == "for the clinic"
@@ -66,7 +60,7 @@ def test_registered_models_outlast_the_mlflow_folder(registered, toys, tmp_path)
 
 
 @pytest.mark.parametrize("marked", [True, False], ids=["this release", "an earlier one"])
-def test_extending_a_study_keeps_what_the_user_wrote(registered, toys, tmp_path, monkeypatch, marked):
+def test_extending_a_study_keeps_what_the_user_wrote(toys, tmp_path, monkeypatch, marked):
     def catch_up():
         with caught_up(out, write_best):
             return mlflow_runs(out)
@@ -77,8 +71,6 @@ def test_extending_a_study_keeps_what_the_user_wrote(registered, toys, tmp_path,
     study, out = write_study(tmp_path / "s.yaml", toys, changes, space=space), tmp_path / "out"
     with scoring(lambda job: 30 * job.settings.cls.block + 10 * (job.settings.domains.count == 0)):
         first = kind_of(run_here(study, out)).best_trial().number
-        (out / "mlflow").mkdir()
-        shutil.copy(registered[1], out / "mlflow/mlflow.db")
         client, parent, runs = catch_up()
         assert "best.domains.orth_weight" in parent.data.tags
         for run in (parent, runs[first]):
@@ -103,16 +95,16 @@ def test_a_name_that_no_model_can_have_is_refused(name):
         check_model_name(name)
 
 
-def behind(gate):
+def behind(doorkeeper):
     application = FastAPI()
     application.api_route("/{path:path}", methods=["GET", "POST"])(lambda: "let in")
-    application.middleware("http")(gate)
+    application.middleware("http")(doorkeeper)
     return application
 
 
 def test_only_the_printed_address_lets_a_browser_in(tmp_path):
-    application = behind(gate := Gate(Store(tmp_path), 5000))
-    for token, again in ((gate.first_visit, 401), (gate.token, 200)):
+    application = behind(doorkeeper := Doorkeeper(Store(tmp_path), 5000))
+    for token, again in ((doorkeeper.first_visit, 401), (doorkeeper.token, 200)):
         browser = TestClient(application)
         assert browser.get("/").status_code == browser.get("/?token=wrong").status_code == 401
         assert browser.post("/ajax-api/2.0/mlflow/runs/delete").status_code == 401
@@ -123,8 +115,8 @@ def test_only_the_printed_address_lets_a_browser_in(tmp_path):
 
 
 def test_a_temporary_copy_takes_no_change_that_it_would_lose(tmp_path):
-    gate = Gate(Store(tmp_path, temporary=True), 5000)
-    browser = TestClient(behind(gate), headers={"authorization": f"Bearer {gate.token}"})
+    doorkeeper = Doorkeeper(Store(tmp_path, temporary=True), 5000)
+    browser = TestClient(behind(doorkeeper), headers={"authorization": f"Bearer {doorkeeper.token}"})
     assert browser.post("/ajax-api/2.0/mlflow/runs/search").status_code == 200
     for change in ("registered-models/create", "model-versions/create", "runs/set-tag"):
         assert "temporary copy" in browser.post(f"/ajax-api/2.0/mlflow/{change}").json()["message"]

@@ -40,22 +40,19 @@ function markStyle({ mark, colour, weight }) {
   return {
     line: { mode: "lines", line },
     dashes: { mode: "lines", line: { ...line, dash: "5px,4px" } },
-    band: { mode: "none", fill: "toself", fillcolor: colour },
     dots: { mode: "markers", marker: { color: colour, size } },
-    rings: { mode: "markers", marker: { color: "white", size, line } },
     crosses: { mode: "markers", marker: { symbol: "x-thin", size: 0.8 * size, line } },
-    text: { mode: "text", textposition: "middle right", textfont: { color: colour, size: 11, shadow: "auto" } },
   }[mark];
 }
 
 // A series is one trace with gaps between its lines. A trace per trial would be too slow for a thousand.
 function toTrace(series, step, cards) {
   const style = markStyle(series);
-  const named = series.mark !== "text" && series.points.some(points => points.trial !== null || points.text);
+  const named = series.points.some(points => points.trial !== null || points.text);
   const trace = { x: [], y: [], customdata: [], text: [] };
   for (const points of series.points) {
     const { x, y } = named && style.mode === "lines" ? withCorners(points, step) : points;
-    const text = series.mark === "text" ? ` ${plain(points.text)}` : hoverText(points, cards);
+    const text = hoverText(points, cards);
     const gap = style.mode === "lines" ? 1 : 0;
     for (let i = 0; i < x.length + gap; i++) {
       trace.x.push(x[i] ?? null);
@@ -75,7 +72,7 @@ function toAxis({ title, ticks, limits, slanted }) {
     ...(limits && { range: [...limits] }),
     ...(slanted && { tickangle: -60 }),
     automargin: true,
-    showline: ticks?.length !== 0,
+    showline: true,
     linecolor: "#8a8f98",
     ticks: "outside",
     ticklen: 3,

@@ -3,8 +3,8 @@
 const sortOrders = new Map(); // a table's box's id → its column's heading, and 1 or -1
 const collator = new Intl.Collator(undefined, { numeric: true });
 
-// The number in a cell, without its ± part or its interval. NaN for text.
-const numberIn = text => (text ? Number(text.split(/ [±(]/)[0].replace("−", "-")) : NaN);
+// The number in a cell, without its interval. NaN for text.
+const numberIn = text => (text ? Number(text.split(" (")[0].replace("−", "-")) : NaN);
 
 function compareCells(a, b) {
   const [x, y] = [numberIn(a), numberIn(b)];
