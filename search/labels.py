@@ -13,6 +13,7 @@ CONTROLS = {
     "paper": "the paper's CD-CLS",
     "untrained": "the untrained backbone",
     "tuned": "the tuned starting model",
+    "neighbours": "the starting model with unlabelled neighbours",
     "export": "the export as it came",
     "prototypes": "the starting model with prototypes",
 }
