@@ -15,11 +15,14 @@ trial:
 evaluation: {queries: 5, episodes: 1000}
 
 space:
-  unlabelled.lr: {low: 2e-5, high: 3e-4, log: true}
+  unlabelled.lr: {low: 2e-5, high: 1e-3, log: true}
 tune:
   features.blocks: [last, spread]
   features.parts: [[cls], [cls, mean, std]]
   features.neighbours: [0, 10]
   adapt.method: [prototypes, ridge]
-search: {trials: 4}
-confirm: {finalists: 0}
+search:
+  trials: 4
+  first: [{unlabelled.lr: 1e-4}, {unlabelled.lr: 3e-4}]
+  start: uniform
+confirm: {finalists: 0}  # it looks for a model. For a verdict on the settings, set 1

@@ -16,7 +16,7 @@ from search.results.outcome import outcome_of
 from tests.toys import cli, run_here, write_dataset, write_study
 
 SMALL = ["trial.backbone.image_size=16", "trial.train.precision=fp32", "evaluation.episodes=40", "evaluation.shots=1"]
-SHORT = ["trial.unlabelled.steps=2", "trial.train.epochs=2", "search.trials=1", "evaluation.way=3"]
+SHORT = ["trial.unlabelled.steps=2", "trial.train.epochs=2", "search.trials=1", "search.first=[]", "evaluation.way=3"]
 
 
 def shipped(toys, target, out, *overrides):
