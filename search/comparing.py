@@ -11,7 +11,7 @@ import numpy as np
 from cdcls.data import Dataset, DataSpec, open_dataset
 from cdcls.errors import InputError
 from cdcls.fewshot import Evaluator, PairedOutcomes, Pool, accuracy, uneven_evaluation
-from cdcls.fewshot.evaluate_model import PartChoice, admit, evaluation_for
+from cdcls.fewshot.evaluate_model import PartChoice, admit, encoder_for, evaluation_for
 from cdcls.model import Encoder, Export, load_model
 from cdcls.model.export import Splits
 from cdcls.plugins import use_imports
@@ -134,7 +134,8 @@ def _run(
         encoder = load(export)
         for name, pool in pools.items():
             scaled = replace(pool, dataset=pool.dataset.for_model(encoder.scale))
-            seeds[name].append(Evaluator(encoder).outcomes(scaled, evaluation, encoder.adapt))
+            own = encoder_for(encoder, export, pool.dataset)
+            seeds[name].append(Evaluator(own).outcomes(scaled, evaluation, encoder.adapt))
     outcomes = {
         name: {shot: np.stack([seed[shot] for seed in found]) for shot in evaluation.shots}
         for name, found in seeds.items()

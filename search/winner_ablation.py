@@ -97,7 +97,8 @@ def _spanning_values(axis: Axis) -> list[Any]:
 
 def _put_back(manifest: Manifest, settings: TrialSettings) -> Arms:
     named = controls(manifest.study, manifest.as_exported)
-    reference = next(named[name] for name in ("paper", "export", "prototypes") if name in named).dotted()
+    untrained = manifest.study.trial.replace({"train.epochs": 0, "features.neighbours": 0})  # where there is no source
+    reference = next((named[name] for name in ("paper", "export", "prototypes") if name in named), untrained).dotted()
     reference |= {f"losses.{name}.weight": 0.0 for name in settings.losses}
     reference |= {f"methods.{name}.enabled": False for name in settings.methods}
     del reference["train.seed"]

@@ -13,6 +13,7 @@ from search.results.explanations import credit_sentence, outlook, proxy_sentence
 from search.results.outcome import AxisEffect, Group, Model, Outcome
 
 _MOST_LINES = 8  # of targets, comparisons or axes
+_RIVALS = {"baseline": "the best baseline checkpoint", "tuned": "tuning without unlabelled images"}
 
 
 class Section(NamedTuple):
@@ -68,8 +69,7 @@ def _model_lines(outcome: Outcome) -> list[str]:
         return []
     lines = [_trial_text(outcome, model.trial), model_accuracy_text(model)]
     for each in (each for each in outcome.against_rivals if each.target is None):
-        rival = "the best baseline checkpoint" if each.against == "baseline" else CONTROLS[each.against]
-        lines.append(_comparison_text(each, rival))
+        lines.append(_comparison_text(each, (CONTROLS | _RIVALS)[each.against]))
     if outcome.better_study:
         lines.append(
             f"The best model of the study {outcome.better_study.resolve().name} scores higher on the selection images."
@@ -115,6 +115,9 @@ def _settings_lines(outcome: Outcome) -> list[str]:
     if winner.name != "tuned":  # the share of the gain that needs no training
         tuning = [each for each in outcome.overall if each.name == "tuned" and each.against in UNTUNED_CONTROLS]
         lines += [f"Features and head alone give {difference_text(each)}: {_verdict_text(each)}" for each in tuning]
+    if winner.name != "neighbours":
+        mixing = [each for each in outcome.overall if each.name == "neighbours"]
+        lines += [f"Unlabelled neighbours add {difference_text(each)}: {_verdict_text(each)}" for each in mixing]
     return lines + _credit_lines(outcome, searched)
 
 
@@ -185,6 +188,8 @@ def _notes(outcome: Outcome) -> list[str]:
     record, notes = outcome.record, []
     if outcome.is_earlier:
         notes.append("The study is being extended. This is its last result, which stands until the next one.")
+    if record.manifest.study.uses_unlabelled:
+        notes.append("This study uses unlabelled target images, which the paper's protocol does not.")
     if record.manifest.cuts.search_ended:
         search, tried = record.manifest.study.search, len(ranking.trials_of_kind(record, "search"))
         planned = counted(search.planned_trials, "trial")

@@ -11,7 +11,7 @@ from search.record import Comparison, Record, Trial, ranking
 
 CD_CLS = "CD-CLS"
 _RANDOM_TOKEN = "a random CLS token"
-_METHOD_GROUPS = ("domains.", "attention.", "registers.", "methods.", "losses.")
+_METHOD_GROUPS = ("domains.", "attention.", "registers.", "unlabelled.", "methods.", "losses.")
 
 _ERRORS_TO_DETECT = 2.8  # standard errors that a difference needs to be found four times in five
 _OUT_OF_REACH = 100  # times the images, or seeds
@@ -27,6 +27,7 @@ def methods_in(settings: TrialSettings) -> list[str]:
         _RANDOM_TOKEN: settings.cls.init == "random" and not settings.domains.count,
         "attention temperature": settings.attention.drop,
         "random registers": settings.registers.count or settings.registers.replace_,
+        "contrastive training": settings.unlabelled.weight,
     }
     acting |= {f"methods.{name}": method.enabled for name, method in settings.methods.items()}
     acting |= {f"losses.{name}": term.weight != 0 for name, term in settings.losses.items()}

@@ -45,6 +45,7 @@ def status_of(record: Record) -> dict[str, Any]:
             | each.comparison.model_dump(include={"difference", "low", "high", "level", "verdict", "reason"})
             for each in outcome.axes
         ],
+        "unlabelled": manifest.study.uses_unlabelled,
         "answer": answer_text(outcome),
         "cautions": cautions(record),
         "next": [step._asdict() for step in next_steps(outcome)],

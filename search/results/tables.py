@@ -251,7 +251,7 @@ def published(outcome: Outcome) -> Table:
         {"arm": group.name, "shots": shot, "ours": _accuracy_cell(tested), "paper": score_text(figure)}
         for group in outcome.tested_groups
         for shot, figure in outcome.record.manifest.study.published.get(group.name, {}).items()
-        if (tested := group.accuracy(shot=shot))
+        if (tested := group.accuracy(shot=shot)) and not any(seed.settings.uses_unlabelled for seed in group.seeds)
     ]
     note = "Comparable only on the paper's backbone and data: miniImageNet to CropDiseases, EuroSAT, ISIC and ChestX."
     return Table("Beside the paper", rows, note)

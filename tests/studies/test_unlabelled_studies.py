@@ -13,7 +13,8 @@ from cdcls.model.pyfunc import _load_pyfunc
 from search.record.datasets import stored_data
 from search.results.answer import answer_text
 from search.results.outcome import outcome_of
-from tests.toys import cli, run_here, write_dataset, write_study
+from search.results.tables import published
+from tests.toys import cli, run_here, without_ray, write_dataset, write_study
 
 SMALL = ["trial.backbone.image_size=16", "trial.train.precision=fp32", "evaluation.episodes=40", "evaluation.shots=1"]
 SHORT = ["trial.unlabelled.steps=2", "trial.train.epochs=2", "search.trials=1", "search.first=[]", "evaluation.way=3"]
@@ -72,6 +73,43 @@ def test_an_export_gives_its_test_score_again_and_every_format_agrees(toys, alon
     np.testing.assert_allclose(
         np.concatenate([served.predict([path.read_bytes()]) for path in paths]), features, atol=1e-4
     )
+
+
+def test_the_other_commands_take_such_a_study(toys, alone, tmp_path):
+    trial, control = alone.trials[-1], alone.trials[2]
+    compared = cli(
+        "compare",
+        toys.backbone,
+        exported(alone, tmp_path / "model", "--trial", trial.number),
+        "--data",
+        toys.near,
+        "--json",
+    )
+    assert compared.json()["b"]["accuracy"] == pytest.approx(trial.results["test"].score)
+    with without_ray():
+        again = cli("train", alone.folder, "--trial", control.number, "--out", tmp_path / "again", "--json").json()
+        why = cli(
+            "ablate",
+            "--from",
+            alone.folder,
+            "--trial",
+            trial.number,
+            "--out",
+            tmp_path / "why",
+            "--set=seeds=1",
+            "--json",
+        )
+    assert again["trials"][0]["score"] == control.score
+    assert {"train.epochs = 0", "features.neighbours = 0"} < {each["name"] for each in why.json()["trials"]}
+
+
+def test_such_a_result_never_stands_beside_the_paper_s(toys, tmp_path):
+    arms = {"plain": {}, "mixed": {"features.neighbours": 3}}
+    changes = {"trial.train.epochs": 0}
+    study = write_study(
+        tmp_path / "study.yaml", toys, changes, arms=arms, seeds=1, published={name: {1: 50.0} for name in arms}
+    )
+    assert [row["arm"] for row in published(outcome_of(run_here(study, tmp_path / "out"))).rows] == ["plain"]
 
 
 def test_a_pool_is_not_used_for_images_of_another_kind(alone, tmp_path):
