@@ -130,7 +130,11 @@ def _group_text(outcome: Outcome, group: Group) -> str:
 
 
 def _against_lines(outcome: Outcome, group: Group) -> list[str]:
-    return [_comparison_text(each, CONTROLS[each.against]) for each in outcome.overall if each.name == group.name]
+    comparisons = [each for each in outcome.overall if each.name == group.name]
+    reasons = {each.reason for each in comparisons}
+    if len(comparisons) > 1 and len(reasons) == 1 and None not in reasons:
+        return [f"Against the controls there is {_verdict_text(comparisons[0])}"]
+    return [_comparison_text(each, CONTROLS[each.against]) for each in comparisons]
 
 
 def _comparison_text(comparison: Comparison, rival: str) -> str:
