@@ -60,21 +60,20 @@ def unlabelled_pool(images: Dataset, target: Dataset, tested: Sequence[tuple[Dat
     """The images, less the groups of the `tested` rows, and sampled if they are many. They get the target's scale,
     and their units get its ids, so that a group which is in both can be told.
     """
-    own, theirs, *others = shared_groups([linked(images), target, *(dataset for dataset, _ in tested)])
-    barred = [group for groups, (_, rows) in zip(others, tested, strict=True) for group in groups[rows].tolist()]
+    labelled = list(dict.fromkeys([target, *(dataset for dataset, _ in tested)]))
+    own, *others = shared_groups([linked(images), *labelled])
+    groups = dict(zip(labelled, others, strict=True))
+    barred = [group for dataset, rows in tested for group in groups[dataset][rows].tolist()]
     free = np.flatnonzero(~np.isin(own, barred))
     if len(free) < FEWEST_UNLABELLED:
         raise InputError(
             f"{images.spec.path} has {counted(len(images), 'image')}, of which {len(images) - len(free):,} are test "
             f"images or of their groups. A pool of unlabelled images needs {FEWEST_UNLABELLED} others. Add more."
         )
-    rows, unit_of = sampled(images, free), dict(zip(theirs.tolist(), target.units.tolist(), strict=True))
-    log.info(
-        "%s: the pool has %s. Left out %s that share a group with test images.",
-        images.spec.path,
-        counted(len(rows), "unlabelled image"),
-        f"{len(images) - len(free):,}",
-    )
+    rows, unit_of = sampled(images, free), dict(zip(groups[target].tolist(), target.units.tolist(), strict=True))
+    lost = len(images) - len(free)
+    left_out = f", and leaves out {lost:,} that share a group with test images" if lost else ""
+    log.info("%s: the pool has %s%s.", images.spec.path, counted(len(rows), "unlabelled image"), left_out)
     units = np.array([unit_of.get(group, len(target) + group) for group in own[rows].tolist()])
     return replace(images.subset(rows), units=units, scale=images.scale.following(target.scale))
 

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from cdcls import hardware
 from cdcls.data import ImageLike, Pixels, Scale, read_image
 from cdcls.data.cache import map_in_threads
-from cdcls.data.gate import FEWEST_UNLABELLED
+from cdcls.data.gate import FEWEST_UNLABELLED, MOST_UNLABELLED
 from cdcls.data.images import CROPS, several
 from cdcls.errors import InputError
 from cdcls.model.blocks import packed_weights
@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 
 USUAL_NEIGHBOURS = 10
 _ENOUGH_TO_COMPARE = 64  # images, to tell whether they are like a pool
+_LEAST_LIKENESS = 0.8  # among our four samples, images of another set had at most about 0.75
 _GIVE_A_POOL = "Give unlabelled images like them with --unlabelled (in Python, `with_unlabelled`)."
 
 
@@ -83,10 +84,12 @@ class Encoder:
         """The same model, whose features are mixed with those of the nearest of these unlabelled images. Keep test
         images out of them. `groups` are integers that join the images of one patient, lesion or object.
         """
-        features = torch.from_numpy(self.using(None).embed(images)).to(self.module.device)
-        if len(features) < FEWEST_UNLABELLED:
-            raise InputError(f"Got {len(features)} unlabelled images. Give {FEWEST_UNLABELLED} or more.")
-        ids = torch.arange(len(features)) if groups is None else torch.as_tensor(groups)
+        images = list(several(images))
+        if len(images) < FEWEST_UNLABELLED:
+            raise InputError(f"Got {len(images)} unlabelled images. Give {FEWEST_UNLABELLED} or more.")
+        sample = slice(None, None, math.ceil(len(images) / MOST_UNLABELLED))
+        features = torch.from_numpy(self.using(None).embed(images[sample])).to(self.module.device)
+        ids = torch.as_tensor(np.arange(len(images)) if groups is None else groups)[sample]
         return replace(self, pools={}).using(Neighbours.fit(features, ids, neighbours) if neighbours else None)
 
     def suited_to(self, images: Sequence[ImageLike]) -> "Encoder":
@@ -94,9 +97,9 @@ class Encoder:
         if not self.pools:
             return self
         some = self.using(None).embed(images[:: math.ceil(len(images) / _ENOUGH_TO_COMPARE)])
-        distances = {name: pool.distance(torch.from_numpy(some)) for name, pool in self.pools.items()}
-        nearest = min(distances, key=distances.__getitem__)
-        if distances[nearest] > 1:
+        likeness = {name: pool.likeness(torch.from_numpy(some)) for name, pool in self.pools.items()}
+        nearest = max(likeness, key=likeness.__getitem__)
+        if likeness[nearest] < _LEAST_LIKENESS:
             log.info("These images are unlike the model's unlabelled ones, so it uses no neighbours. %s", _GIVE_A_POOL)
             return self.using(None)
         log.info("Using the model's unlabelled images of %s.", nearest)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 DIRECTIONS = 64
-TENSORS = ("mean", "variance", "projection", "pool", "groups")
-_MOST_TO_FIT_ON = 2000  # images that the principal directions are found from
+TENSORS = ("mean", "projection", "usual_share", "pool", "groups")
+_MOST_TO_FIT_ON = 1000  # images that the principal directions are found from
 _COPY = 0.995  # the cosine above which a pool's image is the image itself
 _BATCH = 1000  # images that are compared with the pool at a time
 
@@ -19,8 +19,8 @@ class Neighbours(nn.Module):
     """Features (B, F) → (B, at most DIRECTIONS). A row depends on that image and the pool alone."""
 
     mean: Tensor  # (F,)
-    variance: Tensor  # (1,) summed over the features
     projection: Tensor  # (F, K)
+    usual_share: Tensor  # (1,) of a new image's variance that the projection keeps, if it is of the pool's kind
     pool: Tensor  # (N, K) projected
     groups: Tensor  # (N,) ids that join the pool's images of one patient, lesion or object
     smoothed: Tensor  # (N, K) each mixed with its own neighbours
@@ -36,17 +36,16 @@ class Neighbours(nn.Module):
 
     @classmethod
     def fit(cls, features: Tensor, groups: Tensor, count: int) -> Self:
-        """From a pool's features (N, F). Each principal direction is divided by the fourth root of its variance."""
+        """From a pool's features (N, F)."""
         mean = features.mean(0)
         centred = features[:: math.ceil(len(features) / _MOST_TO_FIT_ON)] - mean
-        # A pool has fewer images than wide features have dimensions, so the images' products are decomposed.
-        squares, vectors = torch.linalg.eigh((centred @ centred.T).cpu().double())
-        kept = max(1, min(DIRECTIONS, len(centred) // 3, features.shape[1]))
-        squares = squares[-kept:].clamp_min(1e-6 * squares[-1] + 1e-30)
-        projection = centred.T @ (vectors[:, -kept:] * squares**-0.75).float().to(features.device)
+        directions = max(1, min(DIRECTIONS, len(centred) // 3, features.shape[1]))
+        projection = _projection(centred, directions)
+        held_out = torch.arange(len(centred), device=centred.device) % 5 == 0
+        usual_share = _kept_share(centred[held_out], _projection(centred[~held_out], directions))[None]
         pool = F.normalize(features @ projection - mean @ projection)
-        variance = centred.square().sum(1).mean()[None]
-        return cls(dict(zip(TENSORS, (mean, variance, projection, pool, groups.to(pool.device)), strict=True)), count)
+        tensors = mean, projection, usual_share, pool, groups.to(pool.device)
+        return cls(dict(zip(TENSORS, tensors, strict=True)), count)
 
     def forward(self, features: Tensor, groups: Tensor | None = None) -> Tensor:
         """Given the images' `groups`, in the pool's ids, none is a neighbour of its own group."""
@@ -67,10 +66,21 @@ class Neighbours(nn.Module):
         nearness, nearest = cosines.masked_fill(barred, -2).topk(self.count)
         return (values[nearest] * (nearness > -2)[..., None]).sum(1)
 
-    def distance(self, features: Tensor) -> float:
-        """How far some images' mean is from the pool's. Above 1, that is further than either set's images scatter."""
-        scatter = min(self.variance.item(), features.var(0).sum().item()) if len(features) > 1 else self.variance.item()
-        return (features.mean(0) - self.mean.cpu()).square().sum().item() / max(scatter, 1e-30)
+    def likeness(self, features: Tensor) -> float:
+        """About 1 for images of the pool's kind. It is less for others, whose differences the projection loses."""
+        return float(_kept_share(features.to(self.mean.device) - self.mean, self.projection) / self.usual_share)
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: getattr(self, name).cpu() for name in TENSORS}
+
+
+def _projection(centred: Tensor, directions: int) -> Tensor:
+    """(F, directions): the principal directions, each divided by the fourth root of its variance."""
+    # There are fewer images than wide features have dimensions, so the images' products are decomposed.
+    squares, vectors = torch.linalg.eigh((centred @ centred.T).cpu().double())
+    squares = squares[-directions:].clamp_min(1e-6 * squares[-1] + 1e-30)
+    return centred.T @ (vectors[:, -directions:] * squares**-0.75).float().to(centred.device)
+
+
+def _kept_share(centred: Tensor, projection: Tensor) -> Tensor:
+    return (F.normalize(centred) @ F.normalize(projection, dim=0)).square().sum(1).mean()

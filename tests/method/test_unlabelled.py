@@ -10,6 +10,7 @@ from sklearn.neighbors import NearestNeighbors
 from sklearn.preprocessing import normalize
 
 import cdcls
+from cdcls.data import gate
 from cdcls.methods.contrastive import contrastive_loss
 from cdcls.model.neighbours import Neighbours
 from tests.toys import cli, write_dataset
@@ -93,8 +94,9 @@ def plain_neighbours(pool, images, count):
     return normalize(images + smoothed[search.kneighbors(images, return_distance=False)].mean(1))
 
 
-@pytest.mark.parametrize(("images", "width"), [(60, 200), (1200, 80)])
-def test_neighbours_agree_with_scikit_learn(images, width):
+@pytest.mark.parametrize(("images", "width"), [(60, 200), (400, 80)])
+def test_neighbours_agree_with_scikit_learn(images, width, monkeypatch):
+    monkeypatch.setattr("cdcls.model.neighbours._BATCH", 150)
     features = np.random.default_rng(0).normal(size=(images + 20, width)) * np.linspace(1, 3, width) + 5
     pool, new = torch.tensor(features, dtype=torch.float32).split([images, 20])
     ours, theirs = (
@@ -102,6 +104,16 @@ def test_neighbours_agree_with_scikit_learn(images, width):
         plain_neighbours(features[:images], features[images:], 10),
     )
     np.testing.assert_allclose(ours @ ours.T, theirs @ theirs.T, atol=1e-3)  # a direction's sign is free
+
+
+def test_images_that_vary_in_other_directions_are_unlike_the_pool():
+    generator = torch.Generator().manual_seed(0)
+    own, other = (
+        torch.randn(220, 10, generator=generator) @ torch.randn(10, 300, generator=generator) for _ in range(2)
+    )
+    own += torch.randn(220, 300, generator=generator)
+    ours = Neighbours.fit(own[:200], torch.arange(200), 10)
+    assert ours.likeness(own[200:]) == pytest.approx(1, abs=0.05) and ours.likeness(other) < 0.4
 
 
 def test_no_image_is_a_neighbour_of_its_own_group():
@@ -137,6 +149,26 @@ def test_evaluate_keeps_the_scored_images_out_of_a_pool_that_holds_them(toys, ne
     assert "70 are test images" in cli(*command, "--unlabelled", toys.near, status=2).err
     assert "--unlabelled FOLDER" in cli(*command, "--neighbours", 5, status=2).err
     assert "--cls fix" in cli(*command, "--unlabelled", more, "--method", "finetune", status=2).err
+
+
+def test_a_pool_loses_other_images_of_the_scored_patients_and_a_large_one_is_sampled(toys, tmp_path, monkeypatch):
+    for name, seed in [("scored", 11), ("pool", 12)]:
+        images = sorted(write_dataset(tmp_path / name / "images", seed=seed).glob("*/*.png"))
+        rows = [f"{path},{path.parent.name},P{number + 50 * (name == 'pool')}" for number, path in enumerate(images)]
+        (tmp_path / name / "labels.csv").write_text("\n".join(["file,label,patient", *rows]))
+    command = (
+        "evaluate",
+        toys.backbone,
+        "--data",
+        tmp_path / "scored",
+        "--unlabelled",
+        tmp_path / "pool",
+        "--queries",
+        3,
+    )
+    assert cli(*command, "--episodes", 2, "--json").json()["unlabelled"] == 50  # P50 to P59 are in both
+    monkeypatch.setattr(gate, "MOST_UNLABELLED", 20)
+    assert cli(*command, "--episodes", 2, "--json").json()["unlabelled"] == 20
 
 
 def test_an_image_gets_the_same_label_alone_as_in_a_batch(toys, near, more):

@@ -14,7 +14,7 @@ from search.record.datasets import stored_data
 from search.results.answer import answer_text
 from search.results.outcome import outcome_of
 from search.results.tables import published
-from tests.toys import cli, run_here, without_ray, write_dataset, write_study
+from tests.toys import cli, run_here, without_ray, write_backbone, write_dataset, write_study
 
 SMALL = ["trial.backbone.image_size=16", "trial.train.precision=fp32", "evaluation.episodes=40", "evaluation.shots=1"]
 SHORT = ["trial.unlabelled.steps=2", "trial.train.epochs=2", "search.trials=1", "search.first=[]", "evaluation.way=3"]
@@ -109,14 +109,17 @@ def test_such_a_result_never_stands_beside_the_paper_s(toys, tmp_path):
     study = write_study(
         tmp_path / "study.yaml", toys, changes, arms=arms, seeds=1, published={name: {1: 50.0} for name in arms}
     )
-    assert [row["arm"] for row in published(outcome_of(run_here(study, tmp_path / "out"))).rows] == ["plain"]
+    assert [row["arm"].text for row in published(outcome_of(run_here(study, tmp_path / "out"))).rows] == ["plain"]
 
 
-def test_a_pool_is_not_used_for_images_of_another_kind(alone, tmp_path):
-    model = exported(alone, tmp_path / "model", "--trial", alone.trials[-1].number)
-    for number, path in enumerate(sorted(write_dataset(tmp_path / "dark", seed=5).glob("*/*.png"))):
-        Image.fromarray(np.asarray(Image.open(path)) // 16 + number % 3).save(path)
-    assert cli("evaluate", model, "--data", tmp_path / "dark", "--json").json()["unlabelled"] == 0
+def test_a_pool_is_used_only_for_images_of_its_kind(toys, tmp_path):
+    wide = write_backbone(tmp_path / "wide", embed_dim=96)
+    only_neighbours = f"trial.backbone.name={wide}", "search.trials=0", "tune={features.neighbours: [5]}"
+    record = shipped(toys, toys.near, tmp_path / "study", *only_neighbours)
+    model = exported(record, tmp_path / "model", "--trial", record.trials[-1].number)
+    alike, other = (write_dataset(tmp_path / str(seed), seed=seed, classes=3, per_class=14) for seed in (2, 5))
+    found = cli("evaluate", model, "--data", alike, "--data", other, "--part", "all", "--json").json()
+    assert [each["unlabelled"] for each in found["results"]] == [35, 0]
 
 
 def test_each_target_has_its_own_pool(toys, beside_a_source, tmp_path):
