@@ -65,7 +65,7 @@ def atomic_write(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
     in_place = path.is_dir() and (replace_folder or is_empty(path))
     home = path if in_place else path.parent
     home.mkdir(parents=True, exist_ok=True)
-    draft = home / f".{path.name or 'draft'}.{_HOST}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial"
+    draft = draft_of(home / (path.name or "draft"))
     try:
         yield draft
         if draft.is_file():
@@ -79,6 +79,10 @@ def atomic_write(path: Path, *, replace_folder: bool = False) -> Iterator[Path]:
             draft.replace(path)
     finally:
         remove(draft)
+
+
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.{_HOST}-{os.getpid()}-{uuid.uuid4().hex[:8]}.partial")
 
 
 def _move_files(draft: Path, folder: Path) -> None:
@@ -135,9 +139,10 @@ def is_empty(folder: Path, *besides: str) -> bool:
 def refuse_address(path: str | os.PathLike[str]) -> None:
     """Raise for an address such as s3://bucket/run, also if `Path` has made s3:/bucket/run of it."""
     if scheme := re.match(r"[\w.+@-]{2,}:(?=/|$)", os.fspath(path)):
+        shown = re.sub(r"(?<=:/)(/?).*@|\?.*", r"\1…", os.fspath(path))  # it may hold a password or a signature
         raise InputError(
-            f"{path} is an address ({scheme[0]}//), and cdcls reads and writes only files on a disk. "
-            "Give a local path, and copy the files or mount the storage there."
+            f"{shown} is an address ({scheme[0]}//), where a path on a disk is needed. Copy the files or mount the "
+            "storage. Only studies and datasets may lie in a bucket, at s3:// or gs://."
         )
 
 

@@ -20,6 +20,7 @@ from cdcls.training import restore_model
 from search.kinds import kind_of
 from search.labels import folder_text
 from search.record import Record, Trial
+from search.record.copies import fetched
 from search.record.datasets import exported_scale, exported_splits
 from search.record.folder import HOW_TO_REPAIR, backbone_path, pool_key, read_arrays, training_path
 from search.results.answer import answer_text
@@ -69,14 +70,14 @@ def chosen_trial(record: Record, number: int | None = None, target: str | None =
     selecting = [name for name, info in record.manifest.targets.items() if "select" in info.parts]
     if target is not None and target not in selecting:
         raise InputError(
-            f"--target: {record.folder} has no target {target!r} with selection images. {suggest(target, selecting)}"
+            f"--target: {record.address} has no target {target!r} with selection images. {suggest(target, selecting)}"
         )
     if number is not None:
         return record.trial(number)
     kind, export = kind_of(record), f"cdcls export {folder_text(record)} --out MODEL --trial"
     if not selecting:
         raise InputError(
-            f"{record.folder} has no selection images, so no trial is its best. Choose one yourself:\n  {export} NUMBER"
+            f"{record.address} has no selection images, so no trial is its best. Choose one:\n  {export} NUMBER"
         )
     if models := kind.models():
         if models.better_study:
@@ -84,10 +85,10 @@ def chosen_trial(record: Record, number: int | None = None, target: str | None =
         return record.trials[models.best if target is None else models.by_target[target]]
     if under_proxy := kind.best_trial():
         raise InputError(
-            f"{record.folder} has no model at full size yet, and its best trial so far ran under the proxy. "
+            f"{record.address} has no model at full size yet, and its best trial so far ran under the proxy. "
             f"Let the study finish, or take that trial:\n  {export} {under_proxy.number}"
         )
-    raise InputError(f"{record.folder} has no best trial yet. Let one complete.")
+    raise InputError(f"{record.address} has no best trial yet. Let one complete.")
 
 
 def winning_seeds(record: Record) -> list[Trial]:
@@ -111,8 +112,8 @@ def export_of(record: Record, trial: Trial, target: str | None = None) -> Export
         )
     if target and (own := trial.results["select"].by_target.get(target)):
         settings = settings.replace(own.chosen)
-    backbone = Backbone.open(backbone_path(record.folder, manifest.backbone(settings)))
-    model, extras = restore_model(backbone, settings, weights)
+    backbone = Backbone.open(fetched(backbone_path(record.folder, manifest.backbone(settings))))
+    model, extras = restore_model(backbone, settings, weights and fetched(weights))
     scores = _scores(record, trial, target)
     origin = {
         "study": manifest.name,
@@ -145,7 +146,7 @@ def _pools(record: Record, trial: Trial, target: str | None) -> dict[str, Stored
     if selected is None:
         return {}
     if selected.outcomes is None:
-        raise InputError(f"{record.folder} has lost the unlabelled images of trial {trial.number}. {HOW_TO_REPAIR}")
+        raise InputError(f"{record.address} has lost the unlabelled images of trial {trial.number}. {HOW_TO_REPAIR}")
     arrays, own = read_arrays(record.file(selected.outcomes)), target in selected.by_target
     return {
         name: StoredPool(

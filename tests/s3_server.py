@@ -1,4 +1,4 @@
-"""Moto's S3 server on loopback:  python -m tests.s3_server PORT [SECONDS_A_REQUEST BYTES_A_SECOND]
+"""Moto's S3 server on loopback:  python s3_server.py PORT [SECONDS_A_REQUEST BYTES_A_SECOND]
 
 It answers each line of its input with `ok`. `stop` closes its port, and `start` opens it again with the same objects.
 """

@@ -11,9 +11,11 @@ from typing import TypeVar
 from filelock import FileLock
 from joblib import cpu_count
 
+from cdcls.bucket import address_of, bucket_of, is_address
+from cdcls.errors import InputError
 from cdcls.storage import atomic_write, refuse_address, remove
 
-SECTIONS = ("pixels", "scans", "unpacked", "builtin")
+SECTIONS = ("pixels", "scans", "unpacked", "builtin", "datasets", "studies")
 
 Item = TypeVar("Item")
 T = TypeVar("T")
@@ -46,6 +48,31 @@ def cached(name: str, build: Callable[[Path], None]) -> Path:
                 with atomic_write(path) as draft:
                     build(draft)
     return path
+
+
+def local_copy(path: str | Path, section: str = "datasets") -> Path:
+    """Where this machine keeps what lies at an address in a bucket. Any other path stays as it is."""
+    if not is_address(path):
+        return Path(path)
+    scheme, _, key = address_of(path).partition("//")
+    return cache_path(f"{section}/{scheme}") / key
+
+
+def downloaded(address: str, *, with_its_folder: bool = False) -> str:
+    """The path of a folder or a file that may lie in a bucket. Only what has changed there is downloaded."""
+    if not (is_address(address) and (bucket := bucket_of(address))):
+        return address
+    path = local_copy(address)
+    with FileLock(cache_path("datasets/.lock")):
+        stored = bucket.list(folder := path)
+        if not stored and (stamp := bucket.stamp(path)):
+            stored = bucket.list(folder := path.parent) if with_its_folder else {path: stamp}
+        if not stored:
+            raise InputError(f"{address} does not exist. Give a folder of images or a label file.")
+        for gone in [each for each in folder.rglob("*") if each.is_file() and each not in stored]:
+            gone.unlink()
+        bucket.get_changed(stored)
+    return str(path)
 
 
 def cache_bytes() -> int:

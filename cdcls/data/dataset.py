@@ -14,7 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from PIL import Image
 
-from cdcls.data.cache import cached, map_in_threads
+from cdcls.data.cache import cached, downloaded, map_in_threads
+from cdcls.data.cells import TABLE_SUFFIXES
 from cdcls.data.decoding import DECODER
 from cdcls.data.images import CROPS, RESIZE_RATIO, read_image, square_view
 from cdcls.data.scale import Kind, Scale, Span, plain_kind
@@ -135,13 +136,16 @@ def open_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
 
 def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
     """The usable images, with the others named in `problems`."""
+    has_images_beside = not spec.images and Path(spec.path).suffix.lower() in TABLE_SUFFIXES
+    path, images = downloaded(spec.path, with_its_folder=has_images_beside), spec.images and downloaded(spec.images)
+    local = spec.model_copy(update={"path": path, "images": images})
     if isinstance(spec, UnlabelledSpec):
         listing, rows, scale = usable_images(
-            spec.replace({"layout": "folders", "label_pattern": "(.)"}), as_source=False
+            local.replace({"layout": "folders", "label_pattern": "(.)"}), as_source=False
         )
         rows = [(entry._replace(label="unlabelled"), scan) for entry, scan in rows]
     else:
-        listing, rows, scale = usable_images(spec, as_source=as_source)
+        listing, rows, scale = usable_images(local, as_source=as_source)
     levels = deep_levels(rows)
     if levels:
         listing.notes.append(

@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from cdcls.bucket import address_of, is_address
 from cdcls.schema import Settings
 from cdcls.storage import refuse_address
 
@@ -15,7 +16,7 @@ BUILTIN_PREFIX = "builtin:"
 
 class DataSpec(Settings):
     path: str = Field(min_length=1)
-    """A folder or a label file."""
+    """A folder or a label file, also in a bucket: `s3://…` or `gs://…`."""
     split: str | None = None
     """Which split to read where there are several. The default is `train`; a target's file list, `novel`. `all`
     reads every row of a table."""
@@ -67,6 +68,8 @@ class DataSpec(Settings):
     @field_validator("path", "images")
     @classmethod
     def _check_path(cls, path: str | None) -> str | None:
+        if path and is_address(path):
+            return address_of(path)
         refuse_address(path or "")
         return path
 

@@ -271,7 +271,8 @@ def _speed(plan: Plan, cluster: Cluster | None, share: ResourceBundle, at_a_time
     if not share.gpus:
         return None, *measure_speed(*trial, at_a_time)
     with loky.ProcessPoolExecutor(1) as process:  # which takes its memory on the GPU with it when it ends
-        return None, *process.submit(measure_speed, *trial, at_a_time).result()
+        device, speed = process.submit(measure_speed, *trial, at_a_time).result()
+    return None, device, speed
 
 
 def _design_lines(kind: StudyKind) -> list[str]:

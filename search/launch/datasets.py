@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cdcls.bucket import is_address
 from cdcls.data import BUILTIN_PREFIX, Dataset, DataSpec, open_dataset
 from cdcls.data.dataset import joined_by
 from cdcls.data.gate import is_met, key_cautions, linked, marks_of, shared_groups, unlabelled_pool
@@ -108,7 +109,7 @@ class StudyData:
 
 
 def is_missing(spec: DataSpec) -> bool:
-    return not spec.path.startswith(BUILTIN_PREFIX) and not os.path.exists(spec.path)
+    return not (spec.path.startswith(BUILTIN_PREFIX) or is_address(spec.path) or os.path.exists(spec.path))
 
 
 def refuse_missing_data(specs: list[DataSpec]) -> None:

@@ -4,10 +4,12 @@ import logging
 import os
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout
+from contextlib import ExitStack, contextmanager, nullcontext, redirect_stdout, suppress
+from functools import partial
 from pathlib import Path
 
 from cdcls import hardware
+from cdcls.bucket import address_of
 from cdcls.data import evaluation_pixels, training_pixels
 from cdcls.errors import InputError, StudyFailed
 from search.exporting import write_best
@@ -15,9 +17,11 @@ from search.kinds import StudyKind, kind_in_file
 from search.launch.checks import check_axes
 from search.launch.cost import describe_plan, refuse_short_budget
 from search.launch.notify import notifying
-from search.launch.opening import check_out_folder, open_record, refuse_incomparable
+from search.launch.opening import checked_out_folder, open_record, refuse_incomparable
 from search.launch.plan import Plan, make_plan
 from search.record import Record, driver_lock, is_study
+from search.record.copies import publish
+from search.record.lock import confirm_lease
 from search.record.repair import delete_stale_files
 from search.report.page import ReportRefresher
 from search.report.progress import Progress
@@ -53,7 +57,7 @@ def drive(
     """
     stop = stop or Stop(study.search.time)
     kind = kind_in_file(study)
-    check_out_folder(folder)
+    folder = checked_out_folder(folder)
     if views:
         check_tracking(folder)
     reusable = [Record.open(path, lenient=True) for path in reuse]
@@ -75,7 +79,9 @@ def drive(
         if previous is None:  # only now, so that a refused study leaves no folder behind
             stack.enter_context(driver_lock(folder))
             if is_study(folder):
-                raise InputError(f"Another cdcls command has just started a study in {folder}. Choose another --out.")
+                raise InputError(
+                    f"Another command has just started a study in {address_of(folder)}. Choose another --out."
+                )
 
         record = open_record(plan, folder, previous, stop.launched)
         if study.notify:
@@ -105,7 +111,7 @@ def dry_run(
 ) -> dict[str, object]:
     """Make every check of `drive`, and describe the work and its cost. Nothing is left in `folder`."""
     kind = kind_in_file(study)
-    check_out_folder(folder)
+    folder = checked_out_folder(folder)
     check_tracking(folder)
     previous = Record.open(folder, lenient=True) if is_study(folder) else None
     with ExitStack() as stack:
@@ -191,6 +197,9 @@ def _shown(coordinator: Coordinator, stop: Stop) -> Iterator[None]:
     finally:
         hurried = _hurried(stop)
         page.finish(record, hurried=hurried)
+        with suppress(OSError) if hurried else nullcontext():
+            for path in filter(Path.is_file, [record.folder / "report.html", *record.folder.glob("report/*")]):
+                publish(path, partial(confirm_lease, record.folder))
         tracker.finish(hurried=hurried)
 
 

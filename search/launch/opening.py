@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cdcls import __version__
+from cdcls.bucket import address_of, bucket_of
 from cdcls.errors import InputError, first_few
 from cdcls.keys import ARITHMETIC_VERSION
 from cdcls.plugins import changed_modules
@@ -16,9 +17,10 @@ from cdcls.storage import is_empty, refuse_address
 from search.kinds import kind_of
 from search.launch.plan import Plan
 from search.record import Launch, Record, Trial, is_study, ranking
+from search.record.copies import publish
 from search.record.datasets import write_data, write_used_images
 from search.record.folder import backbone_path
-from search.record.lock import LEASE_NAME, LOCK_NAME
+from search.record.lock import LEASE_NAME, LOCK_NAME, up_to_date
 from search.record.manifest import BudgetCuts, DatasetInfo, Manifest, backbone_key
 from search.record.repair import delete_stale_files, is_intact, repair
 from search.study.space import contains
@@ -30,27 +32,34 @@ _NOT_ASKED_FOR = "as the study no longer asks for it"
 _LIBRARIES = ("torch", "timm", "numpy", "pillow", "scikit-learn", "ray", "optuna", "mlflow")
 
 
-def check_out_folder(folder: Path) -> None:
-    refuse_address(folder)
+def checked_out_folder(folder: Path) -> Path:
+    """The folder to work in, if it is a study's or can become one."""
+    refuse_address(folder := up_to_date(folder))
     if is_study(folder) or not folder.exists():
-        return
+        return folder
     # A driver that was killed before its first write leaves the lock, and perhaps a draft.
-    if not (folder.is_dir() and is_empty(folder, LOCK_NAME, LEASE_NAME)):
+    if bucket := bucket_of(folder):
+        is_free = bucket.list(folder).keys() <= {folder / LEASE_NAME}
+    else:
+        is_free = folder.is_dir() and is_empty(folder, LOCK_NAME, LEASE_NAME)
+    if not is_free:
         raise InputError(
-            f"--out {folder} exists and is not a study: it has no study.json. Choose a new or an empty folder."
+            f"--out {address_of(folder)} exists and is not a study: it has no study.json. Choose a new or an empty "
+            "folder."
         )
+    return folder
 
 
 def refuse_incomparable(plan: Plan, previous: Record | None, *, accept_code: bool) -> None:
     if previous and previous.trials and (differences := incomparable(previous, plan.manifest)):
         raise InputError(
-            f"{previous.folder} was started with other settings or data, so its scores would not compare:\n  "
+            f"{previous.address} was started with other settings or data, so its scores would not compare:\n  "
             + "\n  ".join(differences)
             + "\nUndo the change, or choose a new --out."
         )
     if previous and not accept_code and (modules := changed_code(previous, plan.manifest)):
         raise InputError(
-            f"{previous.folder} has trials that ran other code: {first_few(modules)} changed since. "
+            f"{previous.address} has trials that ran other code: {first_few(modules)} changed since. "
             "Undo the change, or choose a new --out. If it computes the same, add --accept-code."
         )
 
@@ -86,6 +95,7 @@ def open_record(plan: Plan, folder: Path, previous: Record | None, launched: flo
     for digest, backbone in plan.backbones.items():
         if not is_intact(backbone_path(folder, digest)):
             backbone.save(backbone_path(folder, digest))
+            publish(backbone_path(folder, digest))
     write_data(folder, record.manifest, plan.data.source, plan.data.targets)
     write_used_images(folder, plan.data.used())
     repair(record)

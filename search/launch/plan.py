@@ -19,6 +19,7 @@ from search.kinds import StudyKind
 from search.launch.checks import check_settings, check_targets, check_tune, settings_to_check
 from search.launch.datasets import StudyData, open_data
 from search.record import Manifest, Record, is_study
+from search.record.copies import fetched
 from search.record.folder import backbone_path
 from search.record.manifest import backbone_key
 from search.record.migrate import as_started
@@ -211,5 +212,5 @@ def stored_architecture(previous: Record | None, settings: BackboneSettings) -> 
 def _stored(previous: Record | None, settings: BackboneSettings) -> Backbone | None:
     if not previous or not (digest := previous.manifest.backbones.get(backbone_key(settings))):
         return None
-    path = backbone_path(previous.folder, digest)
+    path = fetched(backbone_path(previous.folder, digest))
     return Backbone.open(path) if is_intact(path) else None

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from cdcls.data import Dataset, DataSpec, Scale, open_dataset
+from cdcls.data.cache import local_copy
 from cdcls.data.dataset import PER_IMAGE
 from cdcls.data.scan import scan_files
 from cdcls.errors import InputError
 from cdcls.fewshot import Pool, Target
 from cdcls.model.export import Splits
+from search.record.copies import fetched
 from search.record.folder import Record, read_arrays, target_path, write_arrays
 from search.record.manifest import DatasetInfo, Manifest
 
@@ -34,7 +36,7 @@ def stored_data(folder: Path, manifest: Manifest, moved: bool = False) -> tuple[
     """The source and the targets. If the data may have `moved`, the files are looked for anew."""
     study, source, targets = manifest.study, None, {}
     if study.source and manifest.source:
-        arrays = read_arrays(folder / _SOURCE) if (folder / _SOURCE).exists() else {}
+        arrays = read_arrays(folder / _SOURCE) if fetched(folder / _SOURCE).exists() else {}
         source = _dataset(study.source, manifest.source, arrays, moved, as_source=True)
     for name, spec in study.targets.items():
         info, arrays = manifest.targets[name], read_arrays(target_path(folder, manifest, name))
@@ -71,8 +73,8 @@ def _dataset(spec: DataSpec, info: DatasetInfo, arrays: dict[str, Any], moved: b
     if "paths" not in arrays:  # up to format 3, a study kept only the fingerprint of what it read
         return same_dataset(spec, info.model_copy(update={"as_read": None}), as_source=as_source)
     lists: dict[str, Any] = {name: _decoded(arrays[name]) for name in PER_IMAGE}
-    if moved or [scan.digest for scan in scan_files(lists["paths"], spec.path)] != lists["digests"]:
-        found = open_dataset(spec, as_source=as_source)  # which also unpacks an archive on this node
+    if moved or [scan.digest for scan in scan_files(lists["paths"], str(local_copy(spec.path)))] != lists["digests"]:
+        found = open_dataset(spec, as_source=as_source)  # which also downloads or unpacks it on this node
         path_of = dict(zip(found.digests, found.paths, strict=True))
         if not path_of.keys() >= set(lists["digests"]):
             raise _other_images(spec)

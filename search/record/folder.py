@@ -6,6 +6,7 @@ import time
 import uuid
 import zlib
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, Self, TypeVar
 from zipfile import BadZipFile
@@ -13,10 +14,12 @@ from zipfile import BadZipFile
 import numpy as np
 from pydantic import BaseModel
 
+from cdcls.bucket import address_of, is_address
 from cdcls.errors import InputError
 from cdcls.storage import atomic_write, refuse_address, write_text
+from search.record.copies import discard, fetched, publish
 from search.record.entries import Cause, Training, Trial, TrialState
-from search.record.lock import confirm_lease, has_driver
+from search.record.lock import confirm_lease, has_driver, up_to_date
 from search.record.manifest import Manifest
 from search.record.migrate import FORMAT, migrated
 
@@ -26,7 +29,11 @@ HOW_TO_REPAIR = "Restore it from a copy, or run the study's command again, which
 
 
 def is_study(folder: Path) -> bool:
-    return (folder / "study.json").is_file()
+    return (_on_disk(folder) / "study.json").is_file()
+
+
+def _on_disk(folder: Path) -> Path:
+    return up_to_date(folder) if is_address(folder) else folder
 
 
 def is_writable(folder: Path, *inside: str) -> bool:
@@ -35,9 +42,11 @@ def is_writable(folder: Path, *inside: str) -> bool:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    refuse_address(folder)
+    refuse_address(folder := _on_disk(folder))
     if not is_study(folder):
-        raise InputError(f"{folder} is not a study's folder: it has no study.json. Give the --out of a search.")
+        raise InputError(
+            f"{address_of(folder)} is not a study's folder: it has no study.json. Give the --out of a search."
+        )
     return _read(folder / "study.json", Manifest, "Restore it from a copy.")
 
 
@@ -73,6 +82,7 @@ class Record:
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
+        self.address = address_of(folder)  # what a user calls it: for a study in a bucket, `folder` is only a copy
         self.trials: list[Trial] = []
         self.trainings: dict[str, Training] = {}
         self.unreadable: list[Path] = []  # files that `open` was told to do without
@@ -85,6 +95,7 @@ class Record:
         A trial's or a training's file that is missing or damaged is an error, unless `lenient`.
         """
         alive = not driving and has_driver(folder)  # asked first: a driver may finish while we read
+        folder = up_to_date(folder)
         record = cls(folder, manifest := read_manifest(folder))
         numbers = [int(path.stem) for path in (folder / "trials").glob("*.json") if path.stem.isdecimal()]
         numbers += [number for verdict in manifest.verdicts for group in verdict.groups.values() for number in group]
@@ -139,23 +150,24 @@ class Record:
         self.trainings[training.key] = training
         for name in {before.weights, before.optimizer} - {training.weights, training.optimizer}:
             if name:
-                self.file(name).unlink(missing_ok=True)
+                discard(self.file(name))
 
     def _write(self, path: Path, entry: BaseModel) -> None:
         confirm_lease(self.folder)
         write_text(path, entry.model_dump_json(indent=1))
+        publish(path, partial(confirm_lease, self.folder))
 
     def file(self, name: str) -> Path:
         """The path of a worker's file. It has to be inside the folder, which may have come from someone else."""
         parts = Path(name).parts
         if parts[:1] != ("attempts",) or ".." in parts:
-            raise InputError(f"{self.folder} names the file {name!r} outside attempts/. Restore it from a copy.")
+            raise InputError(f"{self.address} names the file {name!r} outside attempts/. Restore it from a copy.")
         return self.folder / name
 
     def trial(self, number: int) -> Trial:
         """The trial whose number a user gave."""
         if not 0 <= number < len(self.trials):
-            raise InputError(f"{self.folder} has no trial {number}. `cdcls status {self.folder}` lists them.")
+            raise InputError(f"{self.address} has no trial {number}. `cdcls status {self.address}` lists them.")
         return self.trials[number]
 
     def training_of(self, trial: Trial) -> Training:
@@ -193,15 +205,15 @@ def _read(path: Path, kind: type[Entry], remedy: str = HOW_TO_REPAIR) -> Entry:
     try:
         content = json.loads(path.read_bytes())
         if kind is Manifest and content["format"] > FORMAT:
-            raise InputError(f"{path} has format {content['format']}, from a newer cdcls. Upgrade cdcls.")
+            raise InputError(f"{address_of(path)} has format {content['format']}, from a newer cdcls. Upgrade cdcls.")
         return kind.model_validate(migrated(content) if kind is Manifest else content)
     except InputError:
         raise
     except FileNotFoundError:
-        raise InputError(f"{path} is missing. {remedy}") from None
+        raise InputError(f"{address_of(path)} is missing. {remedy}") from None
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         reason = str(error).partition("\n")[0]
-        raise InputError(f"{path} is damaged, or not written by cdcls ({reason}). {remedy}") from None
+        raise InputError(f"{address_of(path)} is damaged, or not written by cdcls ({reason}). {remedy}") from None
 
 
 # The record's array files: each target's split, and each query's outcome.
@@ -210,14 +222,16 @@ def _read(path: Path, kind: type[Entry], remedy: str = HOW_TO_REPAIR) -> Entry:
 def write_arrays(path: Path, arrays: dict[str, Any]) -> None:
     with atomic_write(path) as draft, draft.open("wb") as file:
         np.savez_compressed(file, **arrays)
+    publish(path)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
+    path = fetched(path)
     try:
         with path.open("rb") as file, np.load(file, allow_pickle=False) as arrays:
             return dict(arrays)
     except (FileNotFoundError, EOFError, ValueError, BadZipFile, zlib.error):
-        raise InputError(f"{path} is missing or damaged. {HOW_TO_REPAIR}") from None
+        raise InputError(f"{address_of(path)} is missing or damaged. {HOW_TO_REPAIR}") from None
 
 
 def outcome_key(targets: Any, target: str, shot: int) -> str:

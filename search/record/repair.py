@@ -9,7 +9,9 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
+from cdcls.bucket import address_of, bucket_of
 from cdcls.storage import remove
+from search.record.copies import discard, expect, is_unfetched, publish
 from search.record.entries import Training, Trial
 from search.record.folder import Record, attempts, training_path
 from search.record.lock import confirm_lease
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 
 def is_intact(path: Path) -> bool:
     """Whether an .npz or .safetensors file has a readable index, which a truncated one has not."""
+    if is_unfetched(path):  # a bucket stores an object whole or not at all
+        return True
     if path.suffix == ".npz":
         return zipfile.is_zipfile(path)
     try:
@@ -33,7 +37,8 @@ def repair(record: Record) -> None:
     for path in record.unreadable:
         _report_lost(path)
         if path.exists():
-            path.replace(path.with_suffix(".damaged"))
+            publish(path.replace(path.with_suffix(".damaged")))
+            discard(path)
     for trial in record.trials:
         lost = [result for result in trial.results.values() if result.outcomes and not _check(record, result.outcomes)]
         for result in lost:
@@ -80,14 +85,16 @@ def delete_stale_files(record: Record) -> None:
     for pattern in (".*.partial", "*/.*.partial", "attempts/*/.*.partial", ".scratch"):
         for path in record.folder.glob(pattern):
             remove(path)
+    for path in bucket.list(record.folder / "attempts") if (bucket := bucket_of(record.folder)) else ():
+        expect(path)  # a worker may have died before it reported this
     for number, attempt in attempts(record.folder):
         for trial in record.trials[number : number + 1]:
             recorded = [attempt / f"outcomes-{part}.npz" for part, result in trial.results.items() if result.outcomes]
             if trial.training in record.trainings:
                 recorded += attempt.glob("*.safetensors")
             for path in recorded:
-                if _name(record, path) not in named:
-                    remove(path)
+                if _name(record, path) not in named and path.exists():
+                    discard(path)
         if attempt.is_dir() and not any(attempt.iterdir()):
             attempt.rmdir()
 
@@ -103,4 +110,6 @@ def _check(record: Record, name: str) -> bool:
 
 
 def _report_lost(path: Path) -> None:
-    log.warning("%s is missing or damaged. What the study needs of it is recovered or computed again.", path)
+    log.warning(
+        "%s is missing or damaged. What the study needs of it is recovered or computed again.", address_of(path)
+    )

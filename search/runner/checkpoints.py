@@ -10,6 +10,7 @@ from torch import Tensor
 from cdcls.model.tensors import host_copies, write_tensors
 from cdcls.training import Trainer
 from search.record import EpochResult
+from search.record.copies import evict, publish
 from search.schedule.jobs import Trained
 
 INTERVAL = 60.0  # seconds from the start of one checkpoint to that of the next, at the least
@@ -65,8 +66,10 @@ class Checkpoints:
         return self._reports[-1]
 
     def _write(self, files: dict[str, dict[str, Tensor]]) -> None:
+        evict(self.folder / "attempts")
         for name, tensors in files.items():
             write_tensors(self.folder / name, tensors)
+            publish(self.folder / name)
 
 
 def _is_small(trainer: Trainer) -> bool:

@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from pathlib import Path
 
 from search.runner.resources import ResourceBundle
 from search.runner.worker import Worker
@@ -17,7 +18,7 @@ class _Unwanted(BaseException):
 
 
 def run_inline(coordinator: Coordinator, share: ResourceBundle, should_stop: Callable[[], bool]) -> None:
-    worker = Worker(coordinator.record.folder, coordinator.manifest.launches[-1].id)
+    worker = Worker(Path(coordinator.record.address), coordinator.manifest.launches[-1].id)
     while not should_stop() and (job := coordinator.next_job()):
         job.gpu, job.threads = share.gpus, math.ceil(share.cpus)
         with suppress(_Unwanted):

@@ -16,6 +16,7 @@ from pydantic import BaseModel
 from torch.nn import functional as F
 
 from cdcls import hardware
+from cdcls.bucket import bucket_of
 from cdcls.errors import InputError
 from cdcls.plugins import use_imports
 from cdcls.storage import digest
@@ -82,10 +83,12 @@ def check_node(environment_json: str, manifest_json: str, marker: str) -> NodeCh
 
 
 def _check_study(manifest: Manifest, marker: Path) -> None:
-    if not marker.exists() or not os.access(marker.parent, os.W_OK):
+    if bucket := bucket_of(marker):
+        bucket.list(marker.parent, recursive=False)
+    elif not marker.exists() or not os.access(marker.parent, os.W_OK):
         raise InputError(
             f"on this node, {marker.parent} is missing, read-only, or another folder than the one that the study was "
-            "started in. Put --out on storage that every node shares."
+            "started in. Put --out in a bucket, or on storage that every node shares."
         )
     study = manifest.study
     if study.source and manifest.source:

@@ -13,6 +13,7 @@ import psutil
 import torch
 
 from cdcls import hardware
+from cdcls.bucket import address_of
 from cdcls.data import evaluation_pixels
 from cdcls.errors import InputError, WrongReturnError, is_full_disk
 from cdcls.fewshot import Evaluator, Pool, uneven_evaluation
@@ -25,6 +26,7 @@ from cdcls.storage import digest
 from cdcls.training import Source, Trainer, restore_model
 from cdcls.training.cuda_graph import CudaGraphStep
 from search.record import EvalResult, read_manifest
+from search.record.copies import evict, fetched, private_copy
 from search.record.datasets import stored_data
 from search.record.entries import TargetChoice
 from search.record.folder import backbone_path, outcome_key, pool_key, write_arrays
@@ -37,12 +39,13 @@ class Worker:
     """Trains and evaluates trials. Building one checks that this machine has the study's folder and data."""
 
     def __init__(self, folder: Path, launch: str) -> None:
-        self.folder, self.launch, self.manifest = folder, launch, read_manifest(folder)
+        self.folder = folder = fetched(private_copy(folder) / "study.json").parent
+        self.manifest = read_manifest(folder)
         manifest, study = self.manifest, self.manifest.study
         if manifest.launches[-1].id != launch:
             raise InputError(
-                f"On this node, {folder} is only a copy of the study's folder. Put --out on storage that every node "
-                "shares."
+                f"On this node, {address_of(folder)} is only a copy of the study's folder. Put --out in a bucket, or "
+                "on storage that every node shares."
             )
         use_imports(study.imports)
         self.source, self.targets = stored_data(folder, manifest)
@@ -98,13 +101,14 @@ class Worker:
 
     def _reports(self, job: Job, device: torch.device) -> Iterator[AnyReport]:
         settings, training, epochs = job.settings, job.training, job.settings.train.epochs
+        evict(self.folder / "attempts")
         weights = self.folder / training.weights if training.weights else None
         if training.epoch < epochs:
             self._evaluator, self._in_training = None, True
             source = self._source(settings)
             trainer = Trainer(self.backbone(settings), settings, source, device, job.clusters, job.halvings)
             if weights and training.optimizer:
-                trainer.resume(training.epoch, weights, self.folder / training.optimizer)
+                trainer.resume(training.epoch, fetched(weights), fetched(self.folder / training.optimizer))
             weights = yield from self._train(trainer, job)
             del trainer  # and the optimiser's memory with it
             if device.type == "cuda":
@@ -115,7 +119,7 @@ class Worker:
         # Trials that differ in features.* and adapt.* alone share what was embedded.
         key = digest([training.key, token_key_fields(settings), settings.train.precision, job.part])
         if self._evaluator is None or self._evaluator[0] != key:
-            model, _ = restore_model(self.backbone(settings), settings, weights)
+            model, _ = restore_model(self.backbone(settings), settings, weights and fetched(weights))
             model.halvings = job.halvings
             self._evaluator = key, _evaluator(model.to(device), settings)
         yield self._evaluate(self._evaluator[1], pools, job) if pools else Evaluated(result=None)
@@ -123,7 +127,7 @@ class Worker:
     def backbone(self, settings: TrialSettings) -> Backbone:
         name = self.manifest.backbone(settings)
         if self._backbone is None or self._backbone[0] != name:
-            self._backbone = name, Backbone.open(backbone_path(self.folder, name))
+            self._backbone = name, Backbone.open(fetched(backbone_path(self.folder, name)))
         return self._backbone[1]
 
     def _source(self, settings: TrialSettings) -> Source:

@@ -11,6 +11,7 @@ from cdcls.storage import atomic_write
 from search.kinds import kind_of
 from search.kinds.requests import training_key
 from search.record import Manifest, Record, Training, Trial, ranking
+from search.record.copies import fetched, publish
 from search.record.folder import new_attempt
 from search.record.repair import is_intact
 
@@ -81,7 +82,8 @@ def reuse_checkpoint(record: Record, trial: Trial, reusable: Sequence[Record]) -
             return None
         copy = f"{attempt}/{Path(name).name}"
         with atomic_write(record.file(copy)) as draft:
-            shutil.copyfile(other_study.file(name), draft)
+            shutil.copyfile(fetched(other_study.file(name)), draft)
+        publish(record.file(copy))
         return copy
 
     unfinished = found.epoch < trial.settings.train.epochs
@@ -93,7 +95,7 @@ def reuse_checkpoint(record: Record, trial: Trial, reusable: Sequence[Record]) -
         trial.number,
         found.epoch,
         other.number,
-        other_study.folder,
+        other_study.address,
     )
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 from safetensors import safe_open
 
+from cdcls.bucket import address_of
 from cdcls.errors import StudyFailed, is_full_disk
 from cdcls.keys import inert_settings
 from cdcls.methods.cd_cls import cluster_classes
@@ -16,6 +17,7 @@ from cdcls.settings import Part, TrialSettings
 from search.kinds import kind_of
 from search.kinds.requests import TrialRequest, identity, missing, training_key, tuning_grid
 from search.record import Record, Training, Trial, ranking
+from search.record.copies import expect, fetched
 from search.record.entries import CLUSTERING_BASELINE, Activity, Cause, TrialState
 from search.record.folder import new_attempt
 from search.record.repair import repair_training
@@ -38,7 +40,7 @@ from search.schedule.budget import Budget, Clock
 from search.schedule.checkpoints import delete_unneeded_checkpoints, reuse_checkpoint
 from search.schedule.jobs import AnyReport, EpochScored, Evaluated, Failed, Job, Trained
 from search.schedule.sampler import Sampler, should_prune
-from search.schedule.watchdog import BY_HAND, Watchdog, take_requests
+from search.schedule.watchdog import BY_HAND, Watchdog
 
 log = logging.getLogger(__name__)
 
@@ -118,6 +120,8 @@ class Coordinator:
         trial, job = self.record.trials[number], self.running[number]
         self._account(trial, job, report)
         self.watchdog.heard(number, report.seconds)
+        for name in filter(None, report.files()):
+            expect(self.record.file(name))
         training = self.record.training_of(trial)
         match report:
             case Trained():
@@ -183,7 +187,7 @@ class Coordinator:
         if time.monotonic() < self._enforced + 0.5:
             return
         self._enforced = time.monotonic()
-        asked = take_requests(self.record.folder)
+        asked = self.watchdog.take_requests()
         for trial in self.budget.overdue_trials() if self.budget else ():
             self._end(trial, "dropped", "to keep to search.budget", "out of budget")
         for trial in self.record.trials:
@@ -259,8 +263,9 @@ class Coordinator:
         )
         trial.clusters = next((other.clusters for other in alike if other.clusters), None)
         if trial.clusters is None:
-            assert count
-            with safe_open(str(self.record.weights_of(self.record.trials[trial.clusters_from])), "np") as weights:
+            file = self.record.weights_of(self.record.trials[trial.clusters_from])
+            assert count and file
+            with safe_open(fetched(file), "np") as weights:
                 trial.clusters = cluster_classes(weights.get_tensor("classifier"), count)
         trial.training = training_key(self.manifest, trial.settings, trial.clusters)
         self.record.save_trial(trial)
@@ -277,7 +282,7 @@ class Coordinator:
         else:
             self._void_what_it_replaces(trial, part)
         self.running[trial.number] = job = Job(
-            folder=str(self.record.folder.absolute()),
+            folder=address_of(self.record.folder.absolute()),
             launch=self.manifest.launches[-1].id,
             trial=trial.number,
             attempt=new_attempt(trial),

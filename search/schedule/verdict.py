@@ -93,7 +93,7 @@ def _better_origin(record: Record, best: Trial) -> str | None:
         theirs = kind_of(origin).best_trial()
         comparable = theirs and not theirs.proxy and episodes(origin.manifest) == episodes(record.manifest)
         if theirs and comparable and theirs.results["select"].score > best.results["select"].score:
-            return str(folder)
+            return origin.address
     return None
 
 

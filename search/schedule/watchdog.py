@@ -1,12 +1,16 @@
 """Ending the jobs that hang, take too long, or are given up."""
 
 import logging
+import math
+import re
 import time
 from pathlib import Path
 
+from cdcls.bucket import bucket_of
 from cdcls.errors import InputError
 from search.labels import folder_text
 from search.record import Record, Trial
+from search.record.copies import discard, publish
 from search.record.lock import driver_lock, has_driver
 
 log = logging.getLogger(__name__)
@@ -17,6 +21,7 @@ log = logging.getLogger(__name__)
 _LEAST_SILENCE = 60  # seconds before a warning
 _FIRST_SILENCE = 3600  # the same, while nothing tells how long an epoch takes
 _TIMES_THE_USUAL = 10
+_LISTING_SECONDS = 10  # between two looks into a bucket, which cost time and money
 
 
 class Watchdog:
@@ -24,6 +29,7 @@ class Watchdog:
         self.record = record
         self._heard: dict[int, float] = {}  # when each job's worker started, or last reported
         self._warned: set[int] = set()
+        self._listed = -math.inf
         self._longest = max((trial.seconds / len(trial.curve) for trial in record.trials if trial.curve), default=0.0)
 
     def start(self, number: int) -> None:
@@ -41,6 +47,18 @@ class Watchdog:
     def silence(self, number: int) -> float:
         """The seconds since the trial's worker started or last reported; 0 if it has none."""
         return time.monotonic() - self._heard[number] if number in self._heard else 0
+
+    def take_requests(self) -> list[int]:
+        """The trials that `cdcls drop` has asked to be given up."""
+        folder, bucket = self.record.folder, bucket_of(self.record.folder)
+        if bucket and time.monotonic() < self._listed + _LISTING_SECONDS:
+            return []
+        self._listed, numbers = time.monotonic(), []
+        for path in bucket.list(folder, recursive=False) if bucket else folder.glob("drop-*"):
+            if asked := re.fullmatch(r"drop-(\d+)", path.name):
+                numbers.append(int(asked[1]))
+                discard(path)
+        return numbers
 
     def is_overdue(self, trial: Trial) -> bool:
         """Whether the trial has run past `search.trial_time`. Also warns, once, of a silence that looks like a hang."""
@@ -68,9 +86,10 @@ BY_HAND = "by `cdcls drop`"
 
 def drop_trial(folder: Path, number: int) -> bool:
     """Drop a trial and return True, or ask the running driver to do it and return False."""
-    _unfinished(Record.open(folder), number)
+    _unfinished(record := Record.open(folder), number)
     if has_driver(folder):
-        (folder / f"drop-{number}").touch()
+        (request := record.folder / f"drop-{number}").touch()
+        publish(request)
         return False
     with driver_lock(folder):
         record = Record.open(folder, driving=True)
@@ -78,17 +97,8 @@ def drop_trial(folder: Path, number: int) -> bool:
     return True
 
 
-def take_requests(folder: Path) -> list[int]:
-    numbers = []
-    for path in folder.glob("drop-*"):
-        if (number := path.name.removeprefix("drop-")).isdecimal():
-            numbers.append(int(number))
-            path.unlink()
-    return numbers
-
-
 def _unfinished(record: Record, number: int) -> Trial:
     trial = record.trial(number)
     if not trial.unfinished:
-        raise InputError(f"Trial {number} of {record.folder} is {trial.state}. Name one that has not ended.")
+        raise InputError(f"Trial {number} of {record.address} is {trial.state}. Name one that has not ended.")
     return trial

@@ -8,6 +8,7 @@ from functools import reduce
 from pathlib import Path
 from typing import Any
 
+from cdcls.bucket import address_of, is_address
 from cdcls.data import BUILTIN_PREFIX
 from cdcls.errors import InputError, suggest
 from cdcls.schema import flatten, nest
@@ -131,6 +132,8 @@ def anchor_paths(layer: Layer, home: Path) -> Layer:
         ):
             return value
         typed = os.path.expanduser(str(value))
+        if is_address(typed):
+            return address_of(typed)
         refuse_address(typed)
         full = os.path.abspath(home / typed)
         if "\\" in typed and not os.path.exists(full):

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal, Self, TypeAlias
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
+from cdcls.bucket import address_of
 from cdcls.data import DataSpec
 from cdcls.data.spec import UnlabelledSpec
 from cdcls.errors import first_few, suggest
@@ -361,7 +362,7 @@ class Study(Settings):
 
     def taken_from(self, folder: Path) -> Self:
         """The study, with a note that the study in this folder chose its settings."""
-        return self.updated(chosen_by=[os.path.abspath(folder)])
+        return self.updated(chosen_by=[address_of(os.path.abspath(folder))])
 
     def updated(self, **changes: Any) -> Self:
         """A copy with some keys changed. Those never given stay unset, so that a `model` can still fill them."""
