@@ -18,10 +18,9 @@ docker:
   image: rayproject/ray:2.61.0-py311
   container_name: cdcls
   run_options:
-    - --volume /mnt/shared:/mnt/shared
     - --env NVIDIA_VISIBLE_DEVICES=all
     - --env NVIDIA_DRIVER_CAPABILITIES=compute,utility
-    - --env CDCLS_DATA=/mnt/shared/data
+    - --env CDCLS_DATA=s3://REPLACE_WITH_BUCKET/data
     - --env RAY_USAGE_STATS_ENABLED=0
     - --env RAY_USAGE_STATS_REPORT_URL=http://127.0.0.1:9
 
@@ -35,7 +34,7 @@ available_node_types:
       ImageId: &image REPLACE_WITH_AMI  # Ubuntu with Docker, NVIDIA's container toolkit and its driver 580 or later
       # Ray leaves a group alone only if it is named here. To any other it adds a rule that opens SSH to the world.
       SecurityGroupIds: &group [REPLACE_WITH_GROUP_ID]
-      SubnetIds: &subnets [REPLACE_WITH_FIRST_SUBNET, REPLACE_WITH_SECOND_SUBNET]
+      IamInstanceProfile: {Arn: REPLACE_WITH_HEAD_PROFILE}
       BlockDeviceMappings: &disk
         - DeviceName: /dev/sda1
           Ebs: {VolumeSize: 200, VolumeType: gp3}
@@ -47,20 +46,12 @@ available_node_types:
       InstanceType: g5.2xlarge
       ImageId: *image
       SecurityGroupIds: *group
-      SubnetIds: *subnets
+      IamInstanceProfile: {Arn: REPLACE_WITH_WORKER_PROFILE}
       BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
 
 file_mounts:
   ~/cdcls/dist: ./dist
-
-# The data and the study's folder live on the stack's EFS volume.
-initialization_commands:
-  # A fresh machine's own upgrades hold apt's locks for a while.
-  - sudo timeout 900 sh -c 'until apt-get update -q && apt-get install -qy nfs-common; do sleep 10; done'
-  - sudo mkdir -p /mnt/shared
-  - mountpoint -q /mnt/shared || sudo mount -t nfs4 -o nfsvers=4.1,hard,noresvport REPLACE_WITH_EFS_DNS_NAME:/ /mnt/shared
-  - sudo chown 1000 /mnt/shared
 
 # Every command is given, because the defaults install a nightly Ray and open its dashboard to all interfaces.
 setup_commands:

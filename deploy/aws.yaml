@@ -1,15 +1,14 @@
-# CloudFormation: the security group and the shared volume that cluster.yaml names. See docs/clusters.md.
+# CloudFormation: the security group and the two roles that cluster.yaml names. See docs/clusters.md.
 AWSTemplateFormatVersion: "2010-09-09"
-Description: A security group that admits SSH from one address, and an EFS volume for the nodes in that group.
+Description: A security group that admits SSH from one address, and roles that may use one bucket.
 
 Parameters:
   Vpc:
     Type: AWS::EC2::VPC::Id
-  FirstSubnet:
-    Type: AWS::EC2::Subnet::Id
-  SecondSubnet:
-    Type: AWS::EC2::Subnet::Id
-    Description: In another availability zone than the first.
+  Bucket:
+    Type: String
+    Description: The name of your bucket for the data and the studies.
+    AllowedPattern: '[a-z0-9.-]{3,63}'
   YourAddress:
     Type: String
     Description: The public IPv4 address of the machine that runs `ray up`.
@@ -19,7 +18,7 @@ Resources:
   Group:
     Type: AWS::EC2::SecurityGroup
     Properties:
-      GroupDescription: cdcls nodes and their volume
+      GroupDescription: cdcls nodes
       VpcId: {Ref: Vpc}
       SecurityGroupIngress:
         - {IpProtocol: tcp, FromPort: 22, ToPort: 22, CidrIp: {Fn::Sub: "${YourAddress}/32"}}
@@ -29,28 +28,50 @@ Resources:
       GroupId: {Fn::GetAtt: [Group, GroupId]}
       SourceSecurityGroupId: {Fn::GetAtt: [Group, GroupId]}
       IpProtocol: "-1"
-  Volume:
-    Type: AWS::EFS::FileSystem
-    DeletionPolicy: Retain  # it holds the data and the studies
-    UpdateReplacePolicy: Retain
+  UseBucket:
+    Type: AWS::IAM::ManagedPolicy
     Properties:
-      Encrypted: true
-      ThroughputMode: elastic
-  FirstMount:
-    Type: AWS::EFS::MountTarget
+      PolicyDocument:
+        Version: "2012-10-17"
+        Statement:
+          - Effect: Allow
+            Action: [s3:ListBucket]
+            Resource: {Fn::Sub: "arn:${AWS::Partition}:s3:::${Bucket}"}
+          - Effect: Allow
+            Action: [s3:GetObject, s3:PutObject, s3:DeleteObject, s3:AbortMultipartUpload]
+            Resource: {Fn::Sub: "arn:${AWS::Partition}:s3:::${Bucket}/*"}
+  WorkerRole:
+    Type: AWS::IAM::Role
     Properties:
-      FileSystemId: {Ref: Volume}
-      SubnetId: {Ref: FirstSubnet}
-      SecurityGroups: [{Fn::GetAtt: [Group, GroupId]}]
-  SecondMount:
-    Type: AWS::EFS::MountTarget
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: ec2.amazonaws.com}, Action: sts:AssumeRole}]
+      ManagedPolicyArns: [{Ref: UseBucket}]
+  HeadRole:  # Ray's own would reach every bucket, and could not give the workers their role
+    Type: AWS::IAM::Role
     Properties:
-      FileSystemId: {Ref: Volume}
-      SubnetId: {Ref: SecondSubnet}
-      SecurityGroups: [{Fn::GetAtt: [Group, GroupId]}]
+      AssumeRolePolicyDocument:
+        Version: "2012-10-17"
+        Statement: [{Effect: Allow, Principal: {Service: ec2.amazonaws.com}, Action: sts:AssumeRole}]
+      ManagedPolicyArns: [{Ref: UseBucket}, {Fn::Sub: "arn:${AWS::Partition}:iam::aws:policy/AmazonEC2FullAccess"}]
+      Policies:
+        - PolicyName: start-workers
+          PolicyDocument:
+            Version: "2012-10-17"
+            Statement: [{Effect: Allow, Action: [iam:PassRole], Resource: {Fn::GetAtt: [WorkerRole, Arn]}}]
+  HeadProfile:
+    Type: AWS::IAM::InstanceProfile
+    Properties:
+      Roles: [{Ref: HeadRole}]
+  WorkerProfile:
+    Type: AWS::IAM::InstanceProfile
+    Properties:
+      Roles: [{Ref: WorkerRole}]
 
 Outputs:
   GroupId:
     Value: {Fn::GetAtt: [Group, GroupId]}
-  EfsDnsName:
-    Value: {Fn::Sub: "${Volume}.efs.${AWS::Region}.amazonaws.com"}
+  HeadProfile:
+    Value: {Fn::GetAtt: [HeadProfile, Arn]}
+  WorkerProfile:
+    Value: {Fn::GetAtt: [WorkerProfile, Arn]}

@@ -1,15 +1,14 @@
 # A search on Kubernetes with KubeRay:  kubectl apply -f deploy/rayjob.yaml
-# It needs KubeRay 1.5.1 or later, the image from deploy/Dockerfile in your registry, and a ReadWriteMany claim
-# `cdcls-shared` in which the image's user (uid 1000, gid 100) may write to runs/.
-# If a group of yours owns that folder, give both pods `securityContext: {supplementalGroups: [GID]}`. Do not use
-# `fsGroup`: Kubernetes would give every file on the volume to that group, other people's too.
+# It needs KubeRay 1.5.1 or later, the image from deploy/Dockerfile in your registry, and two service accounts
+# that may use your bucket and no other: by EKS Pod Identity, or by GKE's Workload Identity with gs:// addresses.
+# They are two because KubeRay lets the head's account manage pods, for the autoscaler.
 apiVersion: ray.io/v1
 kind: RayJob
 metadata:
   name: cdcls-paper
 spec:
   entrypoint: >-
-    cdcls search paper --out /mnt/shared/runs/paper
+    cdcls search paper --out s3://REPLACE_WITH_BUCKET/runs/paper
     --set resources.gpus=1 --set resources.cpus=4 --set resources.autoscale=true
   shutdownAfterJobFinishes: true
   backoffLimit: 3  # a new attempt resumes the study
@@ -22,17 +21,14 @@ spec:
       rayStartParams: {num-cpus: "0"}
       template:
         spec:
+          serviceAccountName: cdcls-head
           containers:
             - name: head
               image: &image REPLACE_WITH_YOUR_REGISTRY/cdcls:REPLACE_WITH_YOUR_TAG
+              env: [{name: CDCLS_DATA, value: s3://REPLACE_WITH_BUCKET/data}]
               resources:
-                requests: {ephemeral-storage: 8Gi}  # the downloaded backbone, and Ray's logs
+                requests: {ephemeral-storage: 100Gi}  # a copy of the datasets, the backbone, and Ray's logs
                 limits: {cpu: "2", memory: 8Gi}
-              volumeMounts: &mounts
-                - {name: shared, mountPath: /mnt/shared}
-          volumes: &volumes
-            - name: shared
-              persistentVolumeClaim: {claimName: cdcls-shared}
     workerGroupSpecs:
       - groupName: gpu
         minReplicas: 0
@@ -40,11 +36,10 @@ spec:
         rayStartParams: {}
         template:
           spec:
+            serviceAccountName: cdcls-worker
             containers:
               - name: worker
                 image: *image
                 resources:
-                  requests: {ephemeral-storage: 24Gi}  # each pod caches the pixels, 16 GB for this study
+                  requests: {ephemeral-storage: 120Gi}  # the datasets, and this study's 29 GB of pixels
                   limits: {cpu: "4", memory: 24Gi, nvidia.com/gpu: "1"}
-                volumeMounts: *mounts
-            volumes: *volumes

@@ -5,9 +5,10 @@ import re
 from tests.toys import ROOT
 
 
-def documented(fragment, replacements=None):
-    """The first command that has this fragment."""
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/clusters.md").read_text("utf-8"), re.DOTALL)
+def documented(fragment, replacements=None, section=""):
+    """The first command that has this fragment, from the section's heading on."""
+    page = (ROOT / "docs/clusters.md").read_text("utf-8")
+    blocks = re.findall(r"```sh\n(.*?)```", page[page.index(f"# {section}") :], re.DOTALL)
     commands = "".join(blocks).replace("\\\n", "").splitlines()
     command = next(command for command in commands if fragment in command and not command.startswith("#"))
     return filled(command.partition("  #")[0], replacements or {})

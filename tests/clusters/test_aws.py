@@ -1,7 +1,6 @@
 """deploy/aws.yaml and cluster.yaml against moto, which answers for AWS inside this process."""
 
 import json
-import os
 
 import pytest
 import yaml
@@ -17,11 +16,8 @@ def aws(on_request, monkeypatch, tmp_path):
     import boto3
     import moto
 
-    for name in [name for name in os.environ if name.startswith("AWS_")]:
-        monkeypatch.delenv(name)
-    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.delenv("AWS_ENDPOINT_URL")  # moto knows each service by its usual address, and answers in its place
     monkeypatch.setenv("HOME", str(tmp_path))  # Ray writes a key there
-    monkeypatch.setattr("time.sleep", lambda seconds: None)  # and waits half a minute for its role to spread
     monkeypatch.chdir(ROOT)
     with moto.mock_aws(config={"iam": {"load_aws_managed_policies": True}}):
         yield boto3.Session(region_name=REGION).client
@@ -38,12 +34,11 @@ def test_ray_accepts_the_stack_and_opens_nothing(aws):
     from ray.autoscaler._private.util import prepare_config
 
     ec2, cloudformation = aws("ec2"), aws("cloudformation")
-    first, second = ec2.describe_subnets()["Subnets"][:2]
-    values = {"VPC": first["VpcId"], "SUBNET": first["SubnetId"], "OTHER_SUBNET": second["SubnetId"]}
-    values["ADDRESS"] = ADDRESS
+    values = {"VPC": ec2.describe_vpcs()["Vpcs"][0]["VpcId"], "BUCKET": "lab", "ADDRESS": ADDRESS}
     given = [each.split("=") for each in documented("cloudformation deploy").split() if "=" in each]
     cloudformation.create_stack(
         StackName="cdcls",
+        Capabilities=["CAPABILITY_IAM"],
         TemplateBody=(ROOT / "deploy/aws.yaml").read_text(),
         Parameters=[{"ParameterKey": key, "ParameterValue": values[name]} for key, name in given],
     )
@@ -52,9 +47,9 @@ def test_ray_accepts_the_stack_and_opens_nothing(aws):
     blanks = {
         "AMI": ec2.describe_images(Owners=["amazon"])["Images"][0]["ImageId"],
         "GROUP_ID": outputs["GroupId"],
-        "FIRST_SUBNET": first["SubnetId"],
-        "SECOND_SUBNET": second["SubnetId"],
-        "EFS_DNS_NAME": outputs["EfsDnsName"],
+        "BUCKET": "lab",
+        "HEAD_PROFILE": outputs["HeadProfile"],
+        "WORKER_PROFILE": outputs["WorkerProfile"],
     }
     text = filled((ROOT / "cluster.yaml").read_text(), {f"REPLACE_WITH_{key}": each for key, each in blanks.items()})
     config = bootstrap_aws(prepare_config(yaml.safe_load(text)))
@@ -62,7 +57,7 @@ def test_ray_accepts_the_stack_and_opens_nothing(aws):
     assert "REPLACE" not in json.dumps(config)
     for kind in config["available_node_types"].values():
         assert kind["node_config"]["SecurityGroupIds"] == [outputs["GroupId"]]
-        assert set(kind["node_config"]["SubnetIds"]) == {first["SubnetId"], second["SubnetId"]}
+        assert kind["node_config"]["SubnetIds"]
     groups = {group["GroupId"]: group["IpPermissions"] for group in ec2.describe_security_groups()["SecurityGroups"]}
     assert "/0" not in json.dumps(groups)
     admitted = {
@@ -72,9 +67,14 @@ def test_ray_accepts_the_stack_and_opens_nothing(aws):
     }
     assert admitted == {(22, f"{ADDRESS}/32"), ("all", outputs["GroupId"])}
 
-    efs, volume = aws("efs"), outputs["EfsDnsName"].partition(".")[0]
-    mounts = efs.describe_mount_targets(FileSystemId=volume)["MountTargets"]
-    assert {mount["SubnetId"] for mount in mounts} == {first["SubnetId"], second["SubnetId"]}
-    for mount in mounts:
-        admitting = efs.describe_mount_target_security_groups(MountTargetId=mount["MountTargetId"])
-        assert admitting["SecurityGroups"] == [outputs["GroupId"]]
+    iam = aws("iam")
+    assert len(iam.list_roles()["Roles"]) == 2  # Ray has added none of its own
+    profile = config["available_node_types"]["gpu"]["node_config"]["IamInstanceProfile"]["Arn"]
+    assert profile == outputs["WorkerProfile"]
+    template = yaml.safe_load((ROOT / "deploy/aws.yaml").read_text())["Resources"]
+    assert template["WorkerProfile"]["Properties"]["Roles"] == [{"Ref": "WorkerRole"}]
+    (role,) = [each["RoleName"] for each in iam.list_roles()["Roles"] if "WorkerRole" in each["RoleName"]]
+    assert not iam.list_role_policies(RoleName=role)["PolicyNames"]
+    assert template["WorkerRole"]["Properties"]["ManagedPolicyArns"] == [{"Ref": "UseBucket"}]
+    statements = template["UseBucket"]["Properties"]["PolicyDocument"]["Statement"]
+    assert [each["Resource"]["Fn::Sub"].partition(":s3:::")[2] for each in statements] == ["${Bucket}", "${Bucket}/*"]

@@ -49,16 +49,16 @@ def test_the_ray_job_passes_kuberays_schema():
     versions = {f"{definition['group']}/{each['name']}": each["schema"] for each in definition["versions"]}
     validator = jsonschema.Draft4Validator(closed(versions[RAY_JOB["apiVersion"]]["openAPIV3Schema"]))
     validator.validate(RAY_JOB)
-    misspelt = json.loads(json.dumps(RAY_JOB).replace("volumeMounts", "volumemounts"))
+    misspelt = json.loads(json.dumps(RAY_JOB).replace("serviceAccountName", "serviceaccountname"))
     assert not validator.is_valid(misspelt)
 
 
-def test_the_ray_job_has_a_token_and_room_for_its_cache_and_re_owns_no_files():
+def test_the_ray_job_has_a_token_and_room_for_its_cache_and_needs_no_volume():
     cluster = RAY_JOB["spec"]["rayClusterSpec"]
     assert cluster["authOptions"] == {"mode": "token"}
     for group in (cluster["headGroupSpec"], *cluster["workerGroupSpecs"]):
         assert group["template"]["spec"]["containers"][0]["resources"]["requests"]["ephemeral-storage"]
-    assert "fsGroup" not in json.dumps(RAY_JOB)
+    assert "volume" not in json.dumps(RAY_JOB)
 
 
 @pytest.mark.parametrize(

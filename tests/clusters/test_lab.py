@@ -66,7 +66,8 @@ def test_from_ray_up_to_a_model_then_with_other_code_then_down_and_up(hosts, clo
     study = write_held_study(tmp_path / "study.yaml", toys, gate, {"resources.cpus": 2, "resources.gpus": "auto"})
 
     def command(fragment):
-        return f"cd {clone}; " + documented(fragment, {"search paper": f"search {study}", "/mnt/shared": tmp_path})
+        ours = {"search paper": f"search {study}", "/mnt/shared": tmp_path}
+        return f"cd {clone}; {documented(fragment, ours, 'Machines of your own')}"
 
     def run(fragment):
         return laptop.run(command(fragment), environment=LAPTOP)
