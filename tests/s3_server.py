@@ -14,10 +14,13 @@ from werkzeug.serving import make_server
 
 
 def serve(port, latency=0, rate=math.inf):
-    moto = DomainDispatcherApplication(create_backend_app)
+    moto, link = DomainDispatcherApplication(create_backend_app), threading.Lock()
 
     def slowed(request, respond):
-        time.sleep(latency + int(request.get("CONTENT_LENGTH") or 0) / rate)
+        time.sleep(latency)
+        if (size := int(request.get("CONTENT_LENGTH") or 0)) > 2**20:
+            with link:  # the parts of an upload share it
+                time.sleep(size / rate)
         return moto(request, respond)
 
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
