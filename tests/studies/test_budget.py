@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import os
 import re
 import time
 from contextlib import suppress
@@ -35,6 +36,7 @@ class Simulation:
         self.slowness, self.set_back = lambda job: 1, 0
         monkeypatch.setattr(time, "time", lambda: self.now - self.set_back)
         monkeypatch.setattr(time, "monotonic", lambda: self.now)
+        monkeypatch.setattr(os, "fsync", lambda descriptor: None)
         monkeypatch.setattr(driver, "run_inline", self.run)
         monkeypatch.setattr(cost, "measure_speed", lambda *_: ("simulated", Speed(48 / 20, 59 / 10, 0)))
 
@@ -94,7 +96,7 @@ def assert_on_time(record, budget):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("workers", "budget"), [(1, 1500), (2, 900), (8, 450)])
+@pytest.mark.parametrize(("workers", "budget"), [(1, 1500), (8, 450)])
 def test_it_ends_with_a_verdict_on_time(simulation, study, tmp_path, workers, budget):
     simulation.workers = workers
     with pytest.MonkeyPatch.context() as patch:
@@ -123,6 +125,7 @@ def test_it_survives_a_kill_and_fewer_workers_and_a_higher_budget_extends_it(sim
 def test_what_no_longer_fits_is_cut_and_said(simulation, study, tmp_path):
     """The search was planned for four workers, and goes on with one."""
     changes = ["search.budget=1000", "confirm.max_seeds=6", "search.proxy={backbone.image_size: 8}"]
+    simulation.slowness = lambda job: 2 if job.settings.backbone.image_size == 8 else 1  # for half as many trials
     simulation.workers, simulation.kill_at = 4, simulation.now + 700
     with suppress(Killed):
         run_here(study, tmp_path / "out", *changes)

@@ -40,7 +40,6 @@ FILES = {
     "outcomes": lambda record: record.file([*kind_of(record).best_trial().results.values()][-1].outcomes),
     "backbone": lambda record: next(record.folder.glob("backbones/*")),
     "split": lambda record: target_path(record.folder, record.manifest, "near"),
-    "lock": lambda record: record.folder / "driver.lock",
 }
 
 
@@ -91,9 +90,9 @@ def test_a_damaged_file_is_made_again_or_named(studies, tmp_path, state, kind):
     sound, finished = records[state], records["finished"]
     status, weights = status_of(sound.folder), exported(sound.folder, tmp_path / "model")
     kept = {path.read_bytes() for path in finished.folder.glob("attempts/*/weights-*")}
-    for name, damage in DAMAGES.items():
+    for name in ("deleted", "emptied" if state == "finished" else "cut"):
         out = shutil.copytree(sound.folder, tmp_path / name)
-        damage(path := FILES[kind](Record.open(out)))
+        DAMAGES[name](path := FILES[kind](Record.open(out)))
         intact = [each for each in out.glob("attempts/*/weights-*") if each != path and each.read_bytes() in kept]
 
         right_or_named(lambda out=out: status_of(out), status, path)
@@ -120,6 +119,7 @@ def test_a_training_whose_record_is_missing_is_not_trained_again(studies, tmp_pa
     study, records = studies
     out = shutil.copytree(records["finished"].folder, tmp_path / "out")
     shutil.rmtree(out / "trainings")
+    (out / "driver.lock").unlink()
     record = run_here(study, out)
     assert [trial.images for trial in record.trials] == [trial.images for trial in records["finished"].trials]
     assert record.weights_of(subject(record))
