@@ -73,7 +73,7 @@ class Bucket:
 
     def __init__(self, scheme: str, name: str) -> None:
         self.scheme, self.name = scheme, name
-        self._answered = False
+        self.has_answered = False
         self._deadline: float | None = None  # during an outage
 
     @cached_property
@@ -163,14 +163,14 @@ class Bucket:
                     raise
                 self._wait_or_raise(address_of(path), re.sub(r".*AWS Error | \(Request ID.*", "", str(error)))
                 continue
-            self._answered, self._deadline = self._answered or answer is not None, None
+            self.has_answered, self._deadline = self.has_answered or answer is not None, None
             return answer
 
     def _wait_or_raise(self, address: str, cause: str) -> None:
         remedy = next((remedy for words, remedy in _REFUSALS.items() if re.search(words, cause)), None)
         message = f"{address} is an address that cannot be used ({cause}). "
         message += remedy or "Check the network, and AWS_ENDPOINT_URL if it is set."
-        if not self._answered:
+        if not self.has_answered:
             raise InputError(message) from None
         if not remedy and self._deadline is None:
             self._deadline = time.monotonic() + PATIENCE

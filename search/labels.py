@@ -85,4 +85,4 @@ def level_text(comparison: Comparison) -> str:
 
 def folder_text(record: Record) -> str:
     """The study's folder as one word of a command."""
-    return shlex.quote(str(record.folder))
+    return shlex.quote(record.address)

@@ -20,7 +20,7 @@ from search.record import Comparison, Record, is_study, is_writable
 
 log = logging.getLogger(__name__)
 
-Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder.")]
+Folder = Annotated[Path, Argument(metavar="DIR", help="A study's folder, also s3:// or gs://.")]
 
 
 def status(

@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 _STUDY_HELP = "A study file, a shipped study's name, or a study's folder."
-Out = Annotated[Path, Option(help="The study's folder. If it holds a study already, that one goes on.")]
+Out = Annotated[Path, Option(help="The study's folder, also s3:// or gs://. A study that is there goes on.")]
 Overrides = Annotated[list[str] | None, Option("--set", metavar="KEY=VALUE", help="Change a key of the study.")]
 Address = Annotated[str | None, Option(help="Join a running Ray cluster: auto or HOST:PORT. Default: $RAY_ADDRESS.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Check everything, and print the plan and its cost.")]

@@ -5,7 +5,8 @@ The copy has the record's JSON files. Each of its other files is empty until it 
 
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from cdcls.bucket import bucket_of
@@ -22,8 +23,9 @@ def study_copy(path: Path) -> Path:
 
 def private_copy(folder: Path) -> Path:
     """A new, empty copy for one worker. It is named as a draft, so the next worker removes it once it is abandoned."""
-    if not bucket_of(folder):
+    if not (bucket := bucket_of(folder)):
         return folder
+    bucket.has_answered = True  # the driver's requests, so an outage at the worker's start is waited out too
     home = draft_of(cache_path("studies/worker"))
     remove_abandoned_drafts(home.parent)
     return home / study_copy(folder).relative_to(home.parent)
@@ -86,6 +88,24 @@ def discard(path: Path) -> None:
     if bucket := bucket_of(path):
         bucket.delete(path)
     remove(path)
+
+
+@contextmanager
+def in_step_with_bucket(folder: Path) -> Iterator[None]:
+    """Download a folder of the study, and afterwards store what the body has changed in it."""
+    if not (bucket := bucket_of(folder)):
+        yield
+        return
+    bucket.get_changed(stored := bucket.list(folder))
+    before = {path: path.stat().st_mtime_ns for path in stored if path.exists()}
+    yield
+    files = filter(Path.is_file, folder.rglob("[!.]*"))
+    for path in sorted(files, key=lambda path: -len(path.parts)):  # an index at the top goes last
+        if path.stat().st_mtime_ns != before.get(path):
+            bucket.put(path)
+    for path in before:
+        if not path.exists():
+            bucket.delete(path)
 
 
 def evict(path: Path) -> None:

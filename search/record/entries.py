@@ -205,7 +205,3 @@ class Verdict(BaseModel):
     def overall(self) -> list[Comparison]:
         """The comparisons over all targets together."""
         return [each for each in self.comparisons or [] if each.target is None]
-
-    @property
-    def varies_seeds(self) -> bool:
-        return any(len(seeds) > 1 for seeds in self.groups.values())

@@ -17,7 +17,7 @@ from pydantic import BaseModel
 from cdcls.bucket import address_of, is_address
 from cdcls.errors import InputError
 from cdcls.storage import atomic_write, refuse_address, write_text
-from search.record.copies import discard, fetched, publish
+from search.record.copies import discard, expect, fetched, publish
 from search.record.entries import Cause, Training, Trial, TrialState
 from search.record.lock import confirm_lease, has_driver, up_to_date
 from search.record.manifest import Manifest
@@ -82,11 +82,15 @@ class Record:
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
         self.folder, self.manifest = folder, manifest
-        self.address = address_of(folder)  # what a user calls it: for a study in a bucket, `folder` is only a copy
         self.trials: list[Trial] = []
         self.trainings: dict[str, Training] = {}
         self.unreadable: list[Path] = []  # files that `open` was told to do without
         self.listeners: list[Callable[[int], None]] = []  # told the number of each trial that is saved
+
+    @property
+    def address(self) -> str:
+        """What a user calls the study. For one in a bucket, `folder` is only this machine's copy."""
+        return address_of(self.folder)
 
     @classmethod
     def open(cls, folder: Path, *, driving: bool = False, lenient: bool = False) -> Self:
@@ -163,6 +167,10 @@ class Record:
         if parts[:1] != ("attempts",) or ".." in parts:
             raise InputError(f"{self.address} names the file {name!r} outside attempts/. Restore it from a copy.")
         return self.folder / name
+
+    def expect(self, *names: str | None) -> None:
+        for name in filter(None, names):
+            expect(self.file(name))
 
     def trial(self, number: int) -> Trial:
         """The trial whose number a user gave."""

@@ -16,8 +16,8 @@ from cdcls.methods.cd_cls import cluster_classes
 from cdcls.settings import Part, TrialSettings
 from search.kinds import kind_of
 from search.kinds.requests import TrialRequest, identity, missing, training_key, tuning_grid
-from search.record import Record, Training, Trial, ranking
-from search.record.copies import expect, fetched
+from search.record import Record, Trial, ranking
+from search.record.copies import fetched
 from search.record.entries import CLUSTERING_BASELINE, Activity, Cause, TrialState
 from search.record.folder import new_attempt
 from search.record.repair import repair_training
@@ -120,17 +120,19 @@ class Coordinator:
         trial, job = self.record.trials[number], self.running[number]
         self._account(trial, job, report)
         self.watchdog.heard(number, report.seconds)
-        for name in filter(None, report.files()):
-            expect(self.record.file(name))
         training = self.record.training_of(trial)
         match report:
             case Trained():
-                curve = [*training.curve[: report.epoch - 1], report.point]
+                training = training.model_copy(update={"curve": [*training.curve[: report.epoch - 1], report.point]})
                 if report.weights:
-                    files = {"weights": report.weights, "optimizer": report.optimizer}
-                    training = Training(key=training.key, epoch=report.epoch, **files)
+                    training.epoch = report.epoch
+                    training.weights, training.optimizer = report.weights, report.optimizer
+                    self.record.expect(report.weights, report.optimizer)
                     del self._losses[number]
-                self.record.save_training(training.model_copy(update={"curve": curve}))
+                if report.weights or training.key not in self.record.trainings:
+                    self.record.save_training(training)
+                else:  # the worker waits for each write, and the trial's file gets this epoch too
+                    self.record.trainings[training.key] = training
                 if trial.unfinished:
                     trial.curve.append(report.point.model_copy())
             case EpochScored():
@@ -141,6 +143,7 @@ class Coordinator:
                     return False
             case Evaluated(result=result):
                 if result:
+                    self.record.expect(result.outcomes)
                     earlier = trial.results.get(job.part, result)  # there is one where a lost file is replaced
                     trial.results[job.part] = result.model_copy(update={"chosen": earlier.chosen})
                 self._end(trial, "complete")

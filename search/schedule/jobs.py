@@ -43,9 +43,6 @@ class WorkerReport(BaseModel):
     node: str = ""
     hardware: str = ""
 
-    def files(self) -> list[str | None]:
-        return []
-
 
 class Trained(WorkerReport):
     event: Literal["trained"] = "trained"
@@ -53,9 +50,6 @@ class Trained(WorkerReport):
     point: EpochResult
     weights: str | None = None  # if the epoch has a checkpoint
     optimizer: str | None = None
-
-    def files(self) -> list[str | None]:
-        return [self.weights, self.optimizer]
 
 
 class EpochScored(WorkerReport):
@@ -66,9 +60,6 @@ class EpochScored(WorkerReport):
 class Evaluated(WorkerReport):
     event: Literal["evaluated"] = "evaluated"
     result: EvalResult | None  # None where the study has no such images
-
-    def files(self) -> list[str | None]:
-        return [self.result.outcomes] if self.result else []
 
 
 class Failed(WorkerReport):

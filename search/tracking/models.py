@@ -17,9 +17,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
+from cdcls.bucket import bucket_of
 from cdcls.errors import InputError
 from cdcls.storage import atomic_write, digest, remove, write_text
 from search.record import Record, Trial
+from search.record.copies import in_step_with_bucket
 
 if TYPE_CHECKING:
     from search.tracking.store import Store
@@ -111,7 +113,7 @@ def register(store: "Store", name: str, export: Path, run_id: str) -> str:
 
 
 def sync_registry(database: Path, folder: Path) -> None:
-    """Give a new database the models in the folder. Then make the folder a copy of the database's.
+    """Give the folder's models to a database that is new, or behind another machine's. Then copy the database's.
 
     The copy has the registry's rows as JSON, with their numbers, aliases and descriptions, and each version's files.
     """
@@ -119,20 +121,26 @@ def sync_registry(database: Path, folder: Path) -> None:
     with closing(sqlite3.connect(database)) as connection, connection:
         connection.row_factory = sqlite3.Row
         connection.execute("BEGIN IMMEDIATE")  # the UI and a driver may both be here
-        before = _read(index)
-        if not connection.execute("PRAGMA user_version").fetchone()[0]:
-            _restore(connection, before, folder, artifacts / "registry")
-            connection.execute("PRAGMA user_version = 1")
-        rows = {table: [dict(row) for row in connection.execute(f"SELECT * FROM {table}")] for table in _TABLES}
-        if rows == _read(index):
-            return
-        for name, version in _versions(rows).items():
-            if not (folder / name).exists() and (files := _files_of(version, artifacts)):
-                with atomic_write(folder / name) as draft:
-                    shutil.copytree(files, draft)
-        write_text(index, json.dumps(rows, indent=1))
-        for name in _versions(before).keys() - _versions(rows).keys():
-            remove(folder / name)
+        with in_step_with_bucket(folder):
+            before, (seen,) = _read(index), connection.execute("PRAGMA user_version").fetchone()
+            if not seen or (bucket_of(folder) and seen != _revision(before)):
+                _restore(connection, before, folder, artifacts / "registry")
+            rows = {table: [dict(row) for row in connection.execute(f"SELECT * FROM {table}")] for table in _TABLES}
+            if _revision(rows) != _revision(before):
+                for name, version in _versions(rows).items():
+                    if not (folder / name).exists() and (files := _files_of(version, artifacts)):
+                        with atomic_write(folder / name) as draft:
+                            shutil.copytree(files, draft)
+                write_text(index, json.dumps(rows, indent=1))
+                for name in _versions(before).keys() - _versions(rows).keys():
+                    remove(folder / name)
+        connection.execute(f"PRAGMA user_version = {_revision(rows)}")
+
+
+def _revision(rows: Rows) -> int:
+    """A number above 0 for the rows, whatever machine's paths they have. So who only reads has nothing to write."""
+    anywhere = {"source": None, "storage_location": None, "run_id": None}
+    return 1 + int(digest([row | anywhere for table in _TABLES for row in rows[table]])[:7], 16)
 
 
 def _read(index: Path) -> Rows:
@@ -171,6 +179,8 @@ def _restore(connection: sqlite3.Connection, rows: Rows, folder: Path, artifacts
             source = (artifacts / name).as_uri()
             version |= {"source": source, "storage_location": source, "run_id": None}  # the runs are new ones
     for table in _TABLES:
+        if bucket_of(folder):  # there, the database may be an old one
+            connection.execute(f"DELETE FROM {table}")
         known = [column["name"] for column in connection.execute(f"PRAGMA table_info({table})")]
         for row in rows[table]:
             columns = [name for name in known if name in row]

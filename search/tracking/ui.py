@@ -22,11 +22,12 @@ from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 
+from cdcls.bucket import bucket_of
 from cdcls.errors import InputError, counted
 from cdcls.storage import digest
 from search.polling import Poller
 from search.record import Manifest, Record, has_driver, is_writable, read_manifest
-from search.record.lock import StudyInUseError, mlflow_lock
+from search.record.lock import StudyInUseError, mlflow_lock, up_to_date
 from search.results.outcome import TRIAL_COLUMNS
 from search.tracking.content import ORDER_TAG, STUDY_TAG
 from search.tracking.experiment import find_experiment
@@ -72,7 +73,7 @@ class View(NamedTuple):
 @contextmanager
 def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
     """Bring MLflow up to date with a study that has no driver. One that starts meanwhile takes over afterwards."""
-    read_manifest(folder)
+    read_manifest(folder := up_to_date(folder))
     with mlflow_lock(folder):
         if has_driver(folder):
             raise StudyInUseError(folder)
@@ -93,9 +94,11 @@ def caught_up(folder: Path, write_best: WriteBest) -> Iterator[Mirror]:
 @contextmanager
 def viewing(folders: list[Path], write_best: WriteBest) -> Iterator[View]:
     """Yield what the UI is to show. Several studies, or one that cannot hold a database, go to a temporary store."""
-    folders = list({folder.resolve(): folder for folder in folders}.values())
-    records = [Record.open(folder) for folder in folders]
+    records = [Record.open(folder) for folder in {folder.resolve(): folder for folder in folders}.values()]
+    folders = [record.folder for record in records]
     writable = is_writable(folders[0], "mlflow.lock", "mlflow", "mlflow/mlflow.db")
+    if bucket_of(folders[0]) and has_driver(folders[0]) and not Store(folders[0]).external:
+        writable = False  # the database is on the driver's machine
     if len(folders) == 1 and writable and not Store(folders[0]).lacks_locks:
         with suppress(StudyInUseError), caught_up(folders[0], write_best) as mirror:
             if mirror.deleted:
@@ -203,6 +206,8 @@ class Doorkeeper:
         change = None if request.method == "GET" else _CHANGE.search(request.url.path)
         if change and (refusal := self._refusal(of_models=change[1] != "runs")):
             return JSONResponse({"error_code": "INVALID_STATE", "message": refusal}, 400)
+        if change and change[1] != "runs":  # another machine may have registered a model meanwhile
+            await run_in_threadpool(self.store.keep_models)
         response = await answer(request)
         if change and change[1] != "runs":
             await run_in_threadpool(self.store.keep_models)

@@ -9,12 +9,18 @@ from pathlib import Path
 
 import search
 from cdcls.data import DataSpec, open_dataset
+from search.exporting import write_best
 from search.record import Record
+from search.tracking.ui import viewing
 from tests.clusters.studies import held_trials, write_held_study
 from tests.system.clusters import loopback_cluster
-from tests.toys import COMMAND, run_here, wait_for, write_dataset
+from tests.toys import COMMAND, cli, run_here, wait_for, write_dataset
 
 OUT = "s3://lab/runs/paper"
+
+
+def outcomes(folder):
+    return [(trial.scores, [point.losses for point in trial.curve]) for trial in Record.open(folder).trials]
 
 
 def test_it_outlives_a_node_its_driver_and_an_outage_with_the_scores_of_a_local_run(on_request, s3, toys, tmp_path):
@@ -46,12 +52,14 @@ def test_it_outlives_a_node_its_driver_and_an_outage_with_the_scores_of_a_local_
         doomed, _ = grow("first"), grow("second")
         with driver_on_an_empty_disk() as driver:
             until(lambda: len(held_trials(Path(OUT))) == 2)
+            with viewing([Path(OUT)], write_best) as view:
+                assert view.store.temporary and len(view.store.client().search_runs(view.experiments)) == 1 + 5
             cluster.remove_node(doomed, allow_graceful=False)
             until(lambda: "goes on from epoch 1" in log.read_text())
         grow("third")
         with driver_on_an_empty_disk() as driver:
             until(lambda: len(Record.open(Path(OUT)).manifest.launches) == 2 and len(held_trials(Path(OUT))) == 2)
-            until(lambda: len(list(tmp_path.glob("[st]*/studies/.worker*/**/optimizer-1.safetensors"))) >= 2)
+            until(lambda: list(tmp_path.glob("third/studies/.worker*/**/optimizer-1.safetensors")))
             s3.tell("stop")
             gate.touch()
             until(lambda: "does not answer" in log.read_text())
@@ -60,9 +68,10 @@ def test_it_outlives_a_node_its_driver_and_an_outage_with_the_scores_of_a_local_
             assert driver.wait(600) == 0, log.read_text()
     assert "Waiting up to" in log.read_text() and "lost its worker" not in log.read_text()
     assert not os.listdir(disk) and {"report.html", "report/trials.csv"} <= s3.names("runs/paper")
+    assert "Best model" in Path(cli("report", OUT).out.strip()).read_text()
 
     resumed, unbroken = search.status(OUT), search.status(run_here(study, tmp_path / "local").folder)
-    assert [trial["score"] for trial in resumed["trials"]] == [trial["score"] for trial in unbroken["trials"]]
+    assert outcomes(Path(OUT)) == outcomes(tmp_path / "local")
     for key in ("state", "best_model", "comparisons"):
         assert resumed[key] == unbroken[key]
 

@@ -5,15 +5,18 @@ import threading
 import urllib.request
 from pathlib import Path
 from types import SimpleNamespace
+from urllib.parse import unquote
 
 import pytest
 
 import search
 from cdcls import InputError, bucket
 from cdcls.data import DataSpec, open_dataset
+from search.exporting import write_best
 from search.record import Record, driver_lock, has_driver, lock
 from search.schedule.coordinator import Coordinator
 from search.schedule.watchdog import Watchdog
+from search.tracking.ui import viewing
 from tests.buckets import another_machine
 from tests.toys import cli, run_here, wait_for, without_ray, write_study
 
@@ -63,6 +66,9 @@ def test_a_kill_an_outage_and_another_machine_change_no_score_and_leave_no_stray
     named |= {result.outcomes for trial in ours.trials for result in trial.results.values()}
     stored = s3.names("run")
     assert {name for name in stored if name.startswith(("attempts", "driver", "."))} == named
+    assert [trial.curve[-1].losses for trial in ours.trials if trial.curve] == [
+        trial.curve[-1].losses for trial in theirs.trials if trial.curve
+    ]
     assert b"made-up" not in s3.client.get_object(Bucket="lab", Key="run/study.json")["Body"].read()
 
 
@@ -82,6 +88,25 @@ def test_another_machine_reads_the_study_and_fetches_only_the_weights_that_it_ne
     assert len({(tmp_path / name / "model.safetensors").read_bytes() for name in ("model", "local")}) == 1
 
 
+def test_the_report_and_registered_models_outlast_the_machines_that_made_them(runs, s3, tmp_path):
+    def versions():
+        with viewing([RUN], write_best) as view:
+            found = view.store.client().search_model_versions()
+        assert all(Path(unquote(each.source.removeprefix("file://")), "model.safetensors").exists() for each in found)
+        return sorted(each.version for each in found)
+
+    with another_machine():
+        run_here(runs.study, RUN, "targets.far=s3://lab/data/far", views=True)
+        cli("export", RUN, "--out", tmp_path / "first", "--register", "best")
+        with another_machine():
+            assert "cdcls ui s3://lab/run" in cli("status", RUN).out
+            assert (Record.open(RUN).folder / "report.html").stat().st_size and "report/trials.csv" in s3.names("run")
+            cli("export", RUN, "--out", tmp_path / "second", "--register", "best")
+        index = s3.client.head_object(Bucket="lab", Key="run/registry/models.json")["ETag"]
+        assert versions() == [1, 2]
+        assert s3.client.head_object(Bucket="lab", Key="run/registry/models.json")["ETag"] == index
+
+
 def test_a_study_starts_from_one_in_a_bucket(runs, toys, tmp_path):
     with another_machine(), without_ray():
         again = cli("train", RUN, "--trial", 0, "--out", "s3://lab/again")
@@ -91,13 +116,13 @@ def test_a_study_starts_from_one_in_a_bucket(runs, toys, tmp_path):
         assert run_here(study, tmp_path / "out", kind="train").manifest.inherited_images
 
 
-def test_a_copy_follows_a_study_that_replaces_its_own(runs, s3, searched):
-    s3.upload(searched.folder, "replaced")
-    assert len(Record.open(Path("s3://lab/replaced")).trials) == len(searched.trials)
+def test_a_copy_follows_a_study_that_replaces_its_own(runs, s3, tmp_path):
+    replaced, shorter = Path(s3.upload(runs.local.folder, "replaced")), run_here(runs.study, tmp_path, reports=0)
+    assert Record.open(replaced).trials == runs.local.trials
     for name in s3.names("replaced"):
         s3.client.delete_object(Bucket="lab", Key=f"replaced/{name}")
-    s3.upload(runs.local.folder, "replaced")
-    assert Record.open(Path("s3://lab/replaced"), lenient=True).trials == runs.local.trials
+    s3.upload(shorter.folder, "replaced")
+    assert Record.open(replaced, lenient=True).trials == shorter.trials != runs.local.trials
 
 
 def test_one_driver_at_a_time_who_hears_of_a_drop_and_of_a_successor(runs, s3, monkeypatch):

@@ -7,6 +7,7 @@ import socket
 import subprocess
 from collections import Counter
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -34,11 +35,11 @@ def cluster(head):
 
 
 @contextmanager
-def driving(study, out, cluster, **variables):
+def driving(study, out, log, cluster, **variables):
     command = [*COMMAND, "search", study, "--out", out, "--address", cluster.address]
     with (
-        (out.parent / "log").open("w") as log,
-        subprocess.Popen(command, stderr=log, env=os.environ | variables) as driver,
+        log.open("w") as file,
+        subprocess.Popen(command, stderr=file, env=os.environ | variables) as driver,
     ):
         try:
             yield driver
@@ -81,13 +82,13 @@ def test_missing_gpus_are_refused_or_waited_for_until_the_time_is_up(cluster, to
     assert (ended.json()["state"], ended.json()["trials"]) == ("interrupted", [])
 
 
-def test_trials_share_gpus_on_nodes_that_come_late_are_unfit_or_die(cluster, toys, tmp_path):
-    gate, out, log = tmp_path / "gate", tmp_path / "out", tmp_path / "log"
-    changes = ON_GPUS | {"resources.autoscale": True, "search.trials": 6}
+def test_trials_share_gpus_and_a_bucket_on_nodes_that_come_late_are_unfit_or_die(cluster, s3, toys, tmp_path):
+    gate, out, log = tmp_path / "gate", Path("s3://lab/out"), tmp_path / "log"
+    changes = ON_GPUS | {"resources.autoscale": True, "search.trials": 4, "targets.far": s3.upload(toys.far, "far")}
     changes["trial.losses.chatty.function"] = "tests.system.chatty:term"
     study = write_held_study(tmp_path / "study.yaml", toys, gate, changes)
 
-    with driving(study, out, cluster, CDCLS_DEVICE="cpu", CDCLS_GREETING="hello") as driver:
+    with driving(study, out, log, cluster, CDCLS_DEVICE="cpu", CDCLS_GREETING="hello") as driver:
 
         def until(condition):
             wait_for(lambda: condition() or driver.poll() is not None)
@@ -101,7 +102,7 @@ def test_trials_share_gpus_on_nodes_that_come_late_are_unfit_or_die(cluster, toy
 
         stale = cluster.grow(num_cpus=1, num_gpus=1, environment=with_other_code(tmp_path / "stale"))
         until(lambda: "No trial will run on it" in log.read_text())
-        other = cluster.grow(num_cpus=1, num_gpus=1)
+        other = cluster.grow(num_cpus=1, num_gpus=1, environment={"CDCLS_CACHE": str(tmp_path / "other")})
         until(lambda: len(held_trials(out)) == 3)
         nodes = Counter(trial.nodes[-1][-9:-1] for trial in held_trials(out))
         assert nodes == {doomed.node_id[:8]: 2, other.node_id[:8]: 1}
@@ -112,7 +113,7 @@ def test_trials_share_gpus_on_nodes_that_come_late_are_unfit_or_die(cluster, toy
         assert driver.wait(300) == 0
 
     status = search.status(out)
-    assert status["state"] == "finished" and [trial["state"] for trial in status["trials"]] == ["complete"] * 9
+    assert status["state"] == "finished" and [trial["state"] for trial in status["trials"]] == ["complete"] * 7
     assert not any(stale.node_id[:8] in node for trial in status["trials"] for node in trial["nodes"])
     relayed = re.findall("A worker on .*", log.read_text())
     assert len(relayed) == 2 and "the greeting is hello" in relayed[0] and "this term does nothing" in relayed[1]
