@@ -139,13 +139,7 @@ def inspect_dataset(spec: DataSpec, *, as_source: bool = False) -> Dataset:
     has_images_beside = not spec.images and Path(spec.path).suffix.lower() in TABLE_SUFFIXES
     path, images = downloaded(spec.path, with_its_folder=has_images_beside), spec.images and downloaded(spec.images)
     local = spec.model_copy(update={"path": path, "images": images})
-    if isinstance(spec, UnlabelledSpec):
-        listing, rows, scale = usable_images(
-            local.replace({"layout": "folders", "label_pattern": "(.)"}), as_source=False
-        )
-        rows = [(entry._replace(label="unlabelled"), scan) for entry, scan in rows]
-    else:
-        listing, rows, scale = usable_images(local, as_source=as_source)
+    listing, rows, scale = usable_images(local, as_source=as_source)
     levels = deep_levels(rows)
     if levels:
         listing.notes.append(

@@ -17,7 +17,7 @@ from cdcls.bucket import address_of
 from cdcls.data import evaluation_pixels
 from cdcls.errors import InputError, WrongReturnError, is_full_disk
 from cdcls.fewshot import Evaluator, Pool, uneven_evaluation
-from cdcls.fewshot.evaluation import scored_combinations
+from cdcls.fewshot.evaluation import combinations, scored_combinations
 from cdcls.keys import token_key_fields
 from cdcls.model import Backbone, ClsViT, Encoder, for_evaluation
 from cdcls.plugins import changed_modules, code_digests, import_named, use_imports
@@ -168,6 +168,8 @@ class Worker:
 
     def _evaluate(self, evaluator: Evaluator, pools: dict[str, Pool], job: Job) -> Evaluated:
         before, evaluation = evaluator.images, self.manifest.study.evaluation
+        if not job.settings.train.epochs:
+            self._embed_for_tuning(evaluator, pools, job.settings)
         ranked = scored_combinations(evaluator, pools, evaluation, job.settings, job.tune)
         best, file = ranked[0], f"{job.attempt}/outcomes-{job.part}.npz"
         result = EvalResult(accuracies=best.accuracies, chosen=best.chosen, outcomes=file, time=time.time())
@@ -191,6 +193,15 @@ class Worker:
         if twin := uneven_evaluation(evaluation, best.settings.adapt):
             result.uneven = scored_combinations(evaluator, pools, twin, best.settings, {})[0].accuracies
         return Evaluated(result=result, images=evaluator.images - before)
+
+    def _embed_for_tuning(self, evaluator: Evaluator, pools: dict[str, Pool], settings: TrialSettings) -> None:
+        """The untrained controls share a backbone, so one pass reads the blocks and parts that any may choose."""
+        tune = self.manifest.study.tune
+        grid = {name: tune[name] for name in ("features.blocks", "features.parts") if name in tune}
+        if grid and not {"features.crop", "features.views"} & tune.keys():
+            choices = combinations(settings, grid, evaluator.encoder.module.architecture.depth)
+            for pool in pools.values():
+                evaluator.embed(pool, [settings.features, *(choice.settings.features for choice in choices)])
 
     def _pool_arrays(
         self, evaluator: Evaluator, target: str, settings: TrialSettings, *, own: bool

@@ -229,7 +229,9 @@ class Study(Settings):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if (self.source and self.model) or not (self.source or self.model or self.trains_on_unlabelled):
+        trains = any(settings.train.epochs for settings in self._variants("train.epochs"))
+        needs_source = trains and not self.trains_on_unlabelled
+        if (self.source and self.model) or (needs_source and not self.source and not self.model):
             raise ValueError(
                 "give either `source` (a dataset to train on) or `model` (a trained one). To train on unlabelled "
                 "images alone, give neither, and set trial.unlabelled.weight: 1."
