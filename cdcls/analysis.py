@@ -61,7 +61,7 @@ class Subject:
         return {"CLS": own, "random": random_tokens(1, len(own), 0.02, seed, "analysis")[0]}
 
     def domain_token(self, class_name: str) -> Tensor | None:
-        classes, extras = self.export.origin.get("source_classes", []), self.export.extras
+        classes, extras = self.export.origin.source_classes, self.export.extras
         if class_name not in classes or "token_of_class" not in extras:
             return None
         return extras["domain_tokens"][extras["token_of_class"][classes.index(class_name)]]

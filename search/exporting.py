@@ -6,13 +6,13 @@ import zipfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 import yaml
 
 from cdcls.errors import InputError, suggest
 from cdcls.model import Backbone, Export, for_evaluation, is_export, write_export, write_onnx, write_timm
+from cdcls.model.card import EpisodeScores, Origin
 from cdcls.model.export import StoredPool
 from cdcls.model.neighbours import TENSORS
 from cdcls.storage import atomic_write, require_empty_folder, write_text
@@ -60,9 +60,9 @@ def describe(export: Export) -> str:
     origin = export.origin
     if export.classes:
         return f"a classifier of {len(export.classes)} classes"
-    if "trial" not in origin:
+    if origin.trial is None:
         return "the model"
-    return f"trial {origin['trial']} ({origin.get('name')}, seed {export.settings.train.seed})"
+    return f"trial {origin.trial} ({origin.name}, seed {export.settings.train.seed})"
 
 
 def chosen_trial(record: Record, number: int | None = None, target: str | None = None) -> Trial:
@@ -81,7 +81,7 @@ def chosen_trial(record: Record, number: int | None = None, target: str | None =
         )
     if models := kind.models():
         if models.better_study:
-            log.warning("The best model of %s scores higher on the selection images.", models.better_study)
+            log.warning("The best model of the study %s scores higher.", Path(models.better_study).name)
         return record.trials[models.best if target is None else models.by_target[target]]
     if under_proxy := kind.best_trial():
         raise InputError(
@@ -115,16 +115,16 @@ def export_of(record: Record, trial: Trial, target: str | None = None) -> Export
     backbone = Backbone.open(fetched(backbone_path(record.folder, manifest.backbone(settings))))
     model, extras = restore_model(backbone, settings, weights and fetched(weights))
     scores = _scores(record, trial, target)
-    origin = {
-        "study": manifest.name,
-        "study_id": manifest.id,
-        "trial": trial.number,
-        "name": trial.name,
-        "kind": trial.kind,
-        "versions": manifest.launches[-1].versions,
-        "source_images": manifest.source.images if manifest.source else 0,
-        "source_classes": manifest.source.classes if manifest.source else [],
-    }
+    origin = Origin(
+        study=manifest.name,
+        study_id=manifest.id,
+        trial=trial.number,
+        name=trial.name,
+        kind=trial.kind,
+        versions=manifest.launches[-1].versions,
+        source_images=manifest.source.images if manifest.source else 0,
+        source_classes=manifest.source.classes if manifest.source else [],
+    )
     return Export(
         backbone=for_evaluation(model, settings).as_backbone(),
         image_size=model.image_size,
@@ -157,25 +157,23 @@ def _pools(record: Record, trial: Trial, target: str | None) -> dict[str, Stored
     }
 
 
-def _scores(record: Record, trial: Trial, target: str | None) -> dict[str, Any]:
-    scores: dict[str, Any] = {}
+def _scores(record: Record, trial: Trial, target: str | None) -> EpisodeScores:
+    scores = EpisodeScores(score=trial.results["select"].best_score_on(target) if target else trial.score)
     for part, result in trial.results.items():
         if target is None:
-            scores[part] = result.accuracies
-            scores |= {f"{part}, uneven queries": result.uneven} if result.uneven else {}
+            setattr(scores, part, result.accuracies)
+            if result.uneven:
+                setattr(scores, f"{part}_uneven", result.uneven)
         elif target in result.accuracies:
             own = result.by_target.get(target)
-            scores[part] = {target: own.accuracies if own else result.accuracies[target]}
-    scores["score"] = trial.results["select"].best_score_on(target) if target else trial.score
+            setattr(scores, part, {target: own.accuracies if own else result.accuracies[target]})
     if "select" in trial.results and trial.tune and target is None:
-        scores["score, last CLS token"] = trial.results["select"].last_cls
-    if "test" in scores and trial.results["test"].outcomes:
+        scores.last_cls_score = trial.results["select"].last_cls
+    if scores.test and trial.results["test"].outcomes:
         outcomes = OutcomeReader(record, "test").of([trial], target_choice=target is not None)
-        scores["intervals"] = [
-            each.model_dump() for each in accuracies({name: outcomes[name] for name in scores["test"]})
-        ]
+        scores.intervals = accuracies({name: outcomes[name] for name in scores.test})
     if target is None and trial is kind_of(record).best_trial():
-        scores["summary"] = without_paths(record, " ".join([answer_text(outcome_of(record)), *cautions(record)]))
+        scores.summary = without_paths(record, " ".join([answer_text(outcome_of(record)), *cautions(record)]))
     return scores
 
 

@@ -4,6 +4,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 import numpy as np
+from pydantic import BaseModel
 
 from cdcls.errors import InputError
 
@@ -119,6 +120,16 @@ Accuracies = dict[str, dict[int, float]]  # target → shot → percent
 def mean_accuracy(accuracies: Accuracies) -> float:
     """The mean over targets and shots, which all count the same."""
     return fmean(value for shots in accuracies.values() for value in shots.values())
+
+
+class Accuracy(BaseModel):
+    """An accuracy on the test images, in percent, with its 95% interval."""
+
+    target: str | None = None  # None for the mean over all
+    shot: int | None = None  # the same
+    accuracy: float
+    low: float | None  # None where the images are of too few groups
+    high: float | None
 
 
 def accuracy_text(accuracy: float, low: float | None, high: float | None) -> str:

@@ -18,6 +18,7 @@ from cdcls.fewshot.intervals import class_balance, scored
 from cdcls.fitting.candidates import Embedded, affordable, check_size, embed, features_for, pools_to_try
 from cdcls.fitting.validation import Fitted, cross_validate, fit_familiarity, held_out_labels
 from cdcls.model import Encoder, Export
+from cdcls.model.card import ClassifierScores, Origin
 from cdcls.model.export import StoredPool
 from cdcls.model.features import PATCH_PARTS
 
@@ -95,8 +96,8 @@ def fit_classifier(
         scale=dataset.scale,
         classes=classes,
         extras=export.extras | {"fit.weight": fitted.weight, "fit.bias": fitted.bias} | familiarity.extras(),
-        scores=estimate,
-        origin=export.origin | {"fit": {"cdcls": __version__, "images": len(rows), "seed": seed}},
+        scores=ClassifierScores(**estimate),
+        origin=export.origin.model_copy(update={"fit": {"cdcls": __version__, "images": len(rows), "seed": seed}}),
         splits=export.splits.model_copy(update={"fitted_on": marks}),
         pools={"its kind": StoredPool(pool.tensors())} if pool else {},
     )
@@ -158,7 +159,7 @@ def named(export: Export, model: str) -> Export:
         return export
     path = Path(model).expanduser()
     name = path.resolve().name if path.exists() else model
-    return replace(export, settings=export.settings.replace({"backbone.name": name}), origin={"backbone": name})
+    return replace(export, settings=export.settings.replace({"backbone.name": name}), origin=Origin(backbone=name))
 
 
 def usable_rows(dataset: Dataset) -> np.ndarray:

@@ -20,7 +20,7 @@ from cdcls.data.images import RESIZE_RATIO
 from cdcls.data.scale import IMAGE_BY_IMAGE, Scale
 from cdcls.errors import InputError
 from cdcls.model.backbone import Architecture, Backbone
-from cdcls.model.card import model_card
+from cdcls.model.card import ClassifierScores, EpisodeScores, Origin, Preprocessing, model_card
 from cdcls.model.features import pieces_of
 from cdcls.model.neighbours import TENSORS, Neighbours
 from cdcls.model.tensors import read_tensors, write_tensors
@@ -174,8 +174,8 @@ class Export:
     settings: TrialSettings = field(default_factory=TrialSettings)
     evaluation: EvaluationSettings = field(default_factory=EvaluationSettings)
     extras: dict[str, Tensor] = field(default_factory=dict)  # domain_tokens, token_of_class, classifier
-    scores: dict[str, Any] = field(default_factory=dict)
-    origin: dict[str, Any] = field(default_factory=dict)
+    scores: EpisodeScores | ClassifierScores = field(default_factory=EpisodeScores)
+    origin: Origin = field(default_factory=Origin)
     splits: Splits = field(default_factory=Splits)
     scale: Scale = field(default_factory=Scale)  # of 16-bit and float pixels
     classes: list[str] = field(default_factory=list, kw_only=True)  # of a classifier, with fit.weight and fit.bias
@@ -188,6 +188,21 @@ class Export:
             return next(iter(self.pools.values())).tensors["pool"].shape[1]
         architecture = self.backbone.architecture
         return len(pieces_of(self.settings.features, architecture.depth, self.block)) * architecture.width
+
+    @property
+    def preprocessing(self) -> Preprocessing:
+        cropped = self.settings.features.crop == "center"
+        return Preprocessing(
+            orientation="turned upright by the EXIF tag",
+            transparency="composited onto white",
+            resize=int(RESIZE_RATIO * self.image_size) if cropped else self.image_size,
+            interpolation="bilinear",
+            image_size=self.image_size,
+            mean=self.backbone.architecture.mean,
+            std=self.backbone.architecture.std,
+            sixteen_bit_grey=str(self.scale),
+            scale=self.scale,
+        )
 
     def model(self, image_size: int | None = None) -> ClsViT:
         model = ClsViT(self.backbone, self.image_size if image_size is None else image_size, self.block)
@@ -222,21 +237,11 @@ class Export:
                 {"target": name, "images": len(pool.tensors["pool"]), "fingerprint": pool.fingerprint}
                 for name, pool in self.pools.items()
             ],
-            "preprocessing": {
-                "orientation": "turned upright by the EXIF tag",
-                "transparency": "composited onto white",
-                "resize": int(RESIZE_RATIO * self.image_size) if features.crop == "center" else self.image_size,
-                "interpolation": "bilinear",
-                "image_size": self.image_size,
-                "mean": architecture.mean,
-                "std": architecture.std,
-                "sixteen_bit_grey": str(self.scale),
-                "scale": self.scale.model_dump(mode="json"),
-            },
+            "preprocessing": self.preprocessing.model_dump(mode="json"),
             "settings": _without_paths(settings) | {"adapt": settings["adapt"]},  # a head needs its options
             "evaluation": self.evaluation.model_dump(mode="json"),
-            "scores": self.scores,
-            "origin": _without_paths(self.origin),
+            "scores": self.scores.as_json(),
+            "origin": _without_paths(self.origin.as_json()),
         }
 
     def save(self, folder: Path) -> None:
@@ -248,7 +253,7 @@ class Export:
         }
         write_tensors(folder / "model.safetensors", encoder | self.extras | pools, {"cdcls": "export"})
         self.splits.save(folder)
-        write_text(folder / "README.md", model_card(self.description(), "cdcls"))
+        write_text(folder / "README.md", model_card(self, "cdcls"))
         write_text(folder / "cdcls.json", json.dumps(self.description(), indent=2) + "\n")
 
     @classmethod
@@ -279,8 +284,8 @@ class Export:
                 TrialSettings.parse(described["settings"], origin),
                 EvaluationSettings.parse(described["evaluation"], origin),
                 tensors,
-                described["scores"],
-                described["origin"],
+                (ClassifierScores if described.get("classes") else EpisodeScores).model_validate(described["scores"]),
+                Origin.model_validate(described["origin"]),
                 Splits.model_validate(splits) if described["format"] > 2 else Splits.of_format_2(splits),
                 Scale.parse(described["preprocessing"].get("scale", IMAGE_BY_IMAGE), origin),
                 classes=described.get("classes", []),

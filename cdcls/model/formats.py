@@ -20,7 +20,7 @@ import torch
 import yaml
 
 from cdcls.errors import InputError, first_few
-from cdcls.model.card import model_card
+from cdcls.model.card import EpisodeScores, model_card
 from cdcls.model.export import Export
 from cdcls.model.tensors import write_tensors
 from cdcls.settings import FeatureSettings
@@ -67,7 +67,7 @@ def write_timm(export: Export, folder: Path) -> None:
             "fixed_input_size": True,
             "interpolation": "bilinear",
             "crop_mode": "squash",
-            "crop_pct": size / (export.description()["preprocessing"]["resize"] + 0.01),
+            "crop_pct": size / (export.preprocessing.resize + 0.01),
             "mean": architecture.mean,
             "std": architecture.std,
             "num_classes": 0,
@@ -76,7 +76,7 @@ def write_timm(export: Export, folder: Path) -> None:
     write_tensors(folder / "model.safetensors", tensors)
     export.splits.save(folder)
     write_text(folder / "config.json", json.dumps(config, indent=2) + "\n")
-    write_text(folder / "README.md", model_card(export.description(), "timm"))
+    write_text(folder / "README.md", model_card(export, "timm"))
 
 
 def _with_last_cls_only(export: Export) -> Export:
@@ -84,14 +84,14 @@ def _with_last_cls_only(export: Export) -> Export:
     features, scores = export.settings.features, export.scores
     left_out = ", ".join(f"features.{key}: {value}" for key, value in features.beyond_last_cls().items())
     note = f"timm's ViT gives only the last CLS token of one view, so this backbone lacks the model's {left_out}. "
-    if plain := scores.get("score, last CLS token"):
-        note += f"On the selection images it then scores {plain:.2f} instead of {scores['score']:.2f}. "
+    if isinstance(scores, EpisodeScores) and scores.last_cls_score:
+        note += f"On the selection images it then scores {scores.last_cls_score:.2f} instead of {scores.score:.2f}. "
     else:
         note += "To measure what that costs, run `cdcls evaluate` on this folder and on the whole model. "
     note += "The formats cdcls and onnx keep everything."
     log.warning("%s", note)
     settings = export.settings.model_copy(update={"features": FeatureSettings(crop=features.crop)})
-    return replace(export, settings=settings, scores={"summary": note}, pools={})
+    return replace(export, settings=settings, scores=EpisodeScores(summary=note), pools={})
 
 
 def write_onnx(export: Export, folder: Path, *, numeric: bool = False) -> None:
@@ -127,8 +127,8 @@ def write_onnx(export: Export, folder: Path, *, numeric: bool = False) -> None:
     if export.classes:
         write_text(folder / "classes.json", json.dumps(export.classes, indent=2) + "\n")
     export.splits.save(folder)
-    write_text(folder / "preprocessing.json", json.dumps(export.description()["preprocessing"], indent=2) + "\n")
-    write_text(folder / "README.md", model_card(export.description(), "onnx-numeric" if numeric else "onnx"))
+    write_text(folder / "preprocessing.json", export.preprocessing.model_dump_json(indent=2) + "\n")
+    write_text(folder / "README.md", model_card(export, "onnx-numeric" if numeric else "onnx"))
 
 
 def _flip(tensor: Any, dims: Sequence[int]) -> Any:

@@ -103,18 +103,18 @@ def export(
         if format_name not in ("cdcls", "mlflow") or not is_study(folder):
             raise InputError("--register takes a study's trial in the default format. Give a study, and no --format.")
         check_model_name(register)
-        check_tracking(folder)
+        check_tracking()
     exported = export_folder(folder, out, trial, format_name, target)
     origin, version = exported.origin, None
     log.info("Exported %s.", describe(exported))
-    if register:
+    if register and origin.trial is not None:
         from search.tracking.ui import caught_up
 
         with caught_up(folder, write_best) as mirror:
-            version = mirror.register(register, out, origin["trial"])
+            version = mirror.register(register, out, origin.trial)
         log.info("Registered as models:/%s/%s in %s", register, version, mirror.store.redacted(mirror.store.registry))
     if as_json:
-        print_json({"path": str(out), "trial": origin.get("trial"), "format": format_name, "version": version})
+        print_json({"path": str(out), "trial": origin.trial, "format": format_name, "version": version})
     else:
         print(out)
 

@@ -59,7 +59,7 @@ def drive(
     kind = kind_in_file(study)
     folder = checked_out_folder(folder)
     if views:
-        check_tracking(folder)
+        check_tracking()
     reusable = [Record.open(path, lenient=True) for path in reuse]
     # Standard output is for the result. Ray would print its own news there.
     with ExitStack() as afterwards, stop.on_signals(at_once=True), redirect_stdout(sys.stderr), ExitStack() as stack:
@@ -112,7 +112,7 @@ def dry_run(
     """Make every check of `drive`, and describe the work and its cost. Nothing is left in `folder`."""
     kind = kind_in_file(study)
     folder = checked_out_folder(folder)
-    check_tracking(folder)
+    check_tracking()
     previous = Record.open(folder, lenient=True) if is_study(folder) else None
     with ExitStack() as stack:
         plan, cluster, share = _prepare(stack, study, folder, previous, address, Stop(study.search.time), kind)

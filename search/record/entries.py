@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, model_validator
 
-from cdcls.data.episodes import Accuracies, mean_accuracy
+from cdcls.data.episodes import Accuracies, Accuracy, mean_accuracy
 from cdcls.settings import Part, TrialSettings
 from search.record.migrate import with_cause
 
@@ -151,16 +151,6 @@ class Comparison(BaseModel):
     @property
     def is_open(self) -> bool:
         return self.verdict == "no detectable difference"
-
-
-class Accuracy(BaseModel):
-    """An accuracy on the test images, in percent, with its 95% interval."""
-
-    target: str | None = None  # None for the mean over all
-    shot: int | None = None  # the same
-    accuracy: float
-    low: float | None  # None where the images are of too few groups
-    high: float | None
 
 
 class BestModels(BaseModel):

@@ -8,10 +8,11 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from cdcls.data.episodes import Accuracy
 from cdcls.errors import InputError
 from search.kinds import StudyKind, kind_of
 from search.record import Comparison, Record, Trial, Verdict, ranking
-from search.record.entries import UNTUNED_CONTROLS, Accuracy, BestModels, Measurements
+from search.record.entries import UNTUNED_CONTROLS, BestModels, Measurements
 
 # What every view shows of a trial: a column in the tables and the data frame, a key in JSON, and a tag in MLflow.
 TRIAL_COLUMNS: dict[str, Callable[[Trial], Any]] = {

@@ -9,10 +9,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cdcls.cli.console import printable, text_table
+from cdcls.data.episodes import Accuracy
 from cdcls.errors import counted
 from search.labels import folder_text
 from search.record import Record, Trial, ranking
-from search.record.entries import Accuracy
 from search.record.manifest import BudgetCuts
 from search.results import tables
 from search.results.answer import answer, answer_text, details

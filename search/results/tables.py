@@ -3,13 +3,12 @@
 from collections.abc import Sequence
 from typing import Any
 
+from cdcls.data.episodes import Accuracy
 from cdcls.markup import Cell, Table, as_cell
 from cdcls.schema import Settings
 from search.labels import axis_text, level_text, params_text, score_text, setting_text, value_text
 from search.record import Comparison, Record, Trial, ranking
-from search.record.entries import Accuracy
 from search.results.outcome import Outcome, Scored, columns_of, targets_with
-from search.results.outcome import leave_one_target_out as leave_one_target_out
 
 Row = dict[str, Any]
 

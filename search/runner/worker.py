@@ -197,7 +197,7 @@ class Worker:
     def _embed_for_tuning(self, evaluator: Evaluator, pools: dict[str, Pool], settings: TrialSettings) -> None:
         """The untrained controls share a backbone, so one pass reads the blocks and parts that any may choose."""
         tune = self.manifest.study.tune
-        grid = {name: tune[name] for name in ("features.blocks", "features.parts") if name in tune}
+        grid = {name: choices for name, choices in tune.items() if name in ("features.blocks", "features.parts")}
         if grid and not {"features.crop", "features.views"} & tune.keys():
             choices = combinations(settings, grid, evaluator.encoder.module.architecture.depth)
             for pool in pools.values():

@@ -7,13 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
+from cdcls.data.episodes import Accuracy
 from cdcls.fewshot import Episodes, Interval, PairedOutcomes, evaluation_episodes, paired_interval
 from cdcls.fewshot.intervals import Outcomes, accuracy_interval, has_too_few_groups, wants_seeds
 from cdcls.settings import Part
 from search.kinds import kind_of
 from search.kinds.requests import TrialRequest, missing, reseeded
 from search.record import Comparison, Manifest, Record, Trial, Verdict, is_study, ranking
-from search.record.entries import Accuracy, BestModels, Measurements
+from search.record.entries import BestModels, Measurements
 from search.record.folder import outcome_key, read_arrays, target_path
 
 # Whether trials labelled each query rightly, as the intervals need it.

@@ -60,7 +60,7 @@ def is_database(address: str) -> bool:
     return scheme_of(address) in _DATABASES
 
 
-def check_tracking(folder: Path) -> None:
+def check_tracking() -> None:
     """Raise if MLflow's environment variables cannot work. Nothing is contacted."""
     for variable in (TRACKING, REGISTRY):
         _address_in(variable)

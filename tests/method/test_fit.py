@@ -24,6 +24,7 @@ from cdcls.fitting import candidates, validation
 from cdcls.fitting.candidates import HEADS_AND_PENALTIES, Embedded
 from cdcls.fitting.validation import FOLDS, assign_folds, calibration_factor, cross_validate, thinned, to_choose_on
 from cdcls.model import load_model
+from cdcls.model.card import Origin
 from cdcls.model.features import Piece
 from tests.method.test_scale import write_levels
 from tests.toys import cli, write_dataset
@@ -146,7 +147,7 @@ def test_an_image_unlike_all_training_images_is_unfamiliar(fitted, tmp_path):
 def test_a_classifier_of_an_earlier_release_labels_but_cannot_tell_what_is_familiar(fitted, tmp_path):
     export = load_model(fitted.model)
     export.extras = {name: export.extras[name] for name in ("fit.weight", "fit.bias")}
-    export.origin = {"fit": export.origin["fit"]}
+    export.origin = Origin(fit=export.origin.fit)
     export.save(tmp_path)
     (found,) = cli("predict", tmp_path, fitted.paths[0], "--json").json()["predictions"]
     assert (found["label"], found["familiar"]) == ("+ve", None)

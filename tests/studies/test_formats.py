@@ -52,7 +52,7 @@ def test_a_studys_weights_and_its_export_give_the_same_features(old, tmp_path):
     images = sorted((tmp_path / "near").glob("*/*"))
     for model in ("export", search.export("study", "again", trial=old["best"])):
         np.testing.assert_allclose(cdcls.load(model, device="cpu").embed(images), np.load("features.npy"), atol=1e-4)
-    assert Export.open(search.export("study", "best")).origin["trial"] == search.status("study")["best"]
+    assert Export.open(search.export("study", "best")).origin.trial == search.status("study")["best"]
     evaluated = cli("evaluate", "export", "--data", "near", "--json").json()
     assert evaluated["part"] == "test"
     stated = old["trials"][old["best"]]["accuracies"]["test"]["near"]

@@ -8,7 +8,7 @@ import yaml
 import search
 from cdcls import InputError
 from search.record import Record, ranking
-from search.results.tables import leave_one_target_out
+from search.results.outcome import leave_one_target_out
 from search.study import load_study, override
 from tests.toys import launch_here, run_here, without_ray, write_study
 

@@ -156,7 +156,7 @@ def test_a_best_model_that_is_overtaken_loses_its_mark(won, out):
     assert [run for run in runs if "★" in run.info.run_name] == [runs[best.number]]
     assert parent.data.metrics["best_score"] == round(best.score, 2)
     export = Export.open(out / "mlflow/artifacts" / parent.info.run_id / "artifacts/export")
-    assert export.origin["trial"] == int(parent.data.tags["export.trial"]) == best.number  # nothing points at it
+    assert export.origin.trial == int(parent.data.tags["export.trial"]) == best.number  # nothing points at it
 
 
 def test_a_damaged_database_is_set_aside_and_rebuilt(won, out):
