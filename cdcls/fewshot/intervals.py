@@ -1,8 +1,8 @@
 """A paired interval that covers training seeds and the finite pool of images, not just the episode sampler.
 
 It is an infinitesimal jackknife over images (over groups, where there are groups) plus terms for
-seeds; docs/statistics.md has the formulas. The shots of one target share its images, so their influences are
-added before they are squared. Targets are independent.
+seeds. An image's influence is what the episodes that hold it gain over the others. The shots of one target share its
+images, so their influences are added before they are squared. Targets are independent.
 """
 
 import math
