@@ -22,7 +22,7 @@ tune:
   features.neighbours: [0, 10]
   adapt.method: [prototypes, ridge]
 search:
-  trials: 4
-  first: [{unlabelled.lr: 1e-4}, {unlabelled.lr: 3e-4}]
+  trials: 3
+  first: [{unlabelled.lr: 1e-4}, {unlabelled.lr: 3e-4}, {unlabelled.lr: 3e-5}]
   start: uniform
 confirm: {finalists: 0}  # it looks for a model. For a verdict on the settings, set 1

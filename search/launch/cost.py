@@ -63,7 +63,7 @@ class Speed(NamedTuple):
     def price(self, manifest: Manifest, share: ResourceBundle, at_a_time: int, job: Job) -> float:
         """A worker's seconds for the job.
 
-        Trials that share a GPU share its speed too. Only the last checkpoint is waited for.
+        Trials that share a GPU share its speed too. Only a training's last checkpoint is waited for.
         """
         trained, embedded = image_passes(manifest, job)
         pixels = (job.trial.settings.backbone.image_size / manifest.study.trial.backbone.image_size) ** 2
@@ -72,7 +72,7 @@ class Speed(NamedTuple):
         computing += job.rungs * at_a_rung + job.scorings * at_the_end
         computing += (job.epochs + job.rungs + job.scorings) * _SECONDS_A_REPORT
         devices = math.ceil(at_a_time / gpu_slots(ResourceBundle(0, 1), share.gpus)) if share.gpus else at_a_time
-        return computing * at_a_time / devices + min(1, job.epochs) * self.checkpoint
+        return computing * at_a_time / devices + min(job.count, job.epochs) * self.checkpoint
 
 
 def measure_speed(

@@ -92,6 +92,12 @@ def test_token_finetuning_follows_the_gradient_of_the_chosen_features(toys, near
 def test_the_command_line_names_features_and_their_mistakes(toys):
     evaluate = ["evaluate", toys.backbone, "--data", toys.near, "--queries", 3, "--episodes", 9, "--json"]
     result = cli(*evaluate, "--blocks", "3,1", "--parts", "mean, cls", "--method", "ridge", "--penalty", 2).json()
-    assert result["features"] == {"blocks": [1, 3], "parts": ["cls", "mean"], "views": "one", "crop": "center"}
+    assert result["features"] == {
+        "blocks": [1, 3],
+        "parts": ["cls", "mean"],
+        "views": "one",
+        "crop": "center",
+        "neighbours": 0,
+    }
     assert "the backbone has 3 blocks" in cli(*evaluate, "--blocks", 4, status=2).err
     assert "'cls', 'mean' or 'std'" in cli(*evaluate, "--parts", "max", status=2).err

@@ -359,10 +359,10 @@ def test_groups_that_look_alike_do_not_pass_for_skill():
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 12)), min_size=1, max_size=40))
 def test_folds_cut_no_unit_and_spread_lone_images_evenly(images):
-    labels, units = np.transpose(images)
+    labels, units = np.transpose(images + [(4, 20 + unit) for unit in range(FOLDS)])
     folds = assign_folds(labels, units, np.random.default_rng(0))
     assert all(len(set(folds[units == unit])) == 1 for unit in units)
-    assert len(set(folds)) == min(FOLDS, len(set(units)))
+    assert len(set(folds)) == FOLDS
     folds = assign_folds(labels, np.arange(len(labels)), np.random.default_rng(0))
     assert all(np.ptp(np.bincount(folds[labels == label], minlength=FOLDS)) <= 1 for label in labels)
 

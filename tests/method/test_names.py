@@ -13,16 +13,18 @@ from tests.toys import PROBE, PROTONET
 LIVE = TrialSettings().replace(
     PROBE
     | {"losses.term.function": "a:b", "losses.term.options.x": 1, "methods.probe.options.strength": 0.5}
-    | {"attention.drop": 0.5, "registers.count": 1, "train.styles": ["a"]}
+    | {"attention.drop": 0.5, "registers.count": 1, "train.styles": ["a"], "unlabelled.weight": 1}
     | {"adapt.method": "finetune", "adapt.cls": "decouple"}
 )
 # What a setting needs besides to have an effect, and another value for one whose type suggests none.
 NEEDS = dict.fromkeys(["train.way", "train.shot", "train.queries"], PROTONET)
 NEEDS |= {name: {"adapt.method": "ridge"} for name in ("adapt.penalty", "adapt.standardize")}
 NEEDS["train.lora_rank"] = {"train.parameters": "lora"}
+NEEDS["train.backbone_lr_scale"] = {"unlabelled.weight": 0}
 OTHER = {
     "cls.seed": 7,
     "domains.count": 2,
+    "unlabelled.image_size": 64,
     "train.styles": ["b"],
     "features.blocks": "all",
     "features.parts": ["mean"],

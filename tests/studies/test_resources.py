@@ -33,13 +33,14 @@ def test_slurms_allocation_limits_the_cores(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("gpus", "at_a_time", "seconds"), [(0, 2, 80), (1, 1, 160), (1, 8, 20), (0.5, 1, 160), (0.5, 2, 120), (0.3, 6, 60)]
+    ("gpus", "at_a_time", "seconds"),
+    [(0, 2, 80), (1, 1, 160), (1, 8, 20), (0.5, 1, 160), (0.5, 2, 140), (0.3, 3, 400 / 3)],
 )
 def test_trials_that_share_a_gpu_share_its_speed(gpus, at_a_time, seconds, monkeypatch):
     monkeypatch.setattr("search.launch.cost._SECONDS_A_REPORT", 0)
     monkeypatch.setattr("search.launch.cost.image_passes", lambda manifest, job: (800, 600))
     manifest = simulated_search(0, 0).manifest
     trial = typical_trial(manifest).model_copy(update={"tune": {"adapt.penalty": [1]}})
-    speed = Speed(trained=10, embedded=30, checkpoint=8, tuning=7, rung_tuning=1)
+    speed = Speed(trained=10, embedded=30, checkpoint=2, tuning=7, rung_tuning=1)
     price = partial(speed.price, manifest, ResourceBundle(1, gpus), at_a_time)
     assert duration([Job(trial, count=24, epochs=20, rungs=6, scorings=2)], price, at_a_time) == pytest.approx(seconds)

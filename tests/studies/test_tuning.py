@@ -58,7 +58,8 @@ def test_a_trials_score_is_its_best_combinations(toys, tuned, tmp_path):
     trial = control(tuned, "tuned")
     assert len(set(scores.values())) > 4 and trial.score == pytest.approx(max(scores.values()))
     assert str(tuple(trial.params[name] for name in TUNE)) == max(scores, key=scores.get)
-    assert trial.images == sum(info.images for info in tuned.manifest.targets.values())  # one pass, and its test
+    passes = trial.images + control(tuned, "untrained").images  # the two share one, and one for their tests
+    assert passes == sum(info.images for info in tuned.manifest.targets.values())
 
 
 def test_all_but_the_stock_backbone_are_tuned_and_a_confirmation_keeps_the_choice(tuned):
@@ -166,7 +167,7 @@ def test_a_setting_is_fixed_searched_or_tuned_whichever_was_said_last():
     study = load_study(
         "quick", ["trial.adapt.method=ridge", "space.features.blocks=[last, all]", "tune.adapt.penalty=null"]
     )
-    assert list(study.tune) == ["features.parts"] and "features.blocks" in study.space
+    assert list(study.tune) == ["features.parts", "features.neighbours"] and "features.blocks" in study.space
     assert "features.views" not in load_study("adapt", ["tune.features.views=[one, flip]"]).space
     assert load_study("quick", ["tune=null"]).tune == {}
 

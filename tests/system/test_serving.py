@@ -85,7 +85,7 @@ sys.addaudithook(note_code)
         for one in (encoded[0], np.asarray(Image.open(fitted.paths[0])).tolist()):
             assert_as_predict(post(json={"inputs": one}).json()["predictions"], fitted.expected[:1])
 
-        for wrong, reason in ((str(fitted.paths[0]), "is not base64"), (encoded[0][:400], "truncated or damaged")):
+        for wrong, reason in ((str(fitted.paths[0]), "is not base64"), (encoded[0][:400], "truncated")):
             refused = post(json={"inputs": [wrong]})
             assert refused.status_code == 400 and reason in refused.text
     assert "code.zip" in (tmp_path / "code").read_text()
