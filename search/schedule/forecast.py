@@ -99,7 +99,8 @@ def remaining_jobs(record: Record, *, finalists: int | None = None, seeds: int |
         tested = ranking.trials_in(record, verdict)
     else:
         groups = [_seeds(kind, first, seeds or kind.least_seeds) for first in _contenders(kind, finalists)]
-        jobs += [training_job(kind, seed) for group in groups for seed in group if seed.number == _NOT_ADDED]
+        expected = [seed for group in groups for seed in group if seed.number == _NOT_ADDED]
+        jobs += [training_job(kind, seed) for seed in expected if seed.kind != "search"]  # those are suggestions
         tested = _expected_tests(kind, groups) if kind.needs_verdict else []
     jobs += [Job(trial, "test") for trial in tested if record.manifest.has("test") and "test" not in trial.results]
     return _without_shared_work(record, jobs)

@@ -14,6 +14,7 @@ from search.record.datasets import stored_data
 from search.results.answer import answer_text
 from search.results.outcome import outcome_of
 from search.results.tables import published
+from search.schedule.forecast import before_the_start, remaining_jobs
 from tests.toys import cli, run_here, without_ray, write_backbone, write_dataset, write_study
 
 SMALL = ["trial.backbone.image_size=16", "trial.train.precision=fp32", "evaluation.episodes=40", "evaluation.shots=1"]
@@ -182,3 +183,8 @@ def test_a_model_has_met_its_pool_and_a_study_keeps_its_own(toys, tmp_path):
 def test_a_study_that_cannot_use_them_is_refused(toys, tmp_path, change, named):
     with pytest.raises(cdcls.InputError, match=named):
         shipped(toys, toys.near, tmp_path / "study", change)
+
+
+def test_without_confirmation_only_the_searched_trials_are_forecast_to_train(alone):
+    jobs = remaining_jobs(before_the_start(alone.manifest))
+    assert sum(job.count for job in jobs if job.epochs) == alone.manifest.study.search.trials
