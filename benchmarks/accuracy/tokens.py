@@ -1,6 +1,6 @@
 """The paper's findings that need no training: random CLS tokens against the pretrained one, on DINO ViT-S/16.
 
-python -m benchmarks.accuracy.tokens SAMPLES FOLDER --sizes 224 160 --blocks 1 2
+python -m benchmarks.accuracy.tokens SAMPLES FOLDER --sizes 224 96 --blocks 1 2
 
 It prints a row for each image size and each block at which the token joins. FOLDER keeps the features, so an
 interrupted run goes on where it stopped.
@@ -24,9 +24,9 @@ from cdcls.model import ClsViT, load_backbone, random_tokens
 from cdcls.model.blocks import packed_weights
 from cdcls.settings import AdaptSettings, BackboneSettings, EvaluationSettings, TrialSettings
 
-SOURCE = "caltech/train"
-TARGETS = ["EuroSAT", "CropDiseases", "skin28"]
-IMAGES_PER_CLASS = {SOURCE: 5, "EuroSAT": 60, "CropDiseases": 20, "skin28": 50}
+SOURCE = "mini/train"
+TARGETS = ["EuroSAT", "CropDiseases", "skin"]
+IMAGES_PER_CLASS = {SOURCE: 5, "EuroSAT": 60, "CropDiseases": 20, "skin": 50}
 RANDOM_TOKENS = 6
 EVALUATION = EvaluationSettings(episodes=4000)
 BOOTSTRAP_DRAWS = 100
