@@ -1,11 +1,6 @@
-"""Small studies on the sample datasets.
-
-python -m benchmarks.samples SAMPLES FOLDER   copies as much of the samples as a slow machine can search
-"""
+"""Small studies on the sample datasets."""
 
 import shutil
-import sys
-from pathlib import Path
 
 import yaml
 
@@ -33,14 +28,3 @@ def write_study(samples, folder, per_class, model="facebook/dinov2-small", image
     }
     (path := folder / "study.yaml").write_text(yaml.safe_dump(study | keys, sort_keys=False))
     return path
-
-
-if __name__ == "__main__":
-    samples, folder = map(Path, sys.argv[1:])
-    for name, per_class in {
-        "caltech/train": 10,
-        "EuroSAT/2750": 40,
-        "CropDiseases/dataset/train": 40,
-        "skin28": 40,
-    }.items():
-        thinned(samples / name, per_class, folder / name)

@@ -3,7 +3,7 @@
 #
 # The paper's main comparison at its own image size, but with a hundredth of its steps and another source, so that a CPU
 # can run it. --dry-run gives the time on yours. On EuroSAT at 5 shots, the paper has 88.62 for the baseline, 89.54
-# without domains, and 91.04 for CD-CLS. docs/method.md has what this recipe gave on smaller samples.
+# without domains, and 91.04 for CD-CLS.
 description: CD-CLS against the baseline in one night on a CPU, with data from `cdcls data fetch`.
 
 source: ${CDCLS_DATA:-data}/Caltech101
