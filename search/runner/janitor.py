@@ -22,6 +22,11 @@ def new_folder() -> str:
     return tempfile.mkdtemp(prefix="cdcls-", dir=parent if short_enough else "/tmp")
 
 
+def marks(folder: str) -> dict[str, str]:
+    """The environment for Ray's processes. They rename themselves, which erases the mark unless SPT_NOENV is set."""
+    return {MARK: folder, "SPT_NOENV": "1"}
+
+
 def clear_up(folder: str) -> None:
     for _ in range(3):  # a process that is starting may start another
         ours = [

@@ -102,6 +102,6 @@ def _watched_folder() -> Iterator[str]:
     command = [sys.executable, "-P", janitor.__file__, folder]
     with (
         subprocess.Popen(command, stdin=subprocess.PIPE, start_new_session=True),
-        environment({janitor.MARK: folder}),
+        environment(janitor.marks(folder)),
     ):
         yield folder

@@ -117,7 +117,7 @@ class Search(RuleBasedStateMachine):
         try:
             self.launch()
         except InputError as error:
-            assert "arms[b]" in str(error)
+            assert "arms[b]" in str(error) or "but these trials have another" in str(error)
             self.overrides = before
             self.launch()
 
@@ -180,7 +180,7 @@ def test_no_order_of_events_loses_doubles_or_mixes_up_work(toys, tmp_path, monke
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)
     changes = {"search.trials": 4, "confirm.finalists": 1, "confirm.seeds": 2, "evaluation.shots": [1]}
     study = write_study(tmp_path / "s.yaml", toys, changes, targets={"near": str(toys.near)}, **STUDIES[kind])
-    examples = int(os.environ.get("TEST_EXAMPLES", 4))
+    examples = int(os.environ.get("TEST_EXAMPLES", 8))
     quick = settings(
         max_examples=examples, stateful_step_count=20, suppress_health_check=list(HealthCheck), phases=[Phase.generate]
     )

@@ -16,7 +16,7 @@ def loopback_cluster(**head):
 
     def add_node(environment=None, **options):
         with pytest.MonkeyPatch.context() as patch, without_dashboard():
-            for name, value in ({janitor.MARK: folder, "RAY_TMPDIR": folder} | (environment or {})).items():
+            for name, value in (janitor.marks(folder) | {"RAY_TMPDIR": folder} | (environment or {})).items():
                 patch.setenv(name, value)
             return cluster.add_node(object_store_memory=80 * 2**20, **options)
 

@@ -119,6 +119,10 @@ print(gc.isenabled())
     assert python_without([], code).endswith("True\n")
 
 
+def is_alive(process):
+    return process.is_running() and process.status() != "zombie"
+
+
 def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_path):
     """Each goes to the process group, as `timeout` sends it. In the first launch, a hanging trial is dropped.
 
@@ -147,9 +151,7 @@ def test_every_signal_leaves_a_study_that_the_same_command_finishes(toys, tmp_pa
             finally:
                 os.killpg(driver.pid, stop)
             assert driver.wait(120) == (-9 if stop == signal.SIGKILL else 130)
-        wait_for(
-            lambda family=family: not any(process.is_running() and process.status() != "zombie" for process in family)
-        )
+        wait_for(lambda family=family: not any(map(is_alive, family)), seconds=40)  # alone, Ray's agents stay for 60
         assert read_manifest(out).state == ("running" if stop == signal.SIGKILL else "interrupted")
         status = search.status(out)
         assert [each["state"] for each in [status, *status["trials"][3:]]] == ["interrupted", "dropped", "interrupted"]
