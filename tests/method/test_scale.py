@@ -5,6 +5,7 @@ import re
 import imagecodecs
 import numpy as np
 import pytest
+import tifffile
 from PIL import Image
 
 import cdcls
@@ -69,12 +70,13 @@ def test_images_that_the_scale_leaves_black_are_named(tmp_path):
     assert "20 images nearly black" in note and re.search(r"60000 in \S*deeper.png", note)
 
 
-@pytest.mark.parametrize("encode", [imagecodecs.png_encode, imagecodecs.tiff_encode])
-def test_twelve_bit_colour_keeps_its_contrast(tmp_path, encode):
+@pytest.mark.parametrize(("suffix", "write"), [("png", imagecodecs.imwrite), ("tif", tifffile.imwrite)])
+def test_twelve_bit_colour_keeps_its_contrast(tmp_path, suffix, write):
     pixels = np.random.default_rng(0).integers(0, 4096, (4, 4, 3), np.uint16)
     for name in "ab":
         (tmp_path / name).mkdir()
-        (path := tmp_path / name / "0.png").write_bytes(encode(pixels))
+        path = tmp_path / name / f"0.{suffix}"
+        write(path, pixels)
     scale = open_dataset(DataSpec(path=str(tmp_path))).scale
     np.testing.assert_allclose(read_image(path, scale), pixels / 4095 * 255, atol=0.51)
     np.testing.assert_array_equal(read_image(path), pixels >> 8)
