@@ -31,6 +31,7 @@ STUDIES = {
     "search": {"space": {"domains.count": [0, 2, 3], "cls.block": [1, 2], "adapt.normalize": ["none", "center"]}},
     "ablation": {"arms": {"a": {}, "b": {"domains.count": 2}, "c": {"adapt.normalize": "center"}}, "seeds": 2},
 }
+REFUSALS = {"search": "but these trials have another", "ablation": "arms[b]"}  # of some of the edits
 EDITS = {
     "search": [
         [],
@@ -117,7 +118,7 @@ class Search(RuleBasedStateMachine):
         try:
             self.launch()
         except InputError as error:
-            assert "arms[b]" in str(error) or "but these trials have another" in str(error)
+            assert REFUSALS[self.kind] in str(error)
             self.overrides = before
             self.launch()
 
