@@ -12,7 +12,7 @@ import pytest
 import search
 from cdcls.errors import StudyFailed
 from search.launch import cost, driver
-from search.launch.cost import Speed
+from search.launch.speed import Speed
 from search.record import Record
 from search.report.progress import Progress
 from search.schedule.forecast import remaining_jobs

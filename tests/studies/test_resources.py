@@ -2,7 +2,7 @@ from functools import partial
 
 import pytest
 
-from search.launch.cost import Speed
+from search.launch.speed import Speed
 from search.runner.local import local_resources
 from search.runner.resources import ResourceBundle, choose_share, slots
 from search.schedule.forecast import Job, duration, typical_trial
@@ -37,8 +37,8 @@ def test_slurms_allocation_limits_the_cores(monkeypatch):
     [(0, 2, 80), (1, 1, 160), (1, 8, 20), (0.5, 1, 160), (0.5, 2, 140), (0.3, 3, 400 / 3)],
 )
 def test_trials_that_share_a_gpu_share_its_speed(gpus, at_a_time, seconds, monkeypatch):
-    monkeypatch.setattr("search.launch.cost._SECONDS_A_REPORT", 0)
-    monkeypatch.setattr("search.launch.cost.image_passes", lambda manifest, job: (800, 600))
+    monkeypatch.setattr("search.launch.speed._SECONDS_A_REPORT", 0)
+    monkeypatch.setattr("search.launch.speed.image_passes", lambda manifest, job: (800, 600))
     manifest = simulated_search(0, 0).manifest
     trial = typical_trial(manifest).model_copy(update={"tune": {"adapt.penalty": [1]}})
     speed = Speed(trained=10, embedded=30, checkpoint=2, tuning=7, rung_tuning=1)
