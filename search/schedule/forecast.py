@@ -1,7 +1,7 @@
 """The jobs that a study still has to run, and how long they take.
 
 One list serves `--dry-run`, the budget and the time left. They differ only in its prices, which are assumed, probed
-(`launch/cost.py`), or observed in the study's own trials.
+(`launch/speed.py`), or observed in the study's own trials.
 """
 
 import heapq
