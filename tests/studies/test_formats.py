@@ -2,8 +2,9 @@
 
 Each archive in tests/fixtures was written by the release of its format, and is never made again. It has a finished
 study and its export, their toy data and backbone, and the status and the features that they gave then. From
-format 2 on it also has a classifier and its probabilities. The search of format 3 has a proxy, a target with groups
-and a registered model. Beside it lie an ablation of one of its trials, and the same search, interrupted.
+format 2 on it also has a classifier and its probabilities. From format 3 on the search has a proxy, a target with
+groups and a registered model. Beside it lie an ablation of one of its trials, and the same search, interrupted.
+Format 4 adds a study that trained on unlabelled images, and an export of it with their neighbours.
 """
 
 import json
@@ -84,9 +85,11 @@ def test_a_study_can_be_extended_without_training_anything_again(old, tmp_path):
     assert not {trial.training for trial in added if trial.curve} & {trial.training for trial in earlier}
     assert [trial.score for trial in earlier] == [trial["score"] for trial in old["trials"]]
     study = record.manifest.study
-    assert (record.manifest.format, study.evaluation.disjoint_groups, study.search.first_rung) == (4, False, 1)
+    defaults_then = (False, 1) if record.manifest.first_format < 4 else (True, "auto")
+    assert (record.manifest.format, study.evaluation.disjoint_groups, study.search.first_rung) == (4, *defaults_then)
 
 
+@pytest.mark.parametrize("old", ARCHIVES[:3], indirect=True, ids=lambda path: path.stem)
 def test_a_study_whose_data_are_now_read_otherwise_says_why_it_cannot_go_on_and_still_exports(old, tmp_path):
     shutil.copy(min(tmp_path.glob("source/*/*")), tmp_path / "near" / "class0" / "newly found.png")
     assert "this release reads them otherwise" in cli("search", "study.yaml", "--out", "study", status=2).err
@@ -124,6 +127,17 @@ def test_a_registered_model_is_still_there(old, tmp_path):
     np.testing.assert_allclose(model.embed(sorted(tmp_path.glob("near/*/*"))), np.load("features.npy"), atol=1e-4)
 
 
+@pytest.mark.parametrize("old", ARCHIVES[3:], indirect=True, ids=lambda path: path.stem)
+def test_a_study_of_unlabelled_images_and_its_export_keep_their_pool(old, tmp_path):
+    then = json.loads((tmp_path / "unlabelled.json").read_text())
+    assert_still_has(search.status("unlabelled"), {key: then[key] for key in ("state", "best", "trials")})
+    images = sorted(tmp_path.glob("near/*/*"))
+    again = search.export("unlabelled", "again", trial=Export.open(tmp_path / "pooled").origin.trial)
+    for model in ("pooled", again):
+        np.testing.assert_allclose(cdcls.load(model, device="cpu").embed(images), np.load("pooled.npy"), atol=1e-4)
+
+
+@pytest.mark.parametrize("old", ARCHIVES[:3], indirect=True, ids=lambda path: path.stem)
 def test_an_older_study_resumes_from_its_own_text_and_not_from_a_shipped_study_of_today(old, tmp_path):
     resumed, new = (requested_study("demo", tmp_path / folder) for folder in ("study", "new"))
     assert resumed.space == read_manifest(tmp_path / "study").study.space != new.space
