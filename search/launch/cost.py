@@ -10,7 +10,7 @@ from joblib.externals import loky
 
 from cdcls.data import DataSpec, open_dataset, training_side
 from cdcls.data.public_sets import benchmark_set
-from cdcls.errors import InputError
+from cdcls.errors import InputError, counted
 from cdcls.plugins import use_imports
 from cdcls.settings import Part
 from search.kinds import KINDS, StudyKind, kind_of
@@ -94,7 +94,8 @@ def refuse_short_budget(
     if not study.search.budget or (previous and previous.trials):
         return
     one_finalist = study.confirm.replace({"finalists": min(1, study.confirm.finalists)})
-    smallest = study.updated(search=study.search.model_copy(update={"trials": 1}), confirm=one_finalist)
+    one_trial = study.search.model_copy(update={"trials": 1, "first": study.search.first[:1]})
+    smallest = study.updated(search=one_trial, confirm=one_finalist)
     manifest = plan.manifest.model_copy(update={"study": smallest})
     *_, speed = _speed(plan, cluster, share, at_a_time)
     least = describe_costs(manifest, speed, share, at_a_time)["least"]["seconds"]
@@ -134,7 +135,9 @@ def _design_lines(kind: StudyKind) -> list[str]:
             lines[-1] += f"; when {key} is {' or '.join(map(value_text, values))}"
     if study.search.proxy:
         lines.append(f"Proxy:      {params_text(study.search.proxy)}")
-    return [*lines, f"Confirm:    {study.confirm.finalists} finalists, {seeds}"]
+    if study.confirm.finalists:
+        lines.append(f"Confirm:    {counted(study.confirm.finalists, 'finalist')}, {seeds}")
+    return lines
 
 
 def _tuning_lines(kind: StudyKind) -> list[str]:

@@ -203,6 +203,14 @@ def test_the_time_left_is_within_30_percent_or_not_given(simulation, study, tmp_
             assert left == pytest.approx(simulation.now + 15 - when, rel=0.3)
 
 
+@pytest.mark.parametrize("finalists", [0, 1])
+def test_a_budget_needs_room_for_only_one_of_the_first_points(simulation, study, tmp_path, finalists):
+    simulation.workers, first = 1, [{"domains.orth_weight": weight} for weight in range(1, 21)]
+    changes = [f"search.first={first}", f"confirm.finalists={finalists}", "resources.max_concurrent=1"]
+    assert_on_time(record := run_here(study, tmp_path / "out", "search.budget=20m", *changes), 1200)
+    assert 0 < sum(trial.state == "complete" for trial in searched(record)) < len(first)
+
+
 def test_time_is_kept_to_confirm_the_points_that_were_asked_for(toys, tmp_path):
     changes = {"search.trials": 0, "search.first": [{"cls.block": 2}, {"cls.block": 3}]}
     study = write_study(tmp_path / "s.yaml", toys, changes, space={"cls.block": [2, 3]})
